@@ -7,15 +7,15 @@ import time
 
 from graft.core.hosts import THIS_PROCESS
 from graft.core.storage import locate
-from graft.tokenizer.codec import load_codec
+from graft.models.lookup import open_model
+from graft.models.tokenizer.reader import load_tokenizer
 from graft.trainer.data import Mixture, Source, pin_sources, tokenize
-from graft.weights.model import open_model
 
 BATCHES, ROWS, LENGTH = 20, 64, 4096
 
 
 def main(model: str, corpus: str) -> None:
-    codec, sources = load_codec(open_model(model)), [Source(path=corpus)]
+    codec, sources = load_tokenizer(open_model(model)), [Source(path=corpus)]
     with tempfile.TemporaryDirectory() as cache:
         start = time.process_time()
         [source] = tokenize(sources, pin_sources(sources), codec, locate(cache), THIS_PROCESS)

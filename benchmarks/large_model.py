@@ -6,9 +6,9 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from graft.core.storage import locate
+from graft.models.config import write_config
 from graft.trainer.model.architecture import read_architecture
 from graft.trainer.model.names import stored_tensors, weight_shapes
-from graft.weights.config import write_config
 from graft.weights.header import Tensor
 from graft.weights.writer import Writer
 from tests.support.large_models import LARGE

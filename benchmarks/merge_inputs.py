@@ -11,8 +11,9 @@ from functools import cache
 import numpy as np
 
 from graft.core.storage import locate
+from graft.models.folder import SIDE_FILES
+from graft.models.lookup import open_model
 from graft.weights.header import Tensor
-from graft.weights.model import SIDE_FILES, open_model
 from graft.weights.writer import Writer
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from benchmarks.large_model import write_large_model
 from graft.core.storage import locate
+from graft.models.lookup import open_model
 from graft.trainer.hardware import cpu_has_bfloat16
 from graft.trainer.metrics import read_metrics
-from graft.weights.model import open_model
 
 HERE = Path(__file__).resolve().parent
 SMOL = "HuggingFaceTB/SmolLM2-135M"

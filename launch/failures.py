@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graft.core.errors import GraftError, Interrupted, JobError, OutOfReach
+from graft.core.errors import GraftError, Interrupted, JobError, TransientError
 
 RESUME = "Run the same command to resume."
 # From the likeliest cause of the others to the least likely. A final failure is not retried.
@@ -46,7 +46,7 @@ def diagnose(host: int, error: Exception) -> Failure:
     """Runs on the worker, so that only text and graft's own errors have to cross to the supervisor."""
     if isinstance(error, Interrupted):
         return Failure(host, "preempted", "saved and stopped.", error)
-    if isinstance(error, OutOfReach):
+    if isinstance(error, TransientError):
         return Failure(host, "raised", f"failed: {error.cause}", mend="Check the connection.", passing=True)
     if isinstance(error, GraftError):
         return refusal(host, error)

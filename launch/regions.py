@@ -7,7 +7,7 @@ from upath import UPath
 
 from graft.core.errors import GraftError, InputError
 from graft.core.progress import warn
-from graft.core.storage import Json, is_bucket, reaching
+from graft.core.storage import Json, is_bucket, translate_storage_errors
 
 ALLOW = "set `allow_other_regions: true` in the cluster file, and pay for the traffic"
 
@@ -41,7 +41,10 @@ def warn_of_kept_files(out: UPath) -> None:
     """New buckets keep deleted files for a week, in which a run prunes hundreds of checkpoints."""
     if out.protocol != "gs":
         return
-    with suppress(GraftError, FileNotFoundError), reaching(out):  # not everyone who may write may read the settings
+    with (
+        suppress(GraftError, FileNotFoundError),
+        translate_storage_errors(out),
+    ):  # not everyone who may write may read the settings
         settings = out.fs.call("GET", "b/{}", out.drive, json_out=True)
         soft = int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
         if flags := ["--clear-soft-delete"] * bool(soft) + ["--no-versioning"] * _has_versions(settings):
@@ -56,7 +59,7 @@ def _has_versions(settings: Json) -> bool:
 def _location(place: UPath) -> tuple[str, list[str]]:
     """In words, and the regions that read it for free. No region reads a multi-region for free."""
     try:
-        with reaching(place):  # unlike the bucket's own record, this needs only the right to list files
+        with translate_storage_errors(place):  # unlike the bucket's own record, this needs only the right to list files
             layout = place.fs.call("GET", "b/{}/storageLayout", place.drive, json_out=True)
     except FileNotFoundError:
         raise InputError(f"The bucket {place.drive} does not exist.", "Check its name, or create it.") from None

@@ -9,7 +9,7 @@ from graft import __version__
 from graft.core.storage import Json
 from graft.merge.config import MergeConfig, Recipe
 from graft.merge.donors import Donors
-from graft.weights.model import Model
+from graft.models.folder import Model
 
 
 def recipe_text(config: MergeConfig, donors: Donors) -> str:

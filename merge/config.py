@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from graft.core.config import Config, Size, as_list
 from graft.core.errors import InputError
 from graft.core.progress import warn
+from graft.models.health import ABSURD_RATIO
 from graft.weights.dtypes import CONFIG_NAMES, parse_dtype
-from graft.weights.health import ABSURD_RATIO
 from graft.weights.splitting import DEFAULT_SHARD_SIZE
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from graft.core.errors import Problems
 from graft.core.storage import Json, is_file
 from graft.merge.config import Recipe
-from graft.weights.model import Model, open_model
+from graft.models.folder import Model
+from graft.models.lookup import open_model
 
 OPENED_AT_ONCE = 8  # remote headers are mostly waiting
 
@@ -43,7 +44,7 @@ def open_donors(recipe: Recipe, pins: Mapping[str, str]) -> Donors:
                 model = future.result()
                 identity = reference if reference.startswith("@") else model.pinned  # a stand-in is not its original
                 if identity not in seen:
-                    configs.append({} if is_bare(model) else model.config)
+                    configs.append({} if is_bare(model) else model.raw_config)
                     seen[identity] = len(models)
                     models.append(model)
                     names.append(reference)

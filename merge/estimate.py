@@ -8,7 +8,7 @@ from graft.merge.config import MergeConfig
 from graft.merge.engine.tiling import allowance, most_passes
 from graft.merge.plan import TensorPlan
 from graft.merge.preflight import Blueprint
-from graft.weights.scratch import scratch_bytes
+from graft.weights.remote.scratch import scratch_bytes
 
 
 def estimate(blueprint: Blueprint, config: MergeConfig, out: UPath, cores: int) -> Json:

@@ -14,7 +14,7 @@ from graft.merge.engine.worker import Worker
 from graft.merge.pins import check_pins, pin
 from graft.merge.preflight import Blueprint
 from graft.merge.report import ranking, report_page
-from graft.weights.config import write_config
+from graft.models.config import write_config
 from graft.weights.writer import Writer
 
 

@@ -9,7 +9,7 @@ from graft.core.progress import warn
 from graft.merge.config import Entry, Module, Recipe, Slice
 from graft.merge.donors import Donors
 from graft.merge.parameters import Parameters
-from graft.weights import anatomy
+from graft.models import tensor_names
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def lay_out(recipe: Recipe, donors: Donors) -> Layout:
     names: dict[str, list[str]] = defaultdict(list)
     everything = set().union(*(model.weights.tensors for model in donors.models[: donors.inputs]))
     rest = "default" if "default" in modules else "text_decoder"  # mergekit's model cards name a lone module so
-    for name in sorted(everything, key=anatomy.natural_order):
-        module_name = anatomy.module_of(name, modules)
+    for name in sorted(everything, key=tensor_names.natural_order):
+        module_name = tensor_names.module_of(name, modules)
         names[rest if module_name == "text_decoder" else module_name].append(name)
     if unknown := modules.keys() - names.keys():
         raise InputError(f"No tensor belongs to the module `{min(unknown)}`.", _MODULES)
@@ -70,28 +70,28 @@ def _whole(
     if base and donors.index[base] not in [donors.index[entry.model] for entry in entries]:
         entries.append(Entry(model=base))
     group = _group(entries, base, levels, donors)
-    depths = anatomy.stacks_of(names)
+    depths = tensor_names.stacks_of(names)
     for name in names:
-        place = anatomy.place_of(name)
+        place = tensor_names.place_of(name)
         yield Slot(name, group, [name] * len(entries), _position(place.layer, depths[place.stack]) if place else 0)
 
 
 def _add_slices(
     layout: Layout, slices: list[Slice], names: list[str], base: str | None, levels: list[Parameters], donors: Donors
 ) -> None:
-    stacks = list(anatomy.stacks_of(names))
+    stacks = list(tensor_names.stacks_of(names))
     if len(stacks) != 1:
         raise InputError(f"`slices` needs one stack of layers, but the models have {stacks or 'none'}.", _MODULES)
     stack = stacks[0]
     layers = [_layers(model.weights.tensors, stack) for model in donors.models[: donors.inputs]]
     groups = [_group(s.sources, s.base_model or base, [s.parameters, *levels], donors) for s in slices]
 
-    outside = [name for name in names if not anatomy.place_of(name)]
+    outside = [name for name in names if not tensor_names.place_of(name)]
     ends = [
-        Slot(name, group := groups[0 if anatomy.comes_before_layers(name) else -1], [name] * len(group.donors), 0)
+        Slot(name, group := groups[0 if tensor_names.comes_before_layers(name) else -1], [name] * len(group.donors), 0)
         for name in outside
     ]
-    layout.slots += [slot for slot in ends if anatomy.comes_before_layers(slot.name)]
+    layout.slots += [slot for slot in ends if tensor_names.comes_before_layers(slot.name)]
     origins = layout.origins[stack] = []
     for piece, group in zip(slices, groups, strict=True):
         for source, donor in zip(piece.sources, group.donors, strict=True):
@@ -102,7 +102,7 @@ def _add_slices(
         for step in range(stop - first):
             taken = [source.layer_range[0] + step for source in piece.sources]
             rests = {rest for donor, layer in zip(group.donors, taken, strict=True) for rest in layers[donor][layer]}
-            for rest in sorted(rests, key=anatomy.natural_order):
+            for rest in sorted(rests, key=tensor_names.natural_order):
                 sources = [f"{stack}.{layer}.{rest}" for layer in taken]
                 layout.slots.append(
                     Slot(f"{stack}.{len(origins)}.{rest}", group, sources, _position(step, stop - first))
@@ -114,7 +114,7 @@ def _add_slices(
     if all(end < depth for end, depth in ends_and_depths):
         end, depth = max(ends_and_depths)
         warn(f"No `layer_range` goes past {end}, so the last {depth - end} of {depth} layers are left out.")
-    layout.slots += [slot for slot in ends if not anatomy.comes_before_layers(slot.name)]
+    layout.slots += [slot for slot in ends if not tensor_names.comes_before_layers(slot.name)]
 
 
 def _group(entries: Sequence[Entry], base: str | None, levels: list[Parameters], donors: Donors) -> Group:
@@ -124,8 +124,8 @@ def _group(entries: Sequence[Entry], base: str | None, levels: list[Parameters],
 
 
 def _layers(names: Collection[str], stack: str) -> list[list[str]]:
-    layers: list[list[str]] = [[] for _ in range(anatomy.stacks_of(names).get(stack, 0))]
-    for place in map(anatomy.place_of, names):
+    layers: list[list[str]] = [[] for _ in range(tensor_names.stacks_of(names).get(stack, 0))]
+    for place in map(tensor_names.place_of, names):
         if place and place.stack == stack:
             layers[place.layer].append(place.rest)
     return layers

@@ -20,7 +20,7 @@ from graft.merge.globs import with_globs_expanded
 from graft.merge.methods import METHODS, find_method
 from graft.merge.parameters import parameters_of
 from graft.merge.preflight import preflight, unused_parameters
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
 
 _REFERENCE_KEYS = ("model", "base_model", "tokenizer_source", "source")
 

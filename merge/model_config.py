@@ -7,7 +7,7 @@ from graft.core.storage import Json
 from graft.merge.donors import Donors
 from graft.merge.layout import Layout
 from graft.merge.plan import TensorPlan
-from graft.weights import anatomy
+from graft.models import tensor_names
 
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth")
 _SLIDING_PATTERNS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}  # every nth layer sees the whole context
@@ -21,7 +21,7 @@ def merged_config(donors: Donors, layout: Layout, plans: list[TensorPlan]) -> Js
         own = donors.models[0].weights.tensors.get(embedding.output.name)
         if not own or own.shape != embedding.output.shape:
             text["vocab_size"] = embedding.output.shape[0]
-        tied = not any(anatomy.is_head(plan.output.name) for plan in plans)
+        tied = not any(tensor_names.is_head(plan.output.name) for plan in plans)
         if not tied or donors.configs[embedding.sources[0].donor].get("tie_word_embeddings"):
             config["tie_word_embeddings"] = text["tie_word_embeddings"] = tied
     for stack, origins in (_resized_stacks(donors, plans) | layout.origins).items():
@@ -30,16 +30,16 @@ def merged_config(donors: Donors, layout: Layout, plans: list[TensorPlan]) -> Js
 
 
 def embedding_of(plans: list[TensorPlan]) -> TensorPlan | None:
-    return next((plan for plan in plans if plan.has_token_rows and anatomy.is_embedding(plan.output.name)), None)
+    return next((plan for plan in plans if plan.has_token_rows and tensor_names.is_embedding(plan.output.name)), None)
 
 
 def _resized_stacks(donors: Donors, plans: list[TensorPlan]) -> dict[str, list[tuple[int, int]]]:
     """Keeping or dropping unshared tensors can add or remove whole layers."""
     origins: dict[str, dict[int, int]] = defaultdict(dict)
     for plan in plans:
-        if place := anatomy.place_of(plan.output.name):
+        if place := tensor_names.place_of(plan.output.name):
             origins[place.stack].setdefault(place.layer, plan.sources[0].donor)
-    depths = anatomy.stacks_of(donors.models[0].weights.tensors)
+    depths = tensor_names.stacks_of(donors.models[0].weights.tensors)
     return {
         stack: [(layers[layer], layer) for layer in sorted(layers)]
         for stack, layers in origins.items()

@@ -9,7 +9,7 @@ from graft.core.errors import GraftError, InputError
 from graft.core.output import Output
 from graft.core.progress import warn
 from graft.merge.preflight import Blueprint
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
 from graft.weights.writer import Writer
 
 _MEND = "Put the earlier files back to keep the finished work. To merge the new ones, choose another folder."

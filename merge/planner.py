@@ -16,7 +16,7 @@ from graft.merge.methods.linear import Passthrough
 from graft.merge.parameters import configure
 from graft.merge.plan import Source, TensorPlan
 from graft.merge.vocabulary import Vocabulary
-from graft.weights import anatomy
+from graft.models import tensor_names
 from graft.weights.dtypes import BITS, CONFIG_NAMES, NUMPY, is_float, parse_dtype
 from graft.weights.header import Tensor
 
@@ -61,11 +61,11 @@ class Planner:
         """The inputs that hold the tensor, or none if it is not to be written."""
         group = slot.group
         found = [self._tensors[d].get(n) for d, n in zip(group.donors, slot.names, strict=True)]
-        if not any(found) and not (anatomy.is_head(slot.name) and self._embedding_is_untied):
+        if not any(found) and not (tensor_names.is_head(slot.name) and self._embedding_is_untied):
             return []
-        if anatomy.is_head(slot.name):
+        if tensor_names.is_head(slot.name):
             found = [tensor or self._tied_head(donor) for donor, tensor in zip(group.donors, found, strict=True)]
-        if not all(found) and (anatomy.is_recomputed(slot.name) or self.config.unshared_tensors == "drop"):
+        if not all(found) and (tensor_names.is_recomputed(slot.name) or self.config.unshared_tensors == "drop"):
             self.dropped.append(slot.name)
             return []
         if not all(found) and self.config.unshared_tensors == "refuse":
@@ -78,18 +78,18 @@ class Planner:
     def _tied_head(self, donor: int) -> Tensor | None:
         tied = self.donors.configs[donor].get("tie_word_embeddings", True)
         return next(
-            (tensor for name, tensor in self._tensors[donor].items() if tied and anatomy.is_embedding(name)), None
+            (tensor for name, tensor in self._tensors[donor].items() if tied and tensor_names.is_embedding(name)), None
         )
 
     def _tensor(self, slot: Slot, sources: list[Source]) -> TensorPlan:
-        if anatomy.is_mask_value(slot.name):
+        if tensor_names.is_mask_value(slot.name):
             output = replace(sources[0].tensor, name=slot.name)
             return TensorPlan(output, (sources[0],), Passthrough(scale=np.ones(1)), has_base=False, is_copied=True)
         method, sources, has_base = self._method(slot, sources)
         output = Tensor(slot.name, self._dtype(sources), sources[0].tensor.shape)
-        if anatomy.is_embedding(slot.name):
-            self._embedding_is_untied = any(map(anatomy.is_head, self._tensors[sources[0].donor]))
-        token_rows = anatomy.has_token_rows(slot.name) and bool(output.shape) and is_float(output.dtype)
+        if tensor_names.is_embedding(slot.name):
+            self._embedding_is_untied = any(map(tensor_names.is_head, self._tensors[sources[0].donor]))
+        token_rows = tensor_names.has_token_rows(slot.name) and bool(output.shape) and is_float(output.dtype)
         for source in sources:
             if source.tensor.shape[token_rows:] != output.shape[token_rows:]:
                 misfit = f"{source.tensor.name} is {list(source.tensor.shape)}, not {list(output.shape)}"

@@ -16,9 +16,9 @@ from graft.merge.model_config import merged_config
 from graft.merge.parameters import is_per_model, parameters_of
 from graft.merge.plan import TensorPlan
 from graft.merge.planner import Planner
-from graft.merge.side_files import SideFiles
+from graft.merge.tokenizer.files import SideFiles
 from graft.merge.vocabulary import Vocabulary
-from graft.tokenizer.compare import TokenizerGroup, clashing_ids, group_tokenizers
+from graft.models.tokenizer.compare import TokenizerGroup, clashing_ids, group_tokenizers
 
 CLASHES_SHOWN = 5
 

@@ -10,8 +10,8 @@ from graft.core.progress import warn
 from graft.merge.config import RowSource, TokenizerConfig
 from graft.merge.donors import Donors
 from graft.merge.plan import GivenRow, TensorPlan
-from graft.tokenizer.compare import TokenizerGroup, Tokens
-from graft.weights import anatomy
+from graft.models import tensor_names
+from graft.models.tokenizer.compare import TokenizerGroup, Tokens
 from graft.weights.header import Tensor
 
 
@@ -48,7 +48,7 @@ class Vocabulary:
             if token.source
         }
         sources = tuple(replace(s, rows=self._map(s.donor, s.tensor.shape[0])) for s in plan.sources)
-        if anatomy.is_embedding(plan.output.name) and all(source.rows is not None for source in sources):
+        if tensor_names.is_embedding(plan.output.name) and all(source.rows is not None for source in sources):
             unowned = np.flatnonzero(np.all([s.rows < 0 for s in sources if s.rows is not None], axis=0))
             if blank := [self.tokens[i] for i in unowned if i < len(self.tokens) and self.tokens[i] and i not in given]:
                 warn(f"No input has a row for {len(blank):,} tokens, such as {blank[0]}, so their rows are zeros.")
@@ -67,7 +67,7 @@ class Vocabulary:
     def _tensor(self, donor: int, name: str) -> Tensor | None:
         """The named tensor, or else the embedding, which stands in for a tied head."""
         tensors = self.donors.models[donor].weights.tensors
-        return tensors.get(name) or next((t for t in tensors.values() if anatomy.is_embedding(t.name)), None)
+        return tensors.get(name) or next((t for t in tensors.values() if tensor_names.is_embedding(t.name)), None)
 
     def _trained_tokens(self, donor: int) -> Tokens:
         return self.group_of[donor].tokens[: self._rows(donor)]

@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from graft.cli import build_app
-from graft.weights.single_file.flux import FLUX
+from graft.export.diffusion.flux import FLUX
 from tests.export.test_single_file import denoiser, saved
 from tests.support.command import graft
 from tests.support.outside import ROOT

@@ -6,15 +6,16 @@ import unicodedata
 from dataclasses import dataclass
 from itertools import groupby
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer as BackendTokenizer
+from tokenizers import models, pre_tokenizers
 
 from graft.core.errors import InputError
 from graft.core.storage import Json, is_file
-from graft.tokenizer.codec import Codec, codec_around, read_tokenizer
-from graft.tokenizer.roles import media_tokens
-from graft.tokenizer.sentencepiece_file import NORMAL, Proto, read_proto
-from graft.tokenizer.spelling import BYTE_PIECE, SPACE, is_byte_level, spell, to_bytes
-from graft.weights.model import Model
+from graft.models.folder import Model
+from graft.models.tokenizer.reader import Tokenizer, codec_around, read_tokenizer
+from graft.models.tokenizer.roles import media_tokens
+from graft.models.tokenizer.sentencepiece_file import NORMAL, Proto, read_proto
+from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE, is_byte_level, spell, to_bytes
 
 _SPACED_WORD = re.compile(f"{SPACE}*[^{SPACE}]+|{SPACE}+")
 _SCRIPTS = pre_tokenizers.UnicodeScripts()
@@ -48,7 +49,7 @@ class PieceRules:
 
 @dataclass(frozen=True)
 class Base:
-    codec: Codec
+    codec: Tokenizer
     vocabulary: dict[str, int]  # added tokens included
     added: dict[str, Json]  # the added tokens' entries in tokenizer.json
     merges: list[tuple[str, str]]
@@ -63,7 +64,7 @@ class Base:
 
     def words(self, text: str) -> list[str]:
         """The stretches that no new token may cross, in the base's alphabet."""
-        normalizer, splitter = self.codec.tokenizer.normalizer, self.codec.tokenizer.pre_tokenizer
+        normalizer, splitter = self.codec.backend.normalizer, self.codec.backend.pre_tokenizer
         text = normalizer.normalize_str(text) if normalizer else text
         words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
         return [part for word in words for part in _SPACED_WORD.findall(word)] if self.rules else words
@@ -83,12 +84,14 @@ class Base:
         """Whether the base's own training could have joined them."""
         return self.may_join(left, right) and (self.rules is None or self.rules.allow(left + right))
 
-    def bare(self, tokens: list[NewToken]) -> Tokenizer:
+    def bare(self, tokens: list[NewToken]) -> BackendTokenizer:
         """The BPE model alone, which takes spelled words, with `tokens` added."""
         vocabulary = self.vocabulary | {t.spelling: index for index, t in enumerate(tokens, start=self.first_new_id)}
         merges = self.merges + [token.parts for token in tokens if token.parts]
-        whole_words = self.codec.tokenizer.model.ignore_merges
-        return Tokenizer(models.BPE(vocabulary, merges, byte_fallback=not self.byte_level, ignore_merges=whole_words))
+        whole_words = self.codec.backend.model.ignore_merges
+        return BackendTokenizer(
+            models.BPE(vocabulary, merges, byte_fallback=not self.byte_level, ignore_merges=whole_words)
+        )
 
     def sub_tokens(self, data: bytes) -> list[int]:
         """The old ids that spell these bytes, with no space or start token before them. Never none."""
@@ -97,7 +100,7 @@ class Base:
             if is_part:
                 ids += [self.vocabulary.get(f"<0x{ord(c) & 0xFF:02X}>", self.codec.eos) for c in run]
             else:
-                ids += [token.id for token in self.codec.tokenizer.model.tokenize("".join(run))]
+                ids += [token.id for token in self.codec.backend.model.tokenize("".join(run))]
         return ids or [self.codec.eos]
 
 
@@ -121,7 +124,7 @@ def read_base(model: Model) -> Base:
     return Base(codec, vocabulary, added, merges, first_new_id, rules, proto, rowless)
 
 
-def _require_expandable(model: Model, tokenizer: Tokenizer, definition: Json) -> None:
+def _require_expandable(model: Model, tokenizer: BackendTokenizer, definition: Json) -> None:
     settings = definition["model"]
     if not isinstance(tokenizer.model, models.BPE):
         kind = settings["type"]
@@ -139,7 +142,7 @@ def _require_expandable(model: Model, tokenizer: Tokenizer, definition: Json) ->
     )
 
 
-def _require_same_pieces(model: Model, proto: Proto, vocabulary: dict[str, int], tokenizer: Tokenizer) -> None:
+def _require_same_pieces(model: Model, proto: Proto, vocabulary: dict[str, int], tokenizer: BackendTokenizer) -> None:
     listed = {piece.piece: index for index, piece in enumerate(proto.pieces) if piece.type == NORMAL}
     added = tokenizer.get_added_tokens_decoder()
     if (

@@ -5,15 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from graft.tokenizer.codec import Codec
+from graft.models.tokenizer.reader import Tokenizer
 
 NEW = -1
 
 
 @dataclass(frozen=True)
 class Change:
-    old: Codec
-    new: Codec
+    old: Tokenizer
+    new: Tokenizer
     source: np.ndarray  # for each id of `new`, the id of `old` whose row it keeps, or NEW
     sub_tokens: list[list[int]]  # for each of `new_ids`, the ids in which `old` spells it
     counts: np.ndarray  # for each id of `new`, how often the corpus uses it

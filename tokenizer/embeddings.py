@@ -8,11 +8,11 @@ from upath import UPath
 
 from graft.core.progress import progress, warn
 from graft.core.storage import Json
+from graft.models.folder import Model
+from graft.models.tokenizer.new_rows import rows_for
 from graft.tokenizer.change import Change
-from graft.tokenizer.new_rows import rows_for
 from graft.tokenizer.tables import NewRows, Table, Tables, read_tables, vocabulary_tensors
 from graft.weights.dtypes import cast
-from graft.weights.model import Model
 from graft.weights.writer import Writer
 
 Init = Callable[[Tables, Change], NewRows]
@@ -24,7 +24,7 @@ def write_weights(model: Model, out: UPath, change: Change, init: Init, untie: b
     new_rows = init(tables, change)
     # A tied model may store its embedding twice, and the two must stay equal.
     grown = dict.fromkeys(vocabulary_tensors(model), tables.by_name[tables.embedding]) | tables.by_name
-    rows = rows_for(len(change.source), model.config["vocab_size"] if change.keeps_ids else 0)
+    rows = rows_for(len(change.source), model.raw_config["vocab_size"] if change.keeps_ids else 0)
     tensors = dict(weights.tensors)
     for name, table in grown.items():
         tensors[name] = replace(weights.tensors[table.name], name=name, shape=(rows, *table.shape[1:]))
@@ -37,10 +37,10 @@ def write_weights(model: Model, out: UPath, change: Change, init: Init, untie: b
                 writer.write(name, start, values)
                 bar.advance(values.nbytes)
     writer.finish()
-    says_tied = model.config.get("tie_word_embeddings") and not tables.tied
+    says_tied = model.raw_config.get("tie_word_embeddings") and not tables.tied
     if says_tied and not untie:
         warn(f"{model.name} says that its head is tied, but stores a different one. The expanded model is untied.")
-    return model.config | {"vocab_size": rows} | ({"tie_word_embeddings": False} if untie or says_tied else {})
+    return model.raw_config | {"vocab_size": rows} | ({"tie_word_embeddings": False} if untie or says_tied else {})
 
 
 def _grown(table: Table, change: Change, new: np.ndarray, rows: int) -> Iterator[tuple[int, np.ndarray]]:

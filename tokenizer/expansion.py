@@ -11,17 +11,20 @@ from upath import UPath
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json, write_whole
+from graft.models.config import write_config
+from graft.models.folder import SIDE_FILES, TOKENIZER_FILES, Model
+from graft.models.tokenizer.chat import read_templates
+from graft.models.tokenizer.new_rows import write_new_rows
+from graft.models.writing.licences import copy_licences
 from graft.tokenizer.base import Base, read_base
 from graft.tokenizer.change import NEW, Change
-from graft.tokenizer.chat import read_templates
 from graft.tokenizer.embeddings import Init, write_weights
-from graft.tokenizer.learning.budget import RULE
-from graft.tokenizer.learning.choice import Choice, choose_tokens
-from graft.tokenizer.learning.filters import compile_patterns
-from graft.tokenizer.learning.listed import special_tokens
-from graft.tokenizer.learning.sampling import file_size
-from graft.tokenizer.learning.words import Source, Text, count_uses, passages, read_text
-from graft.tokenizer.new_rows import write_new_rows
+from graft.tokenizer.learn.budget import RULE
+from graft.tokenizer.learn.choice import Choice, choose_tokens
+from graft.tokenizer.learn.filters import compile_patterns
+from graft.tokenizer.learn.listed import special_tokens
+from graft.tokenizer.learn.sampling import file_size
+from graft.tokenizer.learn.words import Source, Text, count_uses, passages, read_text
 from graft.tokenizer.pruning import needed_ids
 from graft.tokenizer.settings import VocabularyKeys
 from graft.tokenizer.surgery import GENERATION, Rewritten, tokenizer_files
@@ -29,10 +32,7 @@ from graft.tokenizer.tables import vocabulary_tensors
 from graft.tokenizer.tradeoff import curve
 from graft.tokenizer.transplant import transplanted_files, transplanted_rows
 from graft.tokenizer.verify import Verifier, tokens_per_kilobyte
-from graft.weights.checkpoint import digest
-from graft.weights.config import write_config
-from graft.weights.licences import copy_licences
-from graft.weights.model import SIDE_FILES, TOKENIZER_FILES, Model
+from graft.weights.reader import digest
 
 ID_MAP = "graft_id_map.json"
 CHECKED_CHARACTERS = 200_000
@@ -68,7 +68,7 @@ def check_model(model: Model, keys: VocabularyKeys) -> None:
             vocabulary_tensors(model)
         with problems.checking():
             read_templates(model)
-        base, rows = read_base(model), model.config.get("vocab_size")
+        base, rows = read_base(model), model.raw_config.get("vocab_size")
         if isinstance(rows, int) and base.first_new_id > rows:
             problems.add(
                 f"The tokenizer of {model.name} has ids up to {base.first_new_id - 1}, "

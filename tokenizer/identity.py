@@ -5,9 +5,9 @@ import xxhash
 
 from graft.core.progress import progress
 from graft.core.storage import Json, is_file, is_local
-from graft.weights.checkpoint import Checkpoint
-from graft.weights.model import SIDE_FILES, Model
-from graft.weights.small_files import read_small_file
+from graft.models.folder import SIDE_FILES, Model
+from graft.models.small_files import read_small_file
+from graft.weights.reader import Checkpoint
 
 
 def identify(model: Model, earlier: Json | None = None) -> Json:

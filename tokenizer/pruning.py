@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
+from graft.models.folder import Model
+from graft.models.tokenizer.chat import read_templates
+from graft.models.tokenizer.roles import renumbered, special_tokens
+from graft.models.tokenizer.sentencepiece_file import NORMAL
+from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE
 from graft.tokenizer.base import Base, NewToken
-from graft.tokenizer.chat import read_templates
-from graft.tokenizer.roles import renumbered, special_tokens
-from graft.tokenizer.sentencepiece_file import NORMAL
-from graft.tokenizer.spelling import BYTE_PIECE, SPACE
-from graft.weights.model import Model
 
 _SPEAKERS = ("system", "user", "assistant", "model", "tool")
 
@@ -34,14 +34,14 @@ def needed_ids(model: Model, base: Base, tokens: list[NewToken], uses: np.ndarra
 
 def _foundation(model: Model, base: Base) -> list[str]:
     """Special tokens, and those from which any text can still be spelled."""
-    named = filter(None, [*special_tokens(model).values(), base.codec.tokenizer.model.unk_token])
+    named = filter(None, [*special_tokens(model).values(), base.codec.backend.model.unk_token])
     letters = (s for s in base.vocabulary if len(s) == 1 and (base.byte_level or s.isascii() or s == SPACE))
     return [*base.added, *named, *letters, *filter(BYTE_PIECE.fullmatch, base.vocabulary)]
 
 
 def _configured_ids(model: Model) -> list[int]:
     found: list[int] = []
-    for settings in (model.config, model.json("generation_config.json")):
+    for settings in (model.raw_config, model.json("generation_config.json")):
         renumbered(settings, found.append)
     return found
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from graft.core.progress import warn
 from graft.core.storage import Json, is_file
+from graft.models.folder import TOKENIZER_FILES, Model
+from graft.models.small_files import read_small_file
+from graft.models.tokenizer.new_rows import FILE
+from graft.models.tokenizer.roles import id_changes, renumbered, special_tokens
+from graft.models.tokenizer.sentencepiece_file import rewritten_proto
 from graft.tokenizer.base import Base, NewToken
-from graft.tokenizer.new_rows import FILE
-from graft.tokenizer.roles import id_changes, renumbered, special_tokens
-from graft.tokenizer.sentencepiece_file import rewritten_proto
-from graft.weights.model import TOKENIZER_FILES, Model
-from graft.weights.small_files import read_small_file
 
 GENERATION = "generation_config.json"
 _PAD_LEFT = ("Llama", "CodeLlama", "Gemma", "Cohere")  # these classes of tokenizer do, unless told otherwise
@@ -37,10 +37,10 @@ def tokenizer_files(model: Model, base: Base, tokens: list[NewToken], kept: list
         files["merges.txt"] = "\n".join(["#version: 0.2", *map(" ".join, surgery.merges), ""]).encode()
     if base.proto:
         pieces = {token.spelling: token.special for token in tokens}
-        files["tokenizer.model"] = rewritten_proto(base.proto, base.codec.tokenizer, surgery.moved, pieces)
+        files["tokenizer.model"] = rewritten_proto(base.proto, base.codec.backend, surgery.moved, pieces)
     elif files.pop("tokenizer.model", None):
         warn(f"The tokenizer.model of {model.name} is left out: it cannot hold new byte-level tokens.")
-    return Rewritten(files, {} if kept is None else id_changes(model.config, surgery.moved.get))
+    return Rewritten(files, {} if kept is None else id_changes(model.raw_config, surgery.moved.get))
 
 
 class _Surgery:
@@ -71,7 +71,7 @@ class _Surgery:
 
     def _definition(self) -> Json:
         """The source's own JSON with the least change, so that whatever could read it still can."""
-        source = self.model.json("tokenizer.json") or json.loads(self.base.codec.tokenizer.to_str())
+        source = self.model.json("tokenizer.json") or json.loads(self.base.codec.backend.to_str())
         as_strings = any(isinstance(merge, str) for merge in source["model"]["merges"][:1])
         grown = {"vocab": self.vocabulary, "merges": list(map(" ".join, self.merges)) if as_strings else self.merges}
         framing = {key: self._framing(source.get(key)) for key in ("post_processor", "padding")}
@@ -87,7 +87,7 @@ class _Surgery:
 
     def _settings(self) -> Json:
         """Names the class that takes tokenizer.json as it is, and spells out what the old class left unsaid."""
-        tokenizer, codec = self.base.codec.tokenizer, self.base.codec
+        tokenizer, codec = self.base.codec.backend, self.base.codec
         implied = {
             "bos_token": None if codec.bos is None else tokenizer.id_to_token(codec.bos),
             "eos_token": tokenizer.id_to_token(codec.eos),

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graft.core.errors import InputError
-from graft.weights.anatomy import is_embedding, is_head
-from graft.weights.checkpoint import BLOCK_VALUES, Checkpoint
+from graft.models.folder import Model
+from graft.models.tensor_names import is_embedding, is_head
 from graft.weights.dtypes import CONFIG_NAMES, NUMPY
-from graft.weights.model import Model
+from graft.weights.reader import BLOCK_VALUES, Checkpoint
 
 NewRows = dict[str, np.ndarray]  # the new tokens' rows, in the order of their ids, under each of `Tables.by_name`
 
@@ -66,7 +66,7 @@ def read_tables(model: Model, untie: bool = False) -> Tables:
     embedding, *others = vocabulary_tensors(model)
     by_name = {name: Table(model.weights, name) for name in (embedding, *others)}
     head = next((name for name in others if name.endswith(".weight")), None)
-    may_be_tied = model.config.get("tie_word_embeddings", True)  # some families tie unless told not to
+    may_be_tied = model.raw_config.get("tie_word_embeddings", True)  # some families tie unless told not to
     if untie and head is None:
         head = "embed_out.weight" if embedding.endswith("embed_in.weight") else "lm_head.weight"
         by_name[head] = by_name[embedding]
@@ -78,17 +78,17 @@ def read_tables(model: Model, untie: bool = False) -> Tables:
 
 def vocabulary_tensors(model: Model) -> list[str]:
     """The tensors that have a row for each token: the embedding first, then any head and head bias."""
-    rows, tensors = model.config.get("vocab_size"), model.weights.tensors
+    rows, tensors = model.raw_config.get("vocab_size"), model.weights.tensors
     # Models with `tok_embeddings` are not in the layout of transformers, or have other tensors with token rows.
     embeddings = [name for name in tensors if is_embedding(name) and "tok_embeddings" not in name]
     heads = [name for name in tensors if is_head(name.replace(".bias", ".weight"))]
-    if len(embeddings) != 1 or not isinstance(rows, int) or model.config.get("is_encoder_decoder"):
+    if len(embeddings) != 1 or not isinstance(rows, int) or model.raw_config.get("is_encoder_decoder"):
         raise InputError(
-            f"{model.name} ({model.config.get('model_type')}) is not an architecture that graft can expand: "
+            f"{model.name} ({model.raw_config.get('model_type')}) is not an architecture that graft can expand: "
             "it needs a decoder with vocab_size in config.json and one embedding, such as model.embed_tokens.weight.",
             "Choose a text-only model such as Llama, Mistral, Qwen or SmolLM2, in the layout of transformers.",
         )
-    if model.config.get("tie_word_embeddings") is False and not any(name.endswith(".weight") for name in heads):
+    if model.raw_config.get("tie_word_embeddings") is False and not any(name.endswith(".weight") for name in heads):
         cause = f"{model.name} has no lm_head.weight, yet its config.json sets tie_word_embeddings to false."
         raise InputError(cause, "Use the complete, unquantized model, or set tie_word_embeddings to true.")
     for tensor in (tensors[name] for name in embeddings + heads):

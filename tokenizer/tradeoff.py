@@ -1,13 +1,13 @@
 """Tokens per kilobyte against the size of the vocabulary, and the parameters that each size costs."""
 
 from graft.core.storage import Json
+from graft.models.folder import Model
+from graft.models.tokenizer.new_rows import rows_for
 from graft.tokenizer.base import Base
-from graft.tokenizer.learning.budget import lengths
-from graft.tokenizer.learning.choice import Choice
-from graft.tokenizer.learning.words import Source, count_uses, read_text
-from graft.tokenizer.new_rows import rows_for
+from graft.tokenizer.learn.budget import lengths
+from graft.tokenizer.learn.choice import Choice
+from graft.tokenizer.learn.words import Source, count_uses, read_text
 from graft.tokenizer.tables import vocabulary_tensors
-from graft.weights.model import Model
 
 TEXTS = {"corpus": "corpus", "valid": "held-out text"}
 _SIZES = (0, 100, 250, 500, 1000, 2000, 4000, 8000, 12_000, 16_000, 24_000, 32_000, 48_000, 64_000, 128_000)
@@ -20,7 +20,7 @@ def curve(model: Model, base: Base, choice: Choice, valid: Source | None, untie:
         text = read_text(base, [valid])
         uses = count_uses(base, choice.considered, text.words)
         rates["valid"] = 1000 * lengths(base, choice.considered, uses) / text.size
-    old_rows, row, most = model.config["vocab_size"], _parameters_per_row(model, untie), len(choice.considered)
+    old_rows, row, most = model.raw_config["vocab_size"], _parameters_per_row(model, untie), len(choice.considered)
     return [
         {
             "added": added,
@@ -35,7 +35,7 @@ def curve(model: Model, base: Base, choice: Choice, valid: Source | None, untie:
 
 def _parameters_per_row(model: Model, untie: bool) -> int:
     embedding, *others = (model.weights.tensors[name] for name in vocabulary_tensors(model))
-    has_head = any(len(tensor.shape) > 1 for tensor in others) and not model.config.get("tie_word_embeddings")
+    has_head = any(len(tensor.shape) > 1 for tensor in others) and not model.raw_config.get("tie_word_embeddings")
     return embedding.row_size * (2 if untie or has_head else 1) + sum(len(tensor.shape) == 1 for tensor in others)
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from itertools import islice
 
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer as BackendTokenizer
+from tokenizers import models
 
 from graft.core.errors import InputError
 from graft.core.storage import Json
+from graft.models.tokenizer.reader import Tokenizer
 from graft.tokenizer.base import Base, NewToken
-from graft.tokenizer.codec import Codec
 
 
 class Verifier:
@@ -21,18 +22,18 @@ class Verifier:
         self.name, self.base, self.prunes = name, base, kept is not None
         self.moved = {old: new for new, old in enumerate(kept or range(base.first_new_id))}
         self.definition = json.loads(files["tokenizer.json"])["model"]
-        old, tokenizer = base.codec, Tokenizer.from_buffer(files["tokenizer.json"])
+        old, tokenizer = base.codec, BackendTokenizer.from_buffer(files["tokenizer.json"])
         tokenizer.no_truncation()
         tokenizer.no_padding()
         stops = frozenset(self.moved[index] for index in old.stop_ids if index in self.moved)
         bos = None if old.bos is None else self.moved[old.bos]
-        self.codec = replace(old, tokenizer=tokenizer, bos=bos, eos=self.moved[old.eos], stop_ids=stops)
+        self.codec = replace(old, backend=tokenizer, bos=bos, eos=self.moved[old.eos], stop_ids=stops)
         protos = [base.proto.SerializeToString(), files["tokenizer.model"]] if base.proto else []
         self.sentencepieces = [SentencePieceProcessor(model_proto=proto) for proto in protos]  # old and new
 
     def check_tokens(self, tokens: list[NewToken]) -> None:
         """Old tokens are at their ids, and the merges alone turn each new token's spelling into its id."""
-        old, new = self.base.codec.tokenizer, self.codec.tokenizer
+        old, new = self.base.codec.backend, self.codec.backend
         vocabulary = new.get_vocab()
         for spelling, index in self.base.vocabulary.items():
             if vocabulary.get(spelling) != self.moved.get(index):
@@ -76,6 +77,6 @@ class Verifier:
         )
 
 
-def tokens_per_kilobyte(codec: Codec, texts: Iterable[str]) -> float:
+def tokens_per_kilobyte(codec: Tokenizer, texts: Iterable[str]) -> float:
     counted = [(len(codec.encode([text])[0]), len(text.encode())) for text in texts]
     return 1000 * sum(tokens for tokens, _ in counted) / sum(size for _, size in counted)

@@ -8,14 +8,14 @@ from upath import UPath
 
 from graft.core.progress import progress
 from graft.core.storage import remove_tree
+from graft.models.config import write_config
+from graft.models.writing.licences import copy_licences
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model.decoder import Weights
 from graft.trainer.model.names import EMBEDDING, stored_name, stored_tensors
 from graft.trainer.model.stored import StoredDecoder
-from graft.weights.config import write_config
 from graft.weights.dtypes import parse_dtype
 from graft.weights.header import Tensor
-from graft.weights.licences import copy_licences
 from graft.weights.writer import Writer
 
 

@@ -13,7 +13,8 @@ from graft.core.output import PRIVATE
 from graft.core.progress import begin, note, progress, warn
 from graft.core.sizes import format_size
 from graft.core.storage import is_local
-from graft.tokenizer.new_rows import read_new_rows
+from graft.models.lookup import open_model
+from graft.models.tokenizer.new_rows import read_new_rows
 from graft.trainer.batches import global_batch
 from graft.trainer.checkpoints.store import Checkpoints
 from graft.trainer.config import TrainConfig
@@ -34,7 +35,6 @@ from graft.trainer.planning.speed import flops_per_token
 from graft.trainer.restart import restart_point
 from graft.trainer.stages import Stage, plan_stages, trainable
 from graft.trainer.step import Learner, State
-from graft.weights.model import open_model
 
 
 @dataclass(frozen=True)

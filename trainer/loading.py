@@ -16,7 +16,7 @@ from graft.trainer.model.names import weight_shapes
 from graft.trainer.model.stored import StoredDecoder
 from graft.trainer.sharding import own_slices, weight_shardings
 from graft.trainer.step import State
-from graft.weights.checkpoint import Checkpoint
+from graft.weights.reader import Checkpoint
 from graft.weights.training.manifest import unstacked
 
 

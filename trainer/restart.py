@@ -3,10 +3,10 @@
 from graft.core.errors import InputError
 from graft.core.output import differences
 from graft.core.storage import Json
+from graft.models.folder import Model
+from graft.models.optimizer_state import Moments, has_moments, open_moments
 from graft.trainer.config import TrainConfig
 from graft.trainer.stages import last_step
-from graft.weights.model import Model
-from graft.weights.training.moments import Moments, has_moments, open_moments
 
 _AFRESH = "set `restart: false` to train these weights from step 0"
 

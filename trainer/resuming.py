@@ -37,8 +37,8 @@ def check_changes(job: Output, config: TrainConfig) -> None:
 
 
 def decoder_identity(stored: StoredDecoder) -> Json:
-    vocabulary = xxhash.xxh3_64_hexdigest(f"{sorted(stored.codec.tokenizer.get_vocab().items())}".encode())
-    return {"config": stored.model.config, "vocabulary": vocabulary}
+    vocabulary = xxhash.xxh3_64_hexdigest(f"{sorted(stored.codec.backend.get_vocab().items())}".encode())
+    return {"config": stored.model.raw_config, "vocabulary": vocabulary}
 
 
 def _check_brought_checkpoint(folder: UPath, config: TrainConfig) -> None:

@@ -56,4 +56,4 @@ def _print_findings(findings: list[dict[str, Any]], several: bool) -> None:
     print(f"{len(findings) or 'No'} finding{'' if len(findings) == 1 else 's'}.")
     for finding in findings:
         where = f"On {finding['host']}: " if several and finding["host"] else ""
-        print(f"- {where}{finding['cause']}\n  mend: {finding['mend']}")
+        print(f"- {where}{finding['cause']}\n  fix: {finding['mend']}")

@@ -49,7 +49,7 @@ def _lines(result: dict[str, Any], quick: bool) -> Iterator[str]:
     yield f"\n{count or 'No'} finding{'s' * (count != 1)}." + " Values were not read." * quick
     for finding in result["findings"]:
         where = f"{finding['model']}: " * (len(result["models"]) > 1 and finding["kind"] != "merge")
-        yield f"- {where}{finding['cause']}\n  mend: {finding['mend']}"
+        yield f"- {where}{finding['cause']}\n  fix: {finding['mend']}"
 
 
 def _facts(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -21,8 +21,8 @@ def register(app: typer.Typer) -> None:
         from graft.commands.plan import plan
         from graft.core.storage import is_file, locate
         from graft.core.yaml_files import read_yaml
-        from graft.launch.recipes.planning import plan_training
-        from graft.launch.recipes.recipe import load_recipe
+        from graft.pipeline.recipes.planning import plan_training
+        from graft.pipeline.recipes.recipe import load_recipe
 
         if is_file(locate(config)) and not isinstance(read_yaml(config).get("stages"), dict):
             result = plan(read_train_config(config, overrides or []), on, compiled, mfu)

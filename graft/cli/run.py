@@ -27,7 +27,7 @@ def run(
 ) -> None:
     """Run a recipe's stages through Ray, and write a report. Run it again to resume."""
     from graft.launch.control.job import Job
-    from graft.launch.recipes import load_recipe
+    from graft.pipeline.recipes import load_recipe
 
     loaded = load_recipe(recipe, overrides or (), corpus, out)
     stages = {name: {stage.command: stage.settings} for name, stage in loaded.stages.items()}
@@ -45,7 +45,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
 
 
 def _print_run(result: dict[str, Any]) -> None:
-    from graft.launch.report.table import samples_by_prompt, score_table
+    from graft.pipeline.report.table import samples_by_prompt, score_table
 
     for scores in (stage["result"] for stage in result["stages"].values() if stage["command"] == "eval"):
         texts, rows = score_table(scores)

@@ -6,10 +6,10 @@ from graft.core.corpus import check_corpus
 from graft.core.errors import Problems
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.storage import Json
-from graft.tokenizer.chat import encode_prompt
+from graft.models.lookup import open_model
+from graft.models.tokenizer.chat import encode_prompt
 from graft.trainer.evaluation.config import EvalConfig
 from graft.trainer.model.stored import open_decoder
-from graft.weights.model import open_model
 
 __all__ = ["EvalConfig", "evaluate"]
 

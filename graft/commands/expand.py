@@ -22,10 +22,10 @@ class ExpandConfig(VocabularyKeys, InitKeys):
 
 
 def check(config: ExpandConfig) -> None:
+    from graft.models.lookup import open_model
     from graft.tokenizer.base import read_base
     from graft.tokenizer.expansion import check_model
-    from graft.tokenizer.learning.listed import read_word_list
-    from graft.weights.model import open_model
+    from graft.tokenizer.learn.listed import read_word_list
 
     with Problems() as problems:
         for source in config.corpus:
@@ -52,9 +52,9 @@ def output(config: ExpandConfig, out: Location) -> Output:
 
 
 def expand(config: ExpandConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Json:
+    from graft.models.lookup import open_model
+    from graft.models.writing.destinations import check_room, pin
     from graft.tokenizer.identity import identify, is_unchanged
-    from graft.weights.destinations import check_room, pin
-    from graft.weights.model import open_model
 
     folder = output(config, out)
     with Problems() as problems:
@@ -96,8 +96,8 @@ def _check_text(pattern: str, text_field: str, sampled: bool) -> None:
 
 def _find_inputs(config: ExpandConfig) -> "Inputs":
     from graft.tokenizer.expansion import Inputs
-    from graft.tokenizer.learning.listed import read_word_list
-    from graft.tokenizer.learning.words import Source
+    from graft.tokenizer.learn.listed import read_word_list
+    from graft.tokenizer.learn.words import Source
 
     def source(patterns: list[str], text_field: str = config.text_field, weight: float | None = None) -> Source:
         files = dict.fromkeys(file for pattern in patterns for file in find_files(pattern))
@@ -118,8 +118,8 @@ def _find_inputs(config: ExpandConfig) -> "Inputs":
 
 
 def _choose(inputs: "Inputs", config: ExpandConfig) -> "Expansion":
+    from graft.models.lookup import open_model
     from graft.tokenizer.expansion import extend, transplant
-    from graft.weights.model import open_model
 
     if config.transplant and config.donor:
         return transplant(open_model(config.model), open_model(config.donor), config, inputs)
@@ -127,8 +127,8 @@ def _choose(inputs: "Inputs", config: ExpandConfig) -> "Expansion":
 
 
 def _write(out: UPath, expansion: "Expansion", config: ExpandConfig) -> Json:
+    from graft.models.lookup import open_model
     from graft.tokenizer.expansion import write
-    from graft.weights.model import open_model
 
     model = open_model(config.model)
     name, init = choose_init(config, model)

@@ -3,19 +3,19 @@
 import json
 from dataclasses import asdict
 
-from graft.checkup.healing import Healed, Reference
-from graft.checkup.scan import judged_weights
-from graft.checkup.special_tokens import SpecialTokens
-from graft.checkup.structure import headless_findings, row_findings, token_rows
 from graft.core.config import Config
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json, Location
-from graft.tokenizer.roles import ROLES
-from graft.weights.destinations import is_one_file, reopen, safetensors_output, write_model
-from graft.weights.draft import draft_folder, parts_to_write
-from graft.weights.model import Model
-from graft.weights.side_files import Files, as_file, content
+from graft.models.checks.healing import Healed, Reference
+from graft.models.checks.scan import judged_weights
+from graft.models.checks.special_tokens import SpecialTokens
+from graft.models.checks.structure import headless_findings, row_findings, token_rows
+from graft.models.folder import Model
+from graft.models.tokenizer.roles import ROLES
+from graft.models.writing.destinations import is_one_file, reopen, safetensors_output, write_model
+from graft.models.writing.draft import draft_folder, parts_to_write
+from graft.models.writing.side_files import Files, as_file, content
 
 MANY = 0.01  # of a tensor's values
 

@@ -11,9 +11,9 @@ from graft.core.progress import warn
 
 if TYPE_CHECKING:
     from graft.commands.expand import ExpandConfig
+    from graft.models.folder import Model
     from graft.tokenizer.embeddings import Init
     from graft.trainer.model.stored import StoredDecoder
-    from graft.weights.model import Model
 
 _RUN_THE_MODEL = ("calibrated", "distill")
 _READ_THE_CORPUS = (*_RUN_THE_MODEL, "focus")
@@ -46,10 +46,10 @@ def check_init(config: "ExpandConfig", model: "Model") -> None:
 
 
 def choose_init(config: "ExpandConfig", model: "Model") -> tuple[str, "Init"]:
-    from graft.tokenizer.inits.focus import focus
-    from graft.tokenizer.inits.mean import mean
-    from graft.tokenizer.inits.omp import omp
-    from graft.weights.model import open_model
+    from graft.models.lookup import open_model
+    from graft.tokenizer.init.focus import focus
+    from graft.tokenizer.init.mean import mean
+    from graft.tokenizer.init.omp import omp
 
     name = _wanted(config)
     if name == "mean":
@@ -64,8 +64,8 @@ def choose_init(config: "ExpandConfig", model: "Model") -> tuple[str, "Init"]:
         warn(f"{error.cause} The new rows start at `mean` instead, which needs more training.")
         return "mean", mean
 
-    from graft.trainer.embeddings.calibrated import calibrated
-    from graft.trainer.embeddings.distill import distill
+    from graft.trainer.embedding_init.calibrated import calibrated
+    from graft.trainer.embedding_init.distill import distill
 
     run = distill if name == "distill" else calibrated
     return name, partial(run, stored=stored, tokens=config.init_tokens, seed=config.seed)
@@ -91,10 +91,10 @@ def _open_to_run(model: "Model", name: str) -> "StoredDecoder":
 
 
 def _check_donor(reference: str, model: "Model") -> None:
-    from graft.tokenizer.codec import read_tokenizer
-    from graft.tokenizer.inits.omp import anchors
+    from graft.models.lookup import open_model
+    from graft.models.tokenizer.reader import read_tokenizer
+    from graft.tokenizer.init.omp import anchors
     from graft.tokenizer.tables import vocabulary_tensors
-    from graft.weights.model import open_model
 
     donor = open_model(reference)
     vocabulary_tensors(donor)

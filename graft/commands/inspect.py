@@ -6,16 +6,17 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from graft.checkup.findings import Finding, as_findings
-from graft.checkup.special_tokens import SpecialTokens
-from graft.checkup.structure import describe, row_findings, tie_findings, token_rows
-from graft.checkup.values import examine_values
 from graft.core.config import Config, as_list
 from graft.core.errors import InputError, Problems
 from graft.core.storage import Json
-from graft.weights.model import Model, open_model
-from graft.weights.shards import NoModel, is_one_of_several, joined_name
-from graft.weights.single_file import suggest_export
+from graft.export.diffusion import suggest_export
+from graft.models.checks.findings import Finding, as_findings
+from graft.models.checks.special_tokens import SpecialTokens
+from graft.models.checks.structure import describe, row_findings, tie_findings, token_rows
+from graft.models.checks.values import examine_values
+from graft.models.folder import Model
+from graft.models.lookup import open_model
+from graft.models.shards import NoModel, is_one_of_several, joined_name
 
 
 class InspectConfig(Config):

@@ -4,7 +4,8 @@ from dataclasses import asdict, replace
 
 from graft.core.errors import InputError
 from graft.core.storage import Json
-from graft.tokenizer.new_rows import rows_after_adding
+from graft.models.lookup import open_model
+from graft.models.tokenizer.new_rows import rows_after_adding
 from graft.trainer.config import TrainConfig
 from graft.trainer.model.names import parameter_count
 from graft.trainer.model.stored import architecture_of
@@ -15,7 +16,6 @@ from graft.trainer.planning.machines import parse_target
 from graft.trainer.planning.memory import bytes_per_chip
 from graft.trainer.planning.speed import flops_per_token
 from graft.trainer.stages import last_step
-from graft.weights.model import open_model
 
 __all__ = ["plan"]
 
@@ -31,7 +31,7 @@ def plan(config: TrainConfig, target: str, compiled: bool = False, mfu: float = 
         raise InputError(cause, "Change one of them.")
     model = architecture_of(source)
     if new_tokens:
-        model = replace(model, vocabulary=rows_after_adding(source.config, new_tokens))
+        model = replace(model, vocabulary=rows_after_adding(source.raw_config, new_tokens))
     layout = choose_layout(config, model, machine)
     estimate = bytes_per_chip(config, model, layout)
     exact = None

@@ -8,11 +8,11 @@ from graft.core.config import Config, Size
 from graft.core.errors import InputError, Problems
 from graft.core.output import Output
 from graft.core.storage import Json, Location, is_file
-from graft.weights.destinations import is_one_file, pin, reopen, safetensors_output, write_model
-from graft.weights.draft import draft_folder
+from graft.export.diffusion import suggest_export
+from graft.models.folder import Model
+from graft.models.writing.destinations import is_one_file, pin, reopen, safetensors_output, write_model
+from graft.models.writing.draft import draft_folder
 from graft.weights.dtypes import parse_dtype
-from graft.weights.model import Model
-from graft.weights.single_file import suggest_export
 
 
 class ReshardConfig(Config):

@@ -12,7 +12,8 @@ from graft.core.hosts import THIS_PROCESS, Host, Hosts
 from graft.core.output import Output
 from graft.core.progress import note
 from graft.core.storage import Json, Location, is_file, list_names, locate, write_whole
-from graft.tokenizer.new_rows import read_new_rows
+from graft.models.lookup import open_model
+from graft.models.tokenizer.new_rows import read_new_rows
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture, TokenizedSource, check_unchanged, pin_sources, tokenize
 from graft.trainer.hardware import choose_platform
@@ -22,7 +23,6 @@ from graft.trainer.planning.disk import check_disk
 from graft.trainer.restart import restart_point
 from graft.trainer.resuming import check_changes, decoder_identity, has_started, newest_checkpoint
 from graft.trainer.stages import last_step, trainable
-from graft.weights.model import open_model
 
 __all__ = ["TrainConfig", "train"]
 

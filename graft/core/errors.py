@@ -13,7 +13,7 @@ class GraftError(Exception):
         self.cause, self.mend = cause, mend
 
     def __str__(self) -> str:
-        return f"{self.cause}\n  mend: {self.mend}"
+        return f"{self.cause}\n  fix: {self.mend}"
 
 
 class InputError(GraftError):
@@ -31,7 +31,7 @@ class JobError(GraftError):
         return JobError(f"{cause}: {error}.", "Mend that, then run the same command to resume.")
 
 
-class OutOfReach(JobError):
+class TransientError(JobError):
     """A bucket or the Hub did not answer, and may later."""
 
 

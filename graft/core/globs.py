@@ -5,7 +5,7 @@ import os
 
 from upath import UPath
 
-from graft.core.storage import Location, is_file, is_folder, is_local, locate, reaching
+from graft.core.storage import Location, is_file, is_folder, is_local, locate, translate_storage_errors
 
 
 def is_pattern(location: Location) -> bool:
@@ -23,7 +23,7 @@ def matches(pattern: Location) -> dict[str, bool]:
 
 
 def _remote_matches(path: UPath) -> dict[str, bool]:
-    with reaching(path):
+    with translate_storage_errors(path):
         found = path.fs.glob(path.path, detail=True)
     files = {path.with_segments(name): found[name]["type"] == "directory" for name in sorted(found)}
     return {str(file): kind for file, kind in files.items() if path.name.startswith(".") or file.name[:1] != "."}

@@ -17,9 +17,9 @@ from typing import NoReturn
 
 from upath import UPath
 
-from graft.core.errors import GraftError, InputError, JobError, OutOfReach
+from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.progress import note
-from graft.core.storage import Json, is_file, is_local, list_names, reaching, write_json
+from graft.core.storage import Json, is_file, is_local, list_names, translate_storage_errors, write_json
 
 RENEW_SECONDS = 10.0
 EXPIRY_SECONDS = 45.0
@@ -100,9 +100,9 @@ def _lease(private: UPath) -> Iterator[Callable[[], None]]:
 
 def _create(private: UPath, path: UPath, lease: Json) -> None:
     try:
-        with reaching(path):
+        with translate_storage_errors(path):
             path.fs.pipe_file(path.path, json.dumps(lease).encode(), mode="create")
-    except (FileExistsError, OutOfReach):  # s3fs knows only AWS's own wording of "it exists"
+    except (FileExistsError, TransientError):  # s3fs knows only AWS's own wording of "it exists"
         if not is_file(path):
             raise
         if _read(path) != lease:  # else our own request was repeated
@@ -139,7 +139,7 @@ def _confirm(private: UPath, successor: UPath) -> None:
 
 
 def _read(path: UPath) -> Json:
-    with reaching(path):
+    with translate_storage_errors(path):
         return json.loads(path.fs.cat_file(path.path))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from upath import UPath
 
-from graft.core.errors import GraftError, InputError, JobError, OutOfReach
+from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.extras import install_command
 from graft.core.sizes import format_size
 
@@ -28,7 +28,7 @@ _BUCKETS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}  # the package that rea
 _BAD_REQUESTS = ("Bad Request: ", "Bucket is requester pays", "Parameter validation failed")  # as those word them
 _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
-logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # else it prints a traceback of what `reaching` explains
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # else it prints tracebacks of errors that graft explains
 
 
 def locate(location: Location) -> UPath:
@@ -60,7 +60,7 @@ def is_bucket(path: UPath) -> bool:
 
 
 @contextmanager
-def reaching(path: UPath) -> Iterator[None]:
+def translate_storage_errors(path: UPath) -> Iterator[None]:
     """Explains what a remote store's client raises once its own retries are spent."""
     try:
         yield
@@ -79,7 +79,7 @@ def reaching(path: UPath) -> Iterator[None]:
         if reason.startswith(_BAD_REQUESTS):
             raise InputError(f"{path} cannot be used: {reason}.", "Check the bucket's name and settings.") from None
         mend = "Check the connection, then run the same command to resume."
-        raise OutOfReach(f"{path} could not be reached: {reason}.", mend) from error
+        raise TransientError(f"{path} could not be reached: {reason}.", mend) from error
 
 
 def _reread_login(path: UPath) -> None:
@@ -101,7 +101,7 @@ def is_folder(path: UPath) -> bool:
 
 def _remote_kind(path: UPath) -> str | None:
     try:
-        with reaching(path):
+        with translate_storage_errors(path):
             return path.fs.info(path.path)["type"]
     except FileNotFoundError:
         return None
@@ -110,7 +110,7 @@ def _remote_kind(path: UPath) -> str | None:
 def bucket_exists(folder: UPath) -> bool:
     """Asks for the files under `folder`, since one who may use those may yet be refused the bucket's own record."""
     try:
-        with reaching(folder):
+        with translate_storage_errors(folder):
             folder.fs.find(folder.path)
     except FileNotFoundError:
         return False
@@ -122,7 +122,7 @@ def list_names(folder: UPath) -> set[str]:
     try:
         if is_local(folder):
             return set(os.listdir(folder.path))
-        with reaching(folder):
+        with translate_storage_errors(folder):
             entries = folder.fs.ls(folder.path, detail=False)
     except (FileNotFoundError, NotADirectoryError):
         return set()
@@ -135,7 +135,7 @@ def list_tree(folder: UPath, depth: int = 3) -> dict[str, int]:
     sizes = {}
     for name in sorted(name for name in list_names(folder) if not name.startswith(".")):
         if is_file(path := folder / name):
-            with reaching(path):
+            with translate_storage_errors(path):
                 sizes[name] = path.stat().st_size
         elif depth > 1 and name != "lost+found":
             sizes |= {f"{name}/{inner}": size for inner, size in list_tree(path, depth - 1).items()}
@@ -175,7 +175,7 @@ def read_into(path: UPath, offset: int, buffer: memoryview) -> None:
             while filled < len(buffer) and (count := file.readinto(buffer[filled:])):
                 filled += count
     else:
-        with reaching(path):
+        with translate_storage_errors(path):
             data = path.fs.cat_file(path.path, start=offset, end=offset + len(buffer)) if buffer else b""
         filled = len(data)
         buffer[:filled] = data
@@ -186,7 +186,7 @@ def read_into(path: UPath, offset: int, buffer: memoryview) -> None:
 def write_whole(path: UPath, data: bytes) -> None:
     """Writes a file that appears complete or not at all."""
     if not is_local(path):
-        with reaching(path):
+        with translate_storage_errors(path):
             path.fs.pipe_file(path.path, data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -215,7 +215,7 @@ def remove_tree(path: UPath) -> None:
     """Only for folders that graft itself made."""
     # Not by `fs.rm`, which reads brackets and stars in a path as a pattern.
     if not is_local(path):
-        with reaching(path), ThreadPoolExecutor(16) as pool:
+        with translate_storage_errors(path), ThreadPoolExecutor(16) as pool:
             list(pool.map(partial(_delete, path.fs), path.fs.find(path.path)))
     elif path.is_dir():
         shutil.rmtree(path.path)
@@ -229,7 +229,7 @@ def move_tree(folder: UPath, to: UPath, last: str = "") -> None:
         os.rename(folder.path, to.path)
         return
     prefix = folder.path.rstrip("/")
-    with reaching(folder):
+    with translate_storage_errors(folder):
         for file in sorted(folder.fs.find(prefix), key=lambda file: file.startswith(f"{prefix}/{last}")):
             folder.fs.cp_file(file, to.path + file.removeprefix(prefix))
             _delete(folder.fs, file)
@@ -246,7 +246,7 @@ def refuse_lfs_pointer(file: object, start: bytes) -> None:
 
 
 def read_json(path: UPath) -> Json:
-    with reaching(path):
+    with translate_storage_errors(path):
         if require_file(path).stat().st_size > MAX_JSON_BYTES:
             raise InputError(f"{path} is over the 200 MB limit for JSON files.", "Check that it is the right file.")
         data = path.fs.cat_file(path.path)  # in one request, since another process may be replacing it

@@ -11,7 +11,7 @@ from backports import zstd
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.storage import reaching, refuse_lfs_pointer
+from graft.core.storage import refuse_lfs_pointer, translate_storage_errors
 
 BLOCK_BYTES = 4 << 20
 
@@ -20,7 +20,7 @@ BLOCK_BYTES = 4 << 20
 def open_stream(path: UPath, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
     """A decompressor that fails inside the block is put down to the file, and a failed request to the connection."""
     try:
-        with reaching(path):
+        with translate_storage_errors(path):
             # gcsfs's default cache ignores the block size, and reads up to 128 MiB ahead.
             file = path.fs.open(path.path, "rb", block_size=block_bytes, cache_type="readahead")
         with file, io.BufferedReader(_Reached(file, path), min(block_bytes, 1 << 16)) as stream:
@@ -35,7 +35,7 @@ class _Reached(io.RawIOBase):
         self.file, self.path = file, path
 
     def readinto(self, buffer: Any) -> int:
-        with reaching(self.path):
+        with translate_storage_errors(self.path):
             return self.file.readinto(buffer)
 
     def seek(self, offset: int, whence: int = 0) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from graft.core.errors import InputError
-from graft.core.storage import Json, Location, is_local, list_names, locate, reaching, require_file
+from graft.core.storage import Json, Location, is_local, list_names, locate, require_file, translate_storage_errors
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -108,7 +108,7 @@ def read_documents(location: Location) -> list[Json]:
         for name in sorted(list_names(path.parent)):  # .yml for .yaml, or the .txt that Notepad adds unseen
             if re.fullmatch(rf"{re.escape(path.stem)}(\.ya?ml)?(\.txt)?", name) and (path.parent / name).is_file():
                 raise InputError(f"{path} does not exist.", f"Did you mean {name}?")
-    with reaching(path):
+    with translate_storage_errors(path):
         if require_file(path).stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the 1 MB limit for configs.", "Check that it is the right file.")
         data = path.read_bytes()

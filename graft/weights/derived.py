@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from graft.weights.checkpoint import Checkpoint
 from graft.weights.dtypes import cast
+from graft.weights.reader import Checkpoint
 
 
 class Derived(Checkpoint, ABC):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graft.weights.checkpoint import BLOCK_VALUES, Checkpoint
 from graft.weights.derived import float_rows
+from graft.weights.reader import BLOCK_VALUES, Checkpoint
 
 # BLAS rounds a row differently in products of different heights, so rows are always multiplied in the same groups.
 GROUP = 16

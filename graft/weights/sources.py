@@ -11,8 +11,8 @@ import numpy as np
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.storage import is_local, reaching, read_into, require_file
-from graft.weights.scratch import scratch
+from graft.core.storage import is_local, read_into, require_file, translate_storage_errors
+from graft.weights.remote.scratch import scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ class BucketFile(RemoteFile):
     path: UPath
 
     def fetch(self, start: int, stop: int) -> bytes:
-        with reaching(self.path):
+        with translate_storage_errors(self.path):
             data = self.path.fs.cat_file(self.path.path, start=start, end=stop)
         if len(data) != stop - start or open_source(self.path).version != self.version:
             raise self.changed()
@@ -112,6 +112,6 @@ def open_source(path: UPath) -> Source:
         if not os.access(path.path, os.R_OK):
             raise InputError(f"{path} may not be read.", "Check its permissions.")
         return LocalFile(path.path, status.st_size, _version(status), path, gethostname())
-    with reaching(path):
+    with translate_storage_errors(path):
         facts = path.fs.info(path.path)
     return BucketFile(str(path), facts["size"], str(facts.get("generation") or facts.get("ETag")), path)

@@ -9,7 +9,7 @@ from upath import UPath
 from graft.core.storage import is_file, is_local, locate, remove_tree, replace_file, write_json
 from graft.weights.dtypes import BITS, cast
 from graft.weights.header import Tensor, lay_out
-from graft.weights.parts import BucketFiles
+from graft.weights.remote.parts import BucketFiles
 from graft.weights.splitting import DEFAULT_SHARD_SIZE, by_count, by_size
 
 

@@ -83,7 +83,7 @@ class Attempt:
             return _lost(cluster)
         if told and told.state != "crashed":
             return told
-        if refusal := re.search(f"({CANNOT_START}.*)\n *mend: (.*)", driver.detail):
+        if refusal := re.search(f"({CANNOT_START}.*)\n *fix: (.*)", driver.detail):
             return Outcome("refused", [list(refusal.groups())])
         words = "".join(f"\n    {line}" for line in driver.detail.splitlines())
         return _crash(f"died. Its last output:{words}" if words else "died.")

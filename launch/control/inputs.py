@@ -17,9 +17,9 @@ from graft.core.corpus import find_files
 from graft.core.errors import InputError
 from graft.core.output import PRIVATE
 from graft.core.progress import Bar, progress
-from graft.core.storage import Json, is_file, is_local, locate, reaching, read_json, write_json
+from graft.core.storage import Json, is_file, is_local, locate, read_json, translate_storage_errors, write_json
 from graft.launch.control.job import Job, digest
-from graft.launch.recipes.places import change_models, change_texts
+from graft.pipeline.recipes.places import change_models, change_texts
 
 UNSEEN_MEND = "Keep inputs in a bucket or on a disk that every host has, or set `carry_inputs: true` for the cluster."
 
@@ -49,7 +49,7 @@ class _Input:
         """A file that was only touched is not sent again, or a job that rests on it would see a change."""
         recorded, stamps, fs = self.recorded(), self.stamps(), self.copy.fs
         for name in recorded.keys() - stamps.keys():
-            with reaching(self.copy), suppress(FileNotFoundError):
+            with translate_storage_errors(self.copy), suppress(FileNotFoundError):
                 fs.rm_file((self.copy / name).path)
             del recorded[name]
         for name, stamp in stamps.items():
@@ -151,7 +151,7 @@ def _visible_files(folder: Path) -> tuple[Path, ...]:
 
 def _files_beside(entry: Path) -> tuple[Path, ...]:
     """A weights file or index, and what belongs to it in a folder that may hold anything."""
-    from graft.weights.model import SIDE_FILES
+    from graft.models.folder import SIDE_FILES
 
     shards = read_json(locate(entry)).get("weight_map", {}).values() if entry.suffix == ".json" else ()
     names = {entry.name, "config.json", "adapter_config.json", *SIDE_FILES, *shards}
@@ -166,5 +166,5 @@ def _checksum(file: Path) -> str:
 def _send(file: Path, to: UPath) -> None:
     if is_local(to):
         to.parent.mkdir(parents=True, exist_ok=True)
-    with reaching(to):
+    with translate_storage_errors(to):
         to.fs.put_file(str(file), to.path)

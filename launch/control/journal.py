@@ -14,7 +14,7 @@ from upath import UPath
 
 from graft.core.errors import GraftError, InputError
 from graft.core.output import PRIVATE
-from graft.core.storage import Json, is_file, is_local, reaching, read_json, write_whole
+from graft.core.storage import Json, is_file, is_local, read_json, translate_storage_errors, write_whole
 from graft.launch.control.log import Line, LogWriter
 from graft.launch.control.outcome import Outcome
 from graft.launch.control.pace import Pace
@@ -111,7 +111,7 @@ def is_asked_to_stop(out: UPath) -> bool:
 
 def forget_stop(out: UPath) -> None:
     if is_asked_to_stop(out):
-        with reaching(out):
+        with translate_storage_errors(out):
             out.fs.rm_file((out / PRIVATE / "stop").path)
 
 

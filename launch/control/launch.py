@@ -21,9 +21,9 @@ from graft.launch.control.log import LogReader
 from graft.launch.control.recording import Recording
 from graft.launch.control.request import Request
 from graft.launch.control.work import perform, work_of
-from graft.launch.recipes.events import each_warning_once
 from graft.launch.regions import warn_of_kept_files
 from graft.launch.supervision.policy import Policy
+from graft.pipeline.recipes.events import each_warning_once
 
 
 def run_here(job: Job) -> Json:

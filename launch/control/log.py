@@ -10,7 +10,7 @@ from typing import Literal
 from upath import UPath
 
 from graft.core.output import PRIVATE
-from graft.core.storage import is_local, list_names, reaching, write_whole
+from graft.core.storage import is_local, list_names, translate_storage_errors, write_whole
 from graft.launch.control.variables import without_secrets
 
 SEGMENT_BYTES = 64_000
@@ -55,7 +55,7 @@ class LogReader:
         return self
 
     def new_lines(self) -> list[Line]:
-        with reaching(self._folder):
+        with translate_storage_errors(self._folder):
             grown = [file for file, size in self._sizes().items() if size > self._read.get(file, 0)]
             segments = {file: self._folder.fs.cat_file(file) for file in grown}
         rows = [row for file, data in segments.items() for row in data[self._read.get(file, 0) :].splitlines()]
@@ -66,6 +66,6 @@ class LogReader:
         if is_local(self._folder):
             files = [self._folder / name for name in list_names(self._folder) if name.endswith(_SUFFIX)]
             return {file.path: file.stat().st_size for file in files}
-        with reaching(self._folder):
+        with translate_storage_errors(self._folder):
             found = self._folder.fs.find(self._folder.path, detail=True)
         return {file: entry["size"] for file, entry in found.items() if file.endswith(_SUFFIX)}

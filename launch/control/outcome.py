@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from graft.core.errors import GraftError, InputError, InputErrors, Interrupted, JobError, OutOfReach
+from graft.core.errors import GraftError, InputError, InputErrors, Interrupted, JobError, TransientError
 from graft.core.storage import Json
 from graft.launch.failures import RESUME
 
@@ -25,7 +25,7 @@ class Outcome:
         problems = [[each.cause, each.mend] for each in (error.errors if isinstance(error, InputErrors) else [error])]
         if isinstance(error, InputError):
             return cls("refused", problems)
-        if isinstance(error, OutOfReach):  # another attempt may get through
+        if isinstance(error, TransientError):  # another attempt may get through
             return cls("crashed", problems)
         return cls("interrupted" if isinstance(error, Interrupted) else "failed", problems)
 

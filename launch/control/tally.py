@@ -7,7 +7,7 @@ from graft.core.progress import Event, Message, Position, Restart
 from graft.core.storage import Json
 from graft.core.terminal import Display, Lines
 from graft.launch.control.log import Line, LogWriter
-from graft.launch.recipes.events import StageBegins
+from graft.pipeline.recipes.events import StageBegins
 
 
 class Tally:

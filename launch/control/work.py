@@ -64,7 +64,7 @@ class _Merge:
 
 class _Run:
     def __init__(self, job: Job) -> None:
-        from graft.launch.recipes import Recipe, Stage, parts, run
+        from graft.pipeline.recipes import Recipe, Stage, parts, run
 
         self.job, self.command, self.parts = job, run, parts
         stages = [Stage(name, *entry) for name, body in job.settings.items() for entry in body.items()]
@@ -74,7 +74,7 @@ class _Run:
         return self.command.plan_recipe(self.recipe, self.job.out)
 
     def divide(self, plan: Json) -> tuple[Job, list[Part]]:
-        from graft.launch.recipes.folder import RunFolder
+        from graft.pipeline.recipes.folder import RunFolder
 
         to_do = [name for name, stage in plan["stages"].items() if stage["action"] != "skip"]
         last = self.parts.last_on_cluster(self.recipe, to_do)

@@ -14,7 +14,7 @@ from upath import UPath
 
 from graft.core.errors import InputError, JobError, Problems
 from graft.core.sizes import format_size
-from graft.core.storage import Json, is_bucket, is_local, locate, nearest_folder, reaching, write_whole
+from graft.core.storage import Json, is_bucket, is_local, locate, nearest_folder, translate_storage_errors, write_whole
 from graft.launch.doctor.credentials import find_credentials
 from graft.launch.doctor.devices import find_devices
 from graft.launch.ssh.facts import own_facts
@@ -80,7 +80,7 @@ def _try_writing(out: UPath) -> None:
             write_whole(probe, b"")
         except FileNotFoundError:
             raise InputError(f"The bucket {out.drive} does not exist.", "Check its name, or create it.") from None
-        with reaching(probe):
+        with translate_storage_errors(probe):
             probe.fs.rm_file(probe.path)
     else:
         raise InputError(f"graft cannot write to {out}.", "Choose a folder, gs://BUCKET/ or s3://BUCKET/.")

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from graft.core.storage import Json
 from graft.launch import clusters
-from graft.launch.recipes.commands import COMMANDS
 from graft.launch.schemas.generator import AsGraftReads
+from graft.pipeline.recipes.commands import COMMANDS
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"  # the one that every editor knows
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graft.merge.plan import TensorPlan
-from graft.weights.health import LEAST_SCALE, absurd_above
+from graft.models.health import LEAST_SCALE, absurd_above
 
 
 @dataclass(frozen=True, order=True)

@@ -18,9 +18,9 @@ from graft.merge.engine.rows import FIXED_POINT, RowFiller
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Combine, Tile
 from graft.merge.plan import TensorPlan
-from graft.weights.checkpoint import Checkpoint
+from graft.models.health import sample_stride
 from graft.weights.dtypes import NUMPY
-from graft.weights.health import sample_stride
+from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
 

@@ -10,8 +10,8 @@ from graft.merge.engine.floats import F32, KINDS, coarsen, widen
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Tile
 from graft.merge.plan import Source, TensorPlan
-from graft.weights.checkpoint import Checkpoint
 from graft.weights.dtypes import NUMPY
+from graft.weights.reader import Checkpoint
 
 _buffers = threading.local()
 

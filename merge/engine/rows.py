@@ -6,7 +6,7 @@ import numpy as np
 
 from graft.merge.methods import Combine, Tile
 from graft.merge.plan import TensorPlan
-from graft.weights.checkpoint import Checkpoint
+from graft.weights.reader import Checkpoint
 
 FIXED_POINT = 2.0**32
 

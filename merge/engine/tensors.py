@@ -10,9 +10,9 @@ from graft.merge.engine.health import Finding, Survey
 from graft.merge.engine.passes import Outcome, fits
 from graft.merge.methods.linear import Linear
 from graft.merge.plan import GivenRow, TensorPlan
-from graft.weights.checkpoint import Checkpoint
+from graft.models.health import LEAST_SCALE
 from graft.weights.dtypes import CONFIG_NAMES
-from graft.weights.health import LEAST_SCALE
+from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
 RunPass = Callable[[TensorPlan, list[np.ndarray]], Outcome]

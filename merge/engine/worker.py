@@ -17,7 +17,7 @@ from graft.merge.engine.passes import Outcome, Pass
 from graft.merge.engine.tensors import Verdict, copy_tensor, merge_tensor
 from graft.merge.engine.tiling import Allowance, allowance, tiling
 from graft.merge.plan import TensorPlan
-from graft.weights.checkpoint import Checkpoint
+from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
 SYNC_BYTES = 8 << 20

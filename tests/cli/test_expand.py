@@ -49,7 +49,7 @@ def test_all_problems_are_reported_together(tiny, tmp_path):
     stderr = graft("expand", tiny, "out", "--corpus", "gone.txt", "empty.txt", "--add", 5, code=2, cwd=tmp_path).stderr
     for cause in ("gone.txt does not exist", "empty.txt holds no text", "is WordPiece"):
         assert cause in stderr
-    assert stderr.count("mend:") == 3
+    assert stderr.count("fix:") == 3
     assert not (tmp_path / "out").exists()
 
 

@@ -11,9 +11,9 @@ from graft.cli import build_app
 from graft.commands.init import examples, init
 from graft.core.errors import InputError
 from graft.launch.clusters import ClusterFile
-from graft.launch.recipes import load_recipe
-from graft.launch.recipes.planning import plan_training
 from graft.merge.mergekit_files import read_merges
+from graft.pipeline.recipes import load_recipe
+from graft.pipeline.recipes.planning import plan_training
 from tests.merge.support import make_chatty
 from tests.support.large_models import config_only
 from tests.support.outside import ROOT

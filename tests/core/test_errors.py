@@ -21,7 +21,7 @@ def test_problems_are_gathered_once_each_and_flattened():
 def test_one_problem_is_a_plain_error():
     with pytest.raises(InputError) as raised, Problems() as problems:
         problems.add("A.", "Mend A.")
-    assert str(raised.value) == "A.\n  mend: Mend A."
+    assert str(raised.value) == "A.\n  fix: Mend A."
 
 
 def test_a_bug_is_not_hidden_behind_input_errors():

@@ -161,6 +161,6 @@ def test_a_refusal_makes_a_long_lived_process_read_the_google_login_again(gcs, m
     for name, value in {"method": "google_default", "credentials": Credentials("lapsed"), "project": ""}.items():
         monkeypatch.setattr(login, name, value)
     monkeypatch.setattr("google.auth.default", lambda **_: (Credentials("renewed"), ""))
-    with pytest.raises(InputError, match="sign in"), storage.reaching(gcs):
+    with pytest.raises(InputError, match="sign in"), storage.translate_storage_errors(gcs):
         raise PermissionError
     assert locate(str(gcs)).fs.credentials.credentials.token == "renewed"

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft.core.storage import list_names
-from graft.weights.gguf import tensors as gguf_blocks
-from graft.weights.gguf.encoding import Encoding
+from graft.export.gguf import tensors as gguf_blocks
+from graft.export.gguf.encoding import Encoding
 from tests.export.support import edit, exported, gguf_keys, gguf_tensors, refusal
 from tests.support.command import graft, graft_json
 from tests.support.tiny import tiny_config, tiny_model, tiny_tensors

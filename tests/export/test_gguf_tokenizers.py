@@ -44,7 +44,7 @@ def same_ids(model, text=TEXT):
     """Exports the model, checks llama.cpp's ids, and returns them with the file."""
     exported(model, file := model.with_suffix(".gguf"))
     ids = llama_cpp.token_ids(file, text)
-    assert ids == codec_of(model).tokenizer.encode(text).ids
+    assert ids == codec_of(model).backend.encode(text).ids
     return ids, file
 
 
@@ -114,7 +114,7 @@ def test_sentencepiece_keeps_its_way_with_the_first_space(options, settings, tmp
     keys = gguf_keys(file)
     assert (ids[0], ids[-1]) == (1, 2) and keys["tokenizer.ggml.unknown_token_id"] == 0
     assert keys["tokenizer.ggml.tokens"][511:514] == [
-        codec_of(model).tokenizer.id_to_token(511),
+        codec_of(model).backend.id_to_token(511),
         "[PAD512]",
         "[PAD513]",
     ]

@@ -9,8 +9,9 @@ from huggingface_hub import close_session, constants, hf_api
 
 from graft.commands.export import upload
 from graft.core.errors import InputError, JobError
-from graft.weights import hub_file, hub_repository
-from graft.weights.model import open_model
+from graft.export.hub import repository as hub_repository
+from graft.models.lookup import open_model
+from graft.weights.hub import file as hub_file
 from graft.weights.writer import DiskFiles
 from tests.export.support import edit, exported
 from tests.support.command import graft

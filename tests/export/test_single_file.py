@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from graft.commands.inspect import InspectConfig, inspect
 from graft.core.errors import InputError
 from graft.core.storage import list_names
-from graft.weights.single_file import FLUX, WAN
+from graft.export.diffusion import FLUX, WAN
 from tests.export.support import exported, refusal
 from tests.support.command import graft
 from tests.support.outside import run_oracle

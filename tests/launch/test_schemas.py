@@ -12,8 +12,8 @@ from graft.core.config import CONFIGS, validate
 from graft.core.errors import InputError
 from graft.core.yaml_files import override, read_yaml
 from graft.launch.clusters import backend_from
-from graft.launch.recipes.commands import COMMANDS
 from graft.launch.schemas import schema_files
+from graft.pipeline.recipes.commands import COMMANDS
 
 
 @cache

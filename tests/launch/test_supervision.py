@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graft.core.errors import InputError, JobError, OutOfReach
+from graft.core.errors import InputError, JobError, TransientError
 from graft.core.progress import Activity, Message, Position, listen
 from graft.launch.failures import Failure, autopsy, diagnose, first_cause
 from graft.launch.supervision.budget import Budget
@@ -124,7 +124,7 @@ def test_a_bucket_that_is_out_of_reach_is_tried_again_after_growing_pauses(said,
     budget = Budget(Retries(crashes=5), "Again", 2)
     with pytest.raises(JobError, match=r"6 times in a row. Host 1 failed: gs://b could not be reached"):
         while True:
-            budget.spend(raised(1, OutOfReach("gs://b could not be reached.", "Check the connection.")))
+            budget.spend(raised(1, TransientError("gs://b could not be reached.", "Check the connection.")))
     assert pauses == [15, 60, 300, 300]
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from graft.tokenizer.codec import load_codec
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
+from graft.models.tokenizer.reader import load_tokenizer
 from tests.merge.support import EMBEDDING, HEAD, METHODS, TEMPLATE, add_tokens, fine_tune, make_chatty, merged, recipe
 from tests.support.tiny import VOCABULARY, load_tensors, read_json
 
@@ -35,10 +35,10 @@ def test_the_chat_vector_brings_its_template_and_stop_token(models, tmp_path):
     for name in b:
         np.testing.assert_allclose(out[name][:VOCABULARY], t[name][:VOCABULARY] + c[name] - b[name], atol=1e-6)
     model = open_model(tmp_path / "out")
-    codec = load_codec(model)
-    assert (codec.eos, codec.stop_ids, codec.tokenizer.token_to_id("다")) == (2, {2}, VOCABULARY + 2)
-    assert model.config["eos_token_id"] == model.json("generation_config.json")["eos_token_id"] == 2
-    assert model.config["vocab_size"] == VOCABULARY + 8
+    codec = load_tokenizer(model)
+    assert (codec.eos, codec.stop_ids, codec.backend.token_to_id("다")) == (2, {2}, VOCABULARY + 2)
+    assert model.raw_config["eos_token_id"] == model.json("generation_config.json")["eos_token_id"] == 2
+    assert model.raw_config["vocab_size"] == VOCABULARY + 8
     assert read_json(tmp_path / "out" / "tokenizer_config.json")["chat_template"] == TEMPLATE
 
 

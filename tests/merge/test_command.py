@@ -111,7 +111,7 @@ def test_unknown_keys_are_warnings_in_mergekit_files_and_errors_elsewhere(comman
 )
 def test_bad_input_exits_2_before_any_work(settings, cause, command, tmp_path):
     complaint = command(write_yaml(tmp_path / "m.yml", settings), "out", code=2).err
-    assert cause in complaint and "mend:" in complaint and not (tmp_path / "out").exists()
+    assert cause in complaint and "fix:" in complaint and not (tmp_path / "out").exists()
 
 
 def test_the_forms_that_model_cards_print_give_the_same_model(command, tmp_path):

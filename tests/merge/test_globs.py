@@ -3,9 +3,9 @@
 import pytest
 
 from graft.core.errors import InputError
-from graft.launch.recipes import load_recipe
 from graft.merge.globs import with_globs_expanded
 from graft.merge.mergekit_files import read_merges
+from graft.pipeline.recipes import load_recipe
 from tests.support.tiny import write_yaml
 
 FILES = ["b/config.json", "a/config.json", "c.safetensors", "notes.txt", ".cache/x", "._c.safetensors"]

@@ -8,7 +8,7 @@ import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
-from graft.merge.chat import TEMPLATES
+from graft.merge.tokenizer.chat import TEMPLATES
 from tests.merge.support import EMBEDDING, HEAD, METHODS, add_tokens, family, fine_tune, merged, recipe
 from tests.support.outside import run_oracle
 from tests.support.tiny import VOCABULARY, load_tensors, read_json, write_yaml

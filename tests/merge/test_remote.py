@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from graft.core.errors import InputError
-from graft.weights import scratch
+from graft.weights.remote import scratch
 from tests.merge.support import MLP, PretendHosts, average, family, fine_tune, model_bytes, recipe, run, spoil
 
 

@@ -79,9 +79,9 @@ def decoder_logits(architecture, weights, rows, compute=None):
 
 
 def load_decoder(folder):
+    from graft.models.lookup import open_model
     from graft.trainer.loading import load_weights
     from graft.trainer.model.stored import open_decoder
-    from graft.weights.model import open_model
 
     stored = open_decoder(open_model(folder))
     return stored, load_weights(stored, one_device())

@@ -13,8 +13,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.tokenizer.codec import load_codec
-from graft.weights.model import TOKENIZER_FILES, open_model
+from graft.models.folder import TOKENIZER_FILES
+from graft.models.lookup import open_model
+from graft.models.tokenizer.reader import load_tokenizer
 from tests.support.outside import ORACLES, SMOL_INSTRUCT, cached_model, missing
 from tests.support.tiny import SAMPLE, tiny_model, write_json
 
@@ -55,7 +56,7 @@ def expanded(model, out, corpus=KOREAN, add=200, **settings):
 
 
 def codec_of(folder):
-    return load_codec(open_model(folder))
+    return load_tokenizer(open_model(folder))
 
 
 def without_tokenizer(folder, **config):

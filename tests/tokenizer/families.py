@@ -54,7 +54,7 @@ def qwen_model(folder):
 
 def llama2_model(folder):
     """Both files, as Llama 2 and SOLAR have."""
-    codec_of(sentencepiece_model(folder)).tokenizer.save(str(folder / "tokenizer.json"))
+    codec_of(sentencepiece_model(folder)).backend.save(str(folder / "tokenizer.json"))
     return folder
 
 

@@ -5,8 +5,8 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
 from graft.commands.inspect import InspectConfig, inspect
+from graft.models.lookup import open_model
 from graft.trainer.model.stored import open_decoder
-from graft.weights.model import open_model
 from tests.support.files import amend
 from tests.support.tiny import SAMPLE, read_json
 from tests.tokenizer.bases import codec_of, expanded, refusal, unreachable
@@ -21,7 +21,7 @@ def test_an_image_token_past_the_last_row_stops_nothing_and_keeps_its_id(tmp_pat
     amend(base / "generation_config.json", bos_token_id=1)
     amend(base / "added_tokens.json", **{image: 512})
     if has_json:
-        codec_of(base).tokenizer.save(str(base / "tokenizer.json"))
+        codec_of(base).backend.save(str(base / "tokenizer.json"))
     assert "has only 512 rows" in refusal(base, out, CORPUS, 20)
     amend(base / "tokenizer_config.json", image_token=image)
     open_decoder(open_model(base))

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, processors
 
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.tokenizer.chat import encode_prompt
+from graft.models.lookup import open_model
+from graft.models.tokenizer.chat import encode_prompt
 from graft.tokenizer.pieces import pieces
-from graft.weights.model import open_model
 from tests.support.tiny import SAMPLE, VOCABULARY, tiny_model, write_json
 from tests.tokenizer.bases import any_text, codec_of, sentencepiece_model
 
@@ -82,7 +82,7 @@ def test_without_legacy_no_space_follows_a_special_token(tmp_path):
     folder = sentencepiece_model(tmp_path)
     for legacy, expected in ((True, "▁a"), (False, "a")):
         write_json(folder / "tokenizer_config.json", {"legacy": legacy})
-        assert codec_of(folder).tokenizer.encode("a</s>a").tokens == ["<s>", "▁a", "</s>", expected]
+        assert codec_of(folder).backend.encode("a</s>a").tokens == ["<s>", "▁a", "</s>", expected]
 
 
 def test_without_a_template_a_prompt_is_the_start_token_and_the_text(tiny):

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from graft.core.errors import InputError
-from graft.tokenizer.new_rows import read_new_rows, rows_after_adding
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
+from graft.models.tokenizer.new_rows import read_new_rows, rows_after_adding
 from tests.support.tiny import VOCABULARY, load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 from tests.tokenizer.bases import codec_of, expanded, sentencepiece_model
 
@@ -22,7 +22,7 @@ EMBEDDING = "model.embed_tokens.weight"
     ],
 )
 def test_new_rows_are_means_and_all_else_stays(tmp_path, monkeypatch, tied, dtype, rows, add, new_rows):
-    for module in ("graft.weights.checkpoint", "graft.tokenizer.tables"):
+    for module in ("graft.weights.reader", "graft.tokenizer.tables"):
         monkeypatch.setattr(f"{module}.BLOCK_VALUES", 1000)  # blocks that end inside a row
     config = {"tie_word_embeddings": tied, "vocab_size": rows}
     old = tiny_tensors(tiny_config(**config), dtype=dtype)
@@ -52,7 +52,7 @@ def test_new_rows_are_means_and_all_else_stays(tmp_path, monkeypatch, tied, dtyp
 def test_a_new_character_starts_from_its_bytes_with_no_prefix_space(tmp_path):
     base = sentencepiece_model(tmp_path / "base")
     expanded(base, tmp_path / "out", add=400)
-    index = codec_of(tmp_path / "out").tokenizer.token_to_id
+    index = codec_of(tmp_path / "out").backend.token_to_id
     old, new = load_tensors(base)[EMBEDDING], load_tensors(tmp_path / "out")[EMBEDDING]
     byte_pieces = [index(piece) for piece in ("<0xEC>", "<0x9D>", "<0xB4>")]
     assert np.array_equal(new[index("이")], old[byte_pieces].mean(axis=0))

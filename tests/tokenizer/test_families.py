@@ -23,7 +23,7 @@ def each(request, tmp_path_factory):
 
 
 def test_every_script_gets_shorter_by_reachable_tokens(each):
-    assert each.old.tokenizer.get_vocab().items() <= each.new.tokenizer.get_vocab().items()
+    assert each.old.backend.get_vocab().items() <= each.new.backend.get_vocab().items()
     assert unreachable(each.out, range(each.old.size, each.old.size + 350)) == []
     for old, new in zip(each.old.encode(HELD_OUT), each.new.encode(HELD_OUT), strict=True):
         assert len(new) < len(old) / 2.5
@@ -32,7 +32,7 @@ def test_every_script_gets_shorter_by_reachable_tokens(each):
 
 def test_the_special_token_comes_last_and_text_cannot_give_it(each):
     last = each.old.size + 350
-    assert each.new.tokenizer.get_added_tokens_decoder()[last].special
+    assert each.new.backend.get_added_tokens_decoder()[last].special
     assert last not in each.new.encode(["<|tool|>"])[0]
     assert not each.pieces or (each.pieces.is_control(last) and each.pieces.id_to_piece(last) == "<|tool|>")
 

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.corpus import read_corpus
-from graft.tokenizer.inits.contexts import neighbours, skip_gram_vectors
-from graft.tokenizer.inits.focus import sparsemax
-from graft.tokenizer.inits.omp import pursue
+from graft.tokenizer.init.contexts import neighbours, skip_gram_vectors
+from graft.tokenizer.init.focus import sparsemax
+from graft.tokenizer.init.omp import pursue
 from tests.merge.support import merged, recipe
 from tests.support.tiny import VOCABULARY, load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 from tests.tokenizer.bases import KOREAN, codec_of, expanded, refusal

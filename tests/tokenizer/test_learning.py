@@ -8,8 +8,8 @@ from graft.commands.expand import ExpandConfig
 from graft.core.config import validate
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.tokenizer.learning.budget import worthwhile
-from graft.tokenizer.spelling import token_bytes
+from graft.models.tokenizer.token_strings import token_bytes
+from graft.tokenizer.learn.budget import worthwhile
 from graft.tokenizer.verify import tokens_per_kilobyte
 from tests.support.tiny import SAMPLE, load_tensors, read_json, tiny_model, write_json
 from tests.tokenizer.bases import KOREAN, codec_of, expanded, refusal, unreachable
@@ -32,7 +32,7 @@ def mixed(tmp_path_factory):
 
 def new_texts(result, out):
     """The whole characters of each new token that has some."""
-    spelled = [data for index, data in token_bytes(codec_of(out).tokenizer).items() if index >= result["first_new_id"]]
+    spelled = [data for index, data in token_bytes(codec_of(out).backend).items() if index >= result["first_new_id"]]
     return [text for data in spelled if (text := data.decode(errors="ignore").strip())]
 
 
@@ -143,7 +143,7 @@ def test_special_tokens_alone_need_no_corpus_and_reach_every_config(tmp_path):
     write_json(base / "special_tokens_map.json", {"additional_special_tokens": ["<|im_start|>"]})
     result = expanded(base, out := tmp_path / "out", [], None, special=["<a>", "<b>"])
     assert (result["added"], result["first_new_id"], result["vocab_size"]) == (2, 503, 1024)
-    assert codec_of(out).tokenizer.encode("<b><a>").ids == [504, 503]
+    assert codec_of(out).backend.encode("<b><a>").ids == [504, 503]
     assert read_json(out / "added_tokens.json") == {"<|endoftext|>": 500, "<a>": 503, "<b>": 504}
     assert read_json(out / "special_tokens_map.json")["additional_special_tokens"] == ["<|im_start|>", "<a>", "<b>"]
     assert read_json(out / "tokenizer_config.json")["added_tokens_decoder"]["504"]["content"] == "<b>"

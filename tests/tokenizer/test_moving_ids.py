@@ -10,9 +10,9 @@ from sentencepiece import SentencePieceProcessor
 from graft.commands.merge import MergeConfig, merge
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.tokenizer.chat import encode_prompt
-from graft.tokenizer.spelling import token_bytes
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
+from graft.models.tokenizer.chat import encode_prompt
+from graft.models.tokenizer.token_strings import token_bytes
 from tests.support.tiny import SAMPLE, load_tensors, read_json, write_json
 from tests.tokenizer.bases import any_text, codec_of, expanded, refusal, unreachable
 from tests.tokenizer.families import FAMILIES, write_documents
@@ -37,7 +37,7 @@ def test_kept_tokens_take_their_rows_along(pruned):
     kept = pruned.old_ids[:-100]
     assert pruned.old_ids[-100:] == [None] * 100
     assert 100 < pruned.result["pruned"] == pruned.old.size - len(kept)
-    assert [*map(pruned.old.tokenizer.id_to_token, kept)] == [*map(pruned.new.tokenizer.id_to_token, range(len(kept)))]
+    assert [*map(pruned.old.backend.id_to_token, kept)] == [*map(pruned.new.backend.id_to_token, range(len(kept)))]
     old, new = load_tensors(pruned.base), load_tensors(pruned.out)
     for name in (EMBEDDING, HEAD):
         assert len(new[name]) == pruned.result["vocab_size"] == -(-pruned.new.size // 128) * 128
@@ -59,7 +59,7 @@ def test_replay_text_prompts_and_configs_name_the_same_tokens(pruned):
             assert as_before(new[key]) == np.ravel(old[key]).tolist()
         assert new.get("sep_token_id") == old.get("sep_token_id")
     for index, entry in read_json(pruned.out / "tokenizer_config.json").get("added_tokens_decoder", {}).items():
-        assert pruned.new.tokenizer.id_to_token(int(index)) == entry["content"]
+        assert pruned.new.backend.id_to_token(int(index)) == entry["content"]
     texts = list(read_corpus(KOREAN))
     rate = 1000 * sum(map(len, pruned.new.encode(texts))) / len("".join(texts).encode())
     assert rate == pytest.approx(pruned.result["tokens_per_kilobyte"]["corpus"]["after"], rel=0.01)
@@ -98,8 +98,8 @@ def test_a_transplant_gives_the_donors_ids_and_keeps_the_rows_of_shared_tokens(t
     assert not (out / "graft_vocabulary.json").exists()
 
     before, after = (load_tensors(folder)[EMBEDDING] for folder in (base, out))
-    ids = {data: index for index, data in token_bytes(old.tokenizer).items()}
-    for index, data in token_bytes(new.tokenizer).items():
+    ids = {data: index for index, data in token_bytes(old.backend).items()}
+    for index, data in token_bytes(new.backend).items():
         if data in ids or not data.isascii():  # the base has only bytes for Korean
             pieces = [ids[data]] if data in ids else [ids[bytes([byte])] for byte in data]
             np.testing.assert_allclose(after[index], before[pieces].mean(axis=0), atol=1e-6)

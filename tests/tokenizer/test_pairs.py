@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graft.tokenizer.learning.pairs import GONE, Pairs
+from graft.tokenizer.learn.pairs import GONE, Pairs
 
 
 def replaced(word, pair, symbol):

@@ -10,8 +10,8 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
 from graft.core.corpus import read_corpus
-from graft.tokenizer.chat import encode_prompt
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
+from graft.models.tokenizer.chat import encode_prompt
 from tests.support.outside import real_corpus, run_oracle
 from tests.support.tiny import SAMPLE, write_json
 from tests.tokenizer.bases import (
@@ -102,7 +102,7 @@ def test_korean_falls_from_843_to_within_two_percent_of_254_tokens_per_kilobyte(
 def test_the_default_is_within_two_percent_of_plain_continued_bpe(request, base, language, pieces_lose):
     """SentencePiece loses more where the base has merges of its own for the script, which cut across its pieces."""
     bpe, pieces, texts = request.getfixturevalue(base), request.getfixturevalue(f"{base}_pieces"), held_out(language)
-    plain = plain_length(bpe.old.tokenizer, list(read_corpus(bpe.corpus)), 4000, texts)
+    plain = plain_length(bpe.old.backend, list(read_corpus(bpe.corpus)), 4000, texts)
     assert sum(map(len, bpe.new.encode(texts))) == pytest.approx(plain, rel=0.02)
     assert sum(map(len, pieces.new.encode(texts))) <= (1 + pieces_lose) * plain
 
@@ -112,7 +112,7 @@ def test_english_is_no_longer(each):
 
 
 def test_old_ids_stay_and_every_new_token_is_reachable(each):
-    old, new = each.old.tokenizer.get_vocab(), each.new.tokenizer.get_vocab()
+    old, new = each.old.backend.get_vocab(), each.new.backend.get_vocab()
     assert old.items() <= new.items()
     assert sorted(new.values()) == list(range(len(old) + 4000))
     assert unreachable(each.out, range(len(old), len(new))) == []
@@ -155,4 +155,4 @@ def test_transformers_gives_the_same_ids_and_loads_the_weights(smol, mistral, te
         tokenizer, model, codec = Tokenizer.from_file(str(out / "tokenizer.json")), open_model(out), codec_of(out)
         assert answer.pop("ids") == [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
         assert answer.pop("prompt") == encode_prompt(model, codec, PROMPT)
-        assert answer == {"size": codec.size, "eos": codec.eos, "faults": [], "rows": model.config["vocab_size"]}
+        assert answer == {"size": codec.size, "eos": codec.eos, "faults": [], "rows": model.raw_config["vocab_size"]}

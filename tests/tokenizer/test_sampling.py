@@ -11,11 +11,11 @@ from upath import UPath
 
 from graft.core import corpus, streams
 from graft.core.errors import InputError
+from graft.models.lookup import open_model
 from graft.tokenizer.base import read_base
-from graft.tokenizer.learning import words
-from graft.tokenizer.learning.sampling import sample_documents
-from graft.tokenizer.learning.words import Source, read_text
-from graft.weights.model import open_model
+from graft.tokenizer.learn import words
+from graft.tokenizer.learn.sampling import sample_documents
+from graft.tokenizer.learn.words import Source, read_text
 from tests.tokenizer.bases import KOREAN, expanded
 from tests.tokenizer.families import made_up_text, write_documents
 

@@ -34,7 +34,7 @@ def test_tokenizer_model_gains_the_added_token_then_falling_scores(twice):
     _, out, _, codec, pieces = twice
     assert codec.eos == pieces.piece_to_id("<|im_end|>") == 512
     assert pieces.is_control(512)
-    assert [pieces.id_to_piece(i) for i in range(len(pieces))] == [codec.tokenizer.id_to_token(i) for i in range(1513)]
+    assert [pieces.id_to_piece(i) for i in range(len(pieces))] == [codec.backend.id_to_token(i) for i in range(1513)]
     scores = [min(pieces.get_score(i) for i in range(513)), *(pieces.get_score(i) for i in range(513, 1513))]
     assert scores == sorted(set(scores), reverse=True)
     assert unreachable(out, range(513, 1513)) == []
@@ -55,7 +55,7 @@ def test_a_folder_with_only_tokenizer_json_gives_the_same_tokens(twice, tmp_path
     (base / "tokenizer.model").unlink()
     twice[2].tokenizer.save(str(base / "tokenizer.json"))
     expanded(base, tmp_path / "out", add=300)
-    assert codec_of(tmp_path / "out").tokenizer.get_vocab().items() <= twice[3].tokenizer.get_vocab().items()
+    assert codec_of(tmp_path / "out").backend.get_vocab().items() <= twice[3].backend.get_vocab().items()
     assert not (tmp_path / "out" / "tokenizer.model").exists()
 
 

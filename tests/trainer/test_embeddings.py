@@ -15,11 +15,11 @@ from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.tokenizer.change import NEW, Change
 from graft.trainer import hardware
-from graft.trainer.embeddings.descent import Descent, descend
-from graft.trainer.embeddings.distill import covering, teacher_states
-from graft.trainer.embeddings.frozen import FrozenModel
-from graft.trainer.embeddings.head import Axes, States, fit_head
-from graft.trainer.embeddings.sample import Sample, Snippets
+from graft.trainer.embedding_init.descent import Descent, descend
+from graft.trainer.embedding_init.distill import covering, teacher_states
+from graft.trainer.embedding_init.frozen import FrozenModel
+from graft.trainer.embedding_init.head import Axes, States, fit_head
+from graft.trainer.embedding_init.sample import Sample, Snippets
 from graft.trainer.model.decoder import Decoder
 from graft.trainer.planning.choices import Compute
 from tests.support.outside import SMOL, cached_model, real_corpus
@@ -136,7 +136,7 @@ def test_only_new_rows_change_and_they_beat_the_mean_repeatably(tmp_path, init, 
         assert expanded(base, tmp_path / name, init=init, init_tokens=2048, **keys)["init"] == init
     mean, out, again = (load_tensors(tmp_path / name) for name in ("mean", "out", "again"))
 
-    special = codec_of(tmp_path / "out").tokenizer.token_to_id("<tool>")
+    special = codec_of(tmp_path / "out").backend.token_to_id("<tool>")
     assert out.keys() == mean.keys() and (HEAD in out) == untie
     for name, values in out.items():
         moved = np.flatnonzero((values != mean[name]).reshape(len(values), -1).any(axis=1)).tolist()

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from graft.commands.eval import EvalConfig, evaluate
 from graft.core.errors import InputError
+from graft.models.lookup import open_model
 from graft.trainer import hardware
 from graft.trainer.evaluation.texts import pack
 from graft.trainer.model.stored import open_decoder
-from graft.weights.model import open_model
 from tests.support.command import graft
 from tests.support.tiny import SAMPLE, tiny_config, tiny_model, tiny_tensors, write_yaml
 from tests.support.training import train_here, train_settings
@@ -23,7 +23,7 @@ def test_all_problems_are_reported_together_before_any_work(tmp_path):
     said = graft("train", config, "out", code=2, cwd=tmp_path).stderr
     for cause in ("absent.txt does not exist", "empty.txt holds no text", "`gpt2` is not supported"):
         assert cause in said
-    assert said.count("mend:") == 3 and not (tmp_path / "out").exists()
+    assert said.count("fix:") == 3 and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

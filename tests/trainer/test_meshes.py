@@ -25,8 +25,8 @@ AS_ONE_HOST_OF_FOUR = """
 import sys, jax
 from graft.trainer import devices, loading, sharding
 from graft.trainer.model.stored import open_decoder
-from graft.weights.checkpoint import Checkpoint
-from graft.weights.model import open_model
+from graft.weights.reader import Checkpoint
+from graft.models.lookup import open_model
 stored, read, sizes = open_decoder(open_model(sys.argv[1])), Checkpoint.read, []
 Checkpoint.read = lambda *args, **options: sizes.append((rows := read(*args, **options)).nbytes) or rows
 loading.own_slices = lambda *args: {d: part for d, part in sharding.own_slices(*args).items() if d.id < 2}

@@ -11,8 +11,8 @@ from graft.commands.plan import plan
 from graft.commands.train import TrainConfig
 from graft.core.errors import InputError
 from graft.core.yaml_files import read_yaml
-from graft.launch.recipes.planning import plan_training
-from graft.launch.recipes.recipe import load_recipe
+from graft.pipeline.recipes.planning import plan_training
+from graft.pipeline.recipes.recipe import load_recipe
 from graft.trainer.planning.machines import chip_of_kind, parse_target
 from tests.support.command import graft
 from tests.support.large_models import POD_RUNS, config_only, pod_run
@@ -90,7 +90,7 @@ from graft.trainer.config import TrainConfig
 from graft.trainer.model.stored import architecture_of
 from graft.trainer.planning import compiling, layout, machines
 from graft.trainer.stages import trainable
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
 
 config = TrainConfig(model=sys.argv[1], data="x", steps=1, sequence_length=1024, batch_size=32, mesh={"tensor": 2})
 model, machine = architecture_of(open_model(config.model)), machines.parse_target("2xv5e-8")

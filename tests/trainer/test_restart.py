@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from graft.core.errors import InputError
 from graft.core.storage import locate
+from graft.models.lookup import open_model
 from graft.trainer.checkpoints.checksum import checksums
-from graft.weights.model import open_model
 from graft.weights.training.arrays import checksum, piece_shape, places
 from graft.weights.training.rewrite import rewrite_checkpoint
 from graft.weights.training.saved import SavedState

@@ -11,7 +11,7 @@ import pytest
 from gcsfs.retry import HttpError
 
 from graft.commands.train import TrainConfig, preflight
-from graft.core.errors import InputError, OutOfReach
+from graft.core.errors import InputError, TransientError
 from graft.trainer.checkpoints.checksum import checksums
 from graft.trainer.checkpoints.store import Checkpoints
 from tests.support.command import GRAFT, graft
@@ -152,7 +152,7 @@ def test_a_bucket_that_fails_a_save_is_worth_another_attempt(gcs):
     checkpoints = Checkpoints(gcs / "checkpoints", None, None)
     checkpoints._saving = Future()
     checkpoints._saving.set_exception(HttpError({"code": 503, "message": "Backend Error"}))
-    with pytest.raises(OutOfReach, match="Backend Error"):
+    with pytest.raises(TransientError, match="Backend Error"):
         checkpoints.wait()
 
 

@@ -9,11 +9,11 @@ import pytest
 from graft.commands.eval import EvalConfig, evaluate
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.errors import InputError, JobError
-from graft.tokenizer.new_rows import read_new_rows
+from graft.models.lookup import open_model
+from graft.models.tokenizer.new_rows import read_new_rows
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture
 from graft.trainer.stages import plan_stages
-from graft.weights.model import open_model
 from tests.support.outside import run_oracle
 from tests.support.tiny import SAMPLE, load_tensors, tiny_config, tiny_model, tiny_tensors
 from tests.support.training import losses, metrics, train_here, train_settings

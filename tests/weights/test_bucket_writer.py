@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from graft.core.errors import JobError
 from graft.core.storage import list_names, locate
-from graft.weights import compose, parts
-from graft.weights.compose import Piece, s3_parts
+from graft.models.lookup import open_model
 from graft.weights.header import Tensor
-from graft.weights.model import open_model
-from graft.weights.parts import uppermost
+from graft.weights.remote import compose, parts
+from graft.weights.remote.compose import Piece, s3_parts
+from graft.weights.remote.parts import uppermost
 from graft.weights.writer import Writer
 from tests.support.servers.base import Reply
 

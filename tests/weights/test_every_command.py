@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from graft.core.errors import InputError
+from graft.models.shards import INDEX, SINGLE
 from graft.weights.dtypes import NUMPY
-from graft.weights.shards import INDEX, SINGLE
 from tests.support.files import amend, contents, numbered, save_pickle, save_shards, save_zip
 from tests.support.tiny import SAMPLE, load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 

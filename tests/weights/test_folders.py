@@ -6,9 +6,9 @@ from safetensors.numpy import save_file
 
 from graft.core.errors import InputError
 from graft.core.storage import locate
-from graft.weights.config import portable_config, write_config
-from graft.weights.model import open_model
-from graft.weights.shards import INDEX, SINGLE
+from graft.models.config import portable_config, write_config
+from graft.models.lookup import open_model
+from graft.models.shards import INDEX, SINGLE
 from tests.support.tiny import read_json, tiny_model, write_json
 
 ONE, TWO = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -91,7 +91,9 @@ def test_a_hub_cache_is_read_through_its_links(tmp_path):
     for number, file in enumerate(list(blobs.iterdir())):
         (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
     for reference in (root, snapshot, snapshot / SINGLE):
-        assert open_model(reference).config["hidden_size"] == 32 and len(open_model(reference).weights.tensors) == 21
+        assert (
+            open_model(reference).raw_config["hidden_size"] == 32 and len(open_model(reference).weights.tensors) == 21
+        )
     open_model(root).copy_files(locate(tmp_path / "out"))
     assert not (tmp_path / "out" / "tokenizer.json").is_symlink() and (tmp_path / "out" / "tokenizer.json").is_file()
     (snapshot / SINGLE).resolve().unlink()

@@ -15,7 +15,7 @@ from tests.support.files import pickled, pickled_tensor, save_pickle, save_zip, 
 READER = """
 import json, os, resource
 from graft.core.errors import InputError
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
 import graft.weights.pickled
 
 with open("/proc/self/statm") as status:

@@ -3,9 +3,9 @@ import pytest
 
 from graft.core.errors import InputError
 from graft.core.storage import locate
+from graft.models.lookup import open_model
 from graft.weights.dtypes import NUMPY
 from graft.weights.header import Tensor
-from graft.weights.model import open_model
 from graft.weights.writer import Writer
 from tests.support.tiny import write_json
 

@@ -13,11 +13,12 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save, save_file
 
-from graft.core.errors import InputError, JobError, OutOfReach
+from graft.core.errors import InputError, JobError, TransientError
 from graft.core.storage import write_whole
-from graft.weights import hub as hub_module
-from graft.weights import hub_file, scratch
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
+from graft.weights.hub import file as hub_file
+from graft.weights.hub import snapshot as hub_module
+from graft.weights.remote import scratch
 from tests.support.servers.base import Reply
 from tests.support.tiny import load_tensors, tiny_model
 
@@ -62,7 +63,7 @@ def assert_reads_as(weights, folder):
 def test_a_preflight_fetches_headers_alone_and_quietly(hub, tiny, capfd):
     commit = hub.publish("org/name", tiny)
     model = open_model("org/name")
-    assert (model.pinned, model.config["hidden_size"], len(model.weights.tensors)) == (f"org/name@{commit}", 32, 21)
+    assert (model.pinned, model.raw_config["hidden_size"], len(model.weights.tensors)) == (f"org/name@{commit}", 32, 21)
     assert model.weights.remote_bytes == (tiny / "model.safetensors").stat().st_size
     assert hub.sent < 3000 and not (model.folder / "model.safetensors").exists()
     assert capfd.readouterr().err == ""
@@ -163,9 +164,9 @@ def test_a_fresh_host_outlasts_an_outage_or_says_that_it_may_pass(hub, tiny, mon
     pinned, answer = f"org/name@{hub.publish('org/name', tiny)}", hub.answer
     outage = [Reply(503)] * (len(hub_file.WAITS) + 4)
     monkeypatch.setattr(hub, "answer", lambda request: outage.pop() if outage else answer(request))
-    with pytest.raises(OutOfReach, match="status 503"):
+    with pytest.raises(TransientError, match="status 503"):
         open_model(pinned)
-    assert open_model(pinned).config["hidden_size"] == 32
+    assert open_model(pinned).raw_config["hidden_size"] == 32
 
 
 @pytest.mark.parametrize("headers", [{}, {"X-Error-Code": "RevisionNotFound"}])
@@ -195,7 +196,7 @@ def test_a_newer_commit_that_cannot_be_fetched_leaves_the_cached_one_usable(hub,
 
 
 @pytest.mark.parametrize(
-    ("raised", "seen"), [(RuntimeError("CAS service error"), OutOfReach), (OSError(28, "No space"), OSError)]
+    ("raised", "seen"), [(RuntimeError("CAS service error"), TransientError), (OSError(28, "No space"), OSError)]
 )
 def test_a_failed_download_is_the_connections_fault_or_the_disks(published, monkeypatch, raised, seen):
     def fail(*arguments, **options):
@@ -218,7 +219,7 @@ def test_a_refusal_that_waiting_will_not_mend_is_named(hub, tiny, monkeypatch, f
     )
     with pytest.raises((InputError, JobError), match=words) as failure:
         _ = open_model("org/name").weights
-    assert not isinstance(failure.value, OutOfReach)
+    assert not isinstance(failure.value, TransientError)
 
 
 def test_a_pinned_model_stays_when_the_hub_moves_on(hub, tiny, tmp_path):
@@ -241,7 +242,7 @@ def test_a_wrong_name_is_explained(published, reference, cause):
 
 
 def test_another_process_reads_the_same_hub(hub, published):
-    script = "from graft.weights.model import *; print(open_model('org/name').weights.read_flat('w', 7, 8)[0])"
+    script = "from graft.models.lookup import *; print(open_model('org/name').weights.read_flat('w', 7, 8)[0])"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("7.0\n", "")
 
@@ -252,7 +253,7 @@ def test_a_model_in_a_bucket_is_read_and_a_change_is_noticed(bucket):
     write_whole(file.parent / "config.json", b'{"a": 1}')
     model = open_model(f"{file.parent}/")
     np.testing.assert_array_equal(read_tiles(pickle.loads(pickle.dumps(model.weights))), VALUES)
-    assert (model.config, model.json("absent.json")) == ({"a": 1}, {})
+    assert (model.raw_config, model.json("absent.json")) == ({"a": 1}, {})
     write_whole(file, save({"w": -VALUES}))
     assert open_model(file).weights.fingerprint != model.weights.fingerprint
     with pytest.raises(InputError, match="changed while"):

@@ -17,10 +17,10 @@ from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.config import validate
 from graft.core.errors import InputError, JobError
 from graft.core.storage import list_names
-from graft.weights import copying
+from graft.export.diffusion.flux import FLUX
+from graft.models.shards import INDEX, SINGLE
+from graft.models.writing import copying
 from graft.weights.dtypes import BITS, NUMPY
-from graft.weights.shards import INDEX, SINGLE
-from graft.weights.single_file.flux import FLUX
 from graft.weights.writer import DiskFiles
 from tests.support.command import GRAFT, graft_json
 from tests.support.files import amend, contents, load_raw, numbered, plant, save_raw, save_shards
@@ -206,7 +206,7 @@ def test_a_second_run_writes_only_what_is_missing_and_notices_a_changed_input(ti
 KILLED = """
 import itertools, os, signal, sys
 from graft.cli import main
-from graft.weights import copying
+from graft.models.writing import copying
 
 copying.BATCH_BYTES = 20_000
 def write_json(path, record, write=copying.write_json):

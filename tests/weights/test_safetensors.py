@@ -18,11 +18,11 @@ from safetensors.numpy import save, save_file
 
 from graft.core.errors import InputError
 from graft.core.storage import locate
+from graft.models.lookup import open_model
 from graft.weights import sources
-from graft.weights.checkpoint import Checkpoint
 from graft.weights.dtypes import NUMPY
 from graft.weights.header import Tensor
-from graft.weights.model import open_model
+from graft.weights.reader import Checkpoint
 from graft.weights.splitting import by_count, by_size
 from graft.weights.writer import Writer
 from tests.support.tiny import load_tensors, read_json
@@ -102,7 +102,7 @@ def test_many_models_are_read_by_threads_with_few_open_files(tmp_path):
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
 from concurrent.futures import ThreadPoolExecutor
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
 
 models = [open_model(f"{number}.safetensors").weights for number in range(100)]
 def read(at):

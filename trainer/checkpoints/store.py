@@ -10,14 +10,22 @@ from upath import UPath
 from graft.core.errors import InputError, JobError
 from graft.core.output import PRIVATE
 from graft.core.progress import note, warn
-from graft.core.storage import is_file, list_names, move_tree, reaching, remove_tree, write_json, write_whole
+from graft.core.storage import (
+    is_file,
+    list_names,
+    move_tree,
+    remove_tree,
+    translate_storage_errors,
+    write_json,
+    write_whole,
+)
+from graft.models.config import write_config
+from graft.models.folder import SIDE_FILES
 from graft.trainer.checkpoints import arrays
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model.stored import StoredDecoder
 from graft.trainer.step import State
-from graft.weights.config import write_config
-from graft.weights.model import SIDE_FILES
 from graft.weights.training import TRAIN_CONFIG
 from graft.weights.training.manifest import MANIFEST, Damaged, read_manifest, write_manifest
 
@@ -52,7 +60,7 @@ class Checkpoints:
         saving, self._saving = self._saving, None
         try:
             if saving:
-                with reaching(self.folder):
+                with translate_storage_errors(self.folder):
                     saving.result()
         except (OSError, ValueError) as error:
             cause = f"A checkpoint could not be written to {self.folder}: {str(error)[:300]}"

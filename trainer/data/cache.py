@@ -17,8 +17,17 @@ from graft.core.corpus import read_documents
 from graft.core.errors import InputError
 from graft.core.hosts import Hosts
 from graft.core.progress import progress
-from graft.core.storage import Json, is_file, locate, reaching, read_into, read_json, write_json, write_whole
-from graft.tokenizer.codec import Codec
+from graft.core.storage import (
+    Json,
+    is_file,
+    locate,
+    read_into,
+    read_json,
+    translate_storage_errors,
+    write_json,
+    write_whole,
+)
+from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data.encoding import TOKEN, encode
 from graft.trainer.data.sources import THREADS, Source, confirm
 
@@ -69,10 +78,10 @@ class _Group:
 
 
 def tokenize(
-    sources: Sequence[Source], pinned: Sequence[Json], codec: Codec, cache: UPath, hosts: Hosts
+    sources: Sequence[Source], pinned: Sequence[Json], codec: Tokenizer, cache: UPath, hosts: Hosts
 ) -> list[TokenizedSource]:
     """Tokenizes whatever the cache lacks."""
-    folder = cache / f"v{FORMAT}" / _key(codec.tokenizer.to_str(), codec.start, codec.eos, codec.adds_bos)
+    folder = cache / f"v{FORMAT}" / _key(codec.backend.to_str(), codec.start, codec.eos, codec.adds_bos)
     plan = [list(_groups(folder, source, pin["files"])) for source, pin in zip(sources, pinned, strict=True)]
     groups = {group.folder.name: group for groups in plan for group in groups}
     with ThreadPoolExecutor(THREADS) as pool:
@@ -119,7 +128,7 @@ def _read_index(group: _Group) -> Json:
     path = group.folder / "index.json"
     if is_file(path):
         index = read_json(path)
-        with reaching(path):
+        with translate_storage_errors(path):
             listing = group.folder.fs.ls(group.folder.path, detail=True)
         sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
         if all(sizes.get(_part(i)) == tokens * TOKEN.itemsize for i, tokens in enumerate(index["parts"])):
@@ -127,7 +136,7 @@ def _read_index(group: _Group) -> Json:
     return {"parts": [], "pieces": 0, "complete": False}
 
 
-def _tokenize_group(codec: Codec, group: _Group) -> Json:
+def _tokenize_group(codec: Tokenizer, group: _Group) -> Json:
     index, files = _read_index(group), group.files
     part, count = bytearray(), index["pieces"]
 

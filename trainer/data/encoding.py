@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from graft.core.hosts import usable_cores
-from graft.tokenizer.codec import Codec
+from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data.prefetch import prefetch
 
 TOKEN = np.dtype("<u4")
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     last: bool
 
 
-def cut(document: str, codec: Codec) -> Iterator[Piece]:
+def cut(document: str, codec: Tokenizer) -> Iterator[Piece]:
     """Each piece repeats the end of the one before, so that the tokenizer does not treat it as a text's start."""
     start, context_tokens = 0, None
     for near in range(PIECE_CHARACTERS, len(document) - CONTEXT_CHARACTERS, PIECE_CHARACTERS):
@@ -43,7 +43,7 @@ def cut(document: str, codec: Codec) -> Iterator[Piece]:
     yield Piece(document[start:], context_tokens, last=True)
 
 
-def _token_boundary(document: str, near: int, codec: Codec) -> tuple[int, int] | None:
+def _token_boundary(document: str, near: int, codec: Tokenizer) -> tuple[int, int] | None:
     """A place where the text after leaves the tokens before as they are, and the token count of its context."""
     stop = near + CONTEXT_CHARACTERS
     word_ends = [match.start() for match in islice(_WORD_END.finditer(document, near, stop), 8)]
@@ -55,7 +55,7 @@ def _token_boundary(document: str, near: int, codec: Codec) -> tuple[int, int] |
     return None
 
 
-def encode(documents: Iterable[str], codec: Codec, skip: int = 0) -> Generator[np.ndarray, None, None]:
+def encode(documents: Iterable[str], codec: Tokenizer, skip: int = 0) -> Generator[np.ndarray, None, None]:
     """The tokens of each piece after the first `skip`. Reading, tokenizing and the caller's work overlap."""
     read = prefetch(_batches(documents, len), 1)
     # Cutting and tokenizing share a thread, because a tokenizer cannot be set up while another thread uses it.

@@ -11,7 +11,7 @@ from graft.core.config import Config
 from graft.core.corpus import find_files
 from graft.core.errors import InputError, Problems
 from graft.core.progress import progress
-from graft.core.storage import Json, is_file, locate, reaching
+from graft.core.storage import Json, is_file, locate, translate_storage_errors
 from graft.core.streams import BLOCK_BYTES, open_stream
 
 THREADS = 16
@@ -70,7 +70,7 @@ def _confirm(file: Json) -> Json:
 
 
 def _identify(path: UPath, earlier: Json | None = None) -> Json:
-    with reaching(path):
+    with translate_storage_errors(path):
         info = path.fs.info(path.path)
     stamp = " ".join(str(info[key]) for key in ("size", *_STAMPS) if key in info)
     checksum = next((info[key] for key in _STORE_CHECKSUMS if info.get(key)), None)

@@ -7,7 +7,8 @@ from graft.core.corpus import read_corpus
 from graft.core.hosts import Host
 from graft.core.progress import note, progress
 from graft.core.storage import Json
-from graft.tokenizer.chat import encode_prompt
+from graft.models.lookup import open_model
+from graft.models.tokenizer.chat import encode_prompt
 from graft.trainer.data import Rows
 from graft.trainer.devices import keep_float32, start_jax
 from graft.trainer.evaluation.config import EvalConfig
@@ -16,7 +17,6 @@ from graft.trainer.evaluation.streamed import StreamedDecoder, fits
 from graft.trainer.evaluation.texts import Score, groups, pack
 from graft.trainer.model.stored import StoredDecoder, open_decoder
 from graft.trainer.planning.layout import choose_precision
-from graft.weights.model import open_model
 
 HIDDEN_STATE_BYTES = 400_000_000  # how much text passes through a layer for each reading of it
 DEFAULT_LENGTH = 2048

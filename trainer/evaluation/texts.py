@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graft.core.storage import Json
-from graft.tokenizer.codec import Codec
+from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import Rows
 
 Window = tuple[list[int], list[int]]  # tokens and their targets
@@ -53,7 +53,7 @@ def groups(documents: Iterable[str], size: int) -> Iterator[list[str]]:
         yield group
 
 
-def pack(codec: Codec, documents: list[str], length: int, shrink: bool = False) -> Text:
+def pack(codec: Tokenizer, documents: list[str], length: int, shrink: bool = False) -> Text:
     """With `shrink`, rows are no longer than the longest window needs."""
     windows = [window for ids in codec.encode(documents) for window in _windows(ids, codec.start, length)]
     windows.sort(key=lambda window: -len(window[0]))

@@ -8,7 +8,7 @@ from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.output import PRIVATE
-from graft.core.storage import Json, list_names, reaching, write_whole
+from graft.core.storage import Json, list_names, translate_storage_errors, write_whole
 
 NAME = "metrics.jsonl"
 SEGMENTS = f"{PRIVATE}/metrics"
@@ -79,7 +79,7 @@ def _rewind(out: UPath, step: int) -> bytearray:
 def _replace(out: UPath, text: bytearray, segments: list[UPath]) -> None:
     write_whole(out / NAME, bytes(text))
     for segment in reversed(segments):  # so that a reader meanwhile meets no gap
-        with reaching(segment):
+        with translate_storage_errors(segment):
             segment.fs.rm_file(segment.path)
 
 
@@ -91,7 +91,7 @@ def _lines(out: UPath) -> Iterator[Json]:
     last = 0
     for path in [out / NAME, *_segments(out)]:
         try:
-            with reaching(path):
+            with translate_storage_errors(path):
                 *whole, _torn = path.read_bytes().split(b"\n")
         except FileNotFoundError:
             continue

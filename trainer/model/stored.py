@@ -5,34 +5,34 @@ from dataclasses import dataclass, replace
 from graft.core.errors import Problems
 from graft.core.progress import warn
 from graft.core.storage import Json
-from graft.tokenizer.codec import Codec, load_codec
+from graft.models.folder import Model
+from graft.models.tokenizer.reader import Tokenizer, load_tokenizer
+from graft.models.writing.side_files import is_falsely_tied
 from graft.trainer.model.architecture import Architecture, read_architecture
 from graft.trainer.model.names import HEAD, stored_tensors, weight_shapes
 from graft.weights.dtypes import CONFIG_NAMES
-from graft.weights.model import Model
-from graft.weights.side_files import is_falsely_tied
 
 
 @dataclass(frozen=True)
 class StoredDecoder:
     model: Model
     architecture: Architecture
-    codec: Codec
+    codec: Tokenizer
 
     @property
     def config(self) -> Json:
-        return self.model.config | {"tie_word_embeddings": self.architecture.tied}
+        return self.model.raw_config | {"tie_word_embeddings": self.architecture.tied}
 
 
 def architecture_of(model: Model) -> Architecture:
-    return read_architecture(model.config, f"{model.name}/config.json")
+    return read_architecture(model.raw_config, f"{model.name}/config.json")
 
 
 def open_decoder(model: Model) -> StoredDecoder:
     architecture = architecture_of(model)
     with Problems() as problems:
         with problems.checking():
-            codec = load_codec(model)
+            codec = load_tokenizer(model)
             if codec.size > architecture.vocabulary:
                 cause = f"{model.name} has {codec.size:,} token ids but {architecture.vocabulary:,} embedding rows."
                 problems.add(cause, "Use the tokenizer that belongs to these weights, or add tokens by `graft expand`.")

@@ -6,9 +6,10 @@ from graft.commands.export.plan import Plan
 from graft.core.errors import InputError, Problems
 from graft.core.output import Output
 from graft.core.storage import Json, Location
-from graft.weights.checkpoint import PICKLED_SUFFIXES
-from graft.weights.destinations import is_one_file, reopen
-from graft.weights.model import Model, open_model
+from graft.models.folder import Model
+from graft.models.lookup import open_model
+from graft.models.writing.destinations import is_one_file, reopen
+from graft.weights.reader import PICKLED_SUFFIXES
 
 __all__ = ["ExportConfig", "export"]
 

@@ -7,15 +7,15 @@ from graft.commands.export.plan import Plan, facts, main_dtype, pins
 from graft.core.errors import Problems
 from graft.core.output import Output
 from graft.core.storage import Json
-from graft.tokenizer.gguf_vocabulary import vocabulary_keys
-from graft.weights.checkpoint import digest
-from graft.weights.destinations import is_one_file
-from graft.weights.gguf.decoder import read_decoder
-from graft.weights.gguf.destinations import write_gguf
-from graft.weights.gguf.encoding import Encoding, parse_encoding
-from graft.weights.gguf.file import GgufFile
-from graft.weights.gguf.tensors import gguf_tensors
-from graft.weights.model import Model
+from graft.export.gguf.decoder import read_decoder
+from graft.export.gguf.destinations import write_gguf
+from graft.export.gguf.encoding import Encoding, parse_encoding
+from graft.export.gguf.file import GgufFile
+from graft.export.gguf.tensors import gguf_tensors
+from graft.export.gguf.vocabulary import vocabulary_keys
+from graft.models.folder import Model
+from graft.models.writing.destinations import is_one_file
+from graft.weights.reader import digest
 
 
 def plan(config: ExportConfig, model: Model) -> Plan:

@@ -8,14 +8,16 @@ from graft.commands.export.plan import Plan, facts, largest_file, main_dtype, pi
 from graft.core.errors import InputError
 from graft.core.output import Output, read_record
 from graft.core.storage import Json
-from graft.weights.checkpoint import digest
-from graft.weights.config import portable_config
-from graft.weights.destinations import write_folder
-from graft.weights.draft import draft_folder
+from graft.models import optimizer_state as moments
+from graft.models.config import portable_config
+from graft.models.folder import Model
+from graft.models.lookup import open_model
+from graft.models.writing.destinations import write_folder
+from graft.models.writing.draft import draft_folder
+from graft.models.writing.side_files import as_file, content
 from graft.weights.dtypes import parse_dtype
-from graft.weights.model import Model, open_model
-from graft.weights.side_files import as_file, content
-from graft.weights.training import is_training_checkpoint, moments
+from graft.weights.reader import digest
+from graft.weights.training import is_training_checkpoint
 
 
 def plan(config: ExportConfig, model: Model) -> Plan:

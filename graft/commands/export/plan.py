@@ -9,9 +9,9 @@ from upath import UPath
 from graft.commands.export.config import ExportConfig
 from graft.core.output import Output
 from graft.core.storage import Json
-from graft.weights.draft import Draft
+from graft.models.folder import Model
+from graft.models.writing.draft import Draft
 from graft.weights.header import Tensor
-from graft.weights.model import Model
 
 
 @dataclass(frozen=True)

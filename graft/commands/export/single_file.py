@@ -7,12 +7,12 @@ from graft.commands.export.plan import Plan, facts, largest_file, main_dtype, pi
 from graft.core.errors import Problems
 from graft.core.output import Output
 from graft.core.storage import Json, is_file
-from graft.weights.checkpoint import digest
-from graft.weights.destinations import SUFFIX, is_one_file, write_file, write_folder
-from graft.weights.draft import Draft, FolderDraft
+from graft.export.diffusion.original import denoisers, draft_original
+from graft.models.folder import Model
+from graft.models.writing.destinations import SUFFIX, is_one_file, write_file, write_folder
+from graft.models.writing.draft import Draft, FolderDraft
 from graft.weights.dtypes import parse_dtype
-from graft.weights.model import Model
-from graft.weights.single_file.original import denoisers, draft_original
+from graft.weights.reader import digest
 
 _TWO_EXPERTS = "Wan 2.2 needs both files: the high-noise one takes the first steps, and the low-noise one the rest."
 

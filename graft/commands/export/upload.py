@@ -9,9 +9,9 @@ from graft.core.output import Output
 from graft.core.progress import note
 from graft.core.sizes import format_size
 from graft.core.storage import Json, locate, remove_tree
-from graft.weights.checkpoint import digest
-from graft.weights.hub_repository import check_repository, repository_name
-from graft.weights.hub_upload import MAX_FILE_BYTES, Upload
+from graft.export.hub.repository import check_repository, repository_name
+from graft.export.hub.upload import MAX_FILE_BYTES, Upload
+from graft.weights.reader import digest
 
 
 def check_access(config: ExportConfig) -> None:

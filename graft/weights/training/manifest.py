@@ -7,7 +7,7 @@ import xxhash
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.storage import Json, is_file, reaching, write_json
+from graft.core.storage import Json, is_file, translate_storage_errors, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -48,7 +48,7 @@ def unstacked(tensor: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]
 
 
 def _read(file: UPath) -> bytes:
-    with reaching(file):
+    with translate_storage_errors(file):
         return file.read_bytes()
 
 

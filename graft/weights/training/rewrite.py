@@ -6,7 +6,7 @@ from upath import UPath
 
 from graft.core.errors import JobError
 from graft.core.progress import progress
-from graft.core.storage import Json, reaching, remove_tree, write_json, write_whole
+from graft.core.storage import Json, remove_tree, translate_storage_errors, write_json, write_whole
 from graft.weights.training.arrays import PIECE_BYTES, Store, checksum, piece_shape, places
 from graft.weights.training.manifest import MANIFEST
 from graft.weights.training.saved import SavedState
@@ -27,7 +27,7 @@ def rewrite_checkpoint(source: UPath, out: UPath, shards: int | None, max_shard_
         for name, array in saved.arrays.items():
             _copy_array(saved, name, store, piece_shape(array.shape, shards or 1, limit), out)
             bar.advance(4 * array.size)
-    with reaching(source):
+    with translate_storage_errors(source):
         found = (file[len(source.path) :].lstrip("/") for file in source.fs.find((source / "state").path))
         for name in [*(name for name in found if not _ARRAY_FILES.match(name)), *saved.manifest["files"]]:
             write_whole(out / name, (source / name).read_bytes())

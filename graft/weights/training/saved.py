@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from upath import UPath
 
-from graft.core.errors import InputError, OutOfReach
+from graft.core.errors import InputError, TransientError
 from graft.core.progress import progress
 from graft.core.storage import Json, read_json
 from graft.weights.training import TRAIN_CONFIG
@@ -54,6 +54,6 @@ class SavedState:
             reason = " ".join(str(error).split()).partition(" [")[0][:300]
             if NOT_DAMAGE.search(reason):
                 mend = "Check the connection and your access, then run the same command again."
-                raise OutOfReach(f"{self.folder} could not be read: {reason}.", mend) from None
+                raise TransientError(f"{self.folder} could not be read: {reason}.", mend) from None
             mend = "Use an earlier checkpoint, or copy this one again."
             raise InputError(f"Checkpoint {self.folder} is damaged: {reason}.", mend) from None

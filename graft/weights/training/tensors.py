@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from graft.weights.checkpoint import Checkpoint
 from graft.weights.header import Tensor
+from graft.weights.reader import Checkpoint
 from graft.weights.training.manifest import unstacked
 from graft.weights.training.saved import SavedState
 

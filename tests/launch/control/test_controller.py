@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from graft.core import progress
-from graft.core.errors import InputError, JobError, OutOfReach
+from graft.core.errors import InputError, JobError, TransientError
 from graft.core.lease import TakenOver
 from graft.launch.clusters import ClusterFile
 from graft.launch.clusters.backend import Backend, Report, State
@@ -158,7 +158,7 @@ def test_killed_at_any_moment_it_is_replaced_and_nothing_is_made_twice_or_left(c
         (["preempt", INTERRUPTED, "preempt"], "2 retries after preemptions are spent. The cluster was lost."),
         (["die", "preempt", "die"], "1 retries after crashes are spent. The driver died. Its last output:\n    its"),
         (["die", "headway", "headway", FINISHED], None),
-        ([Outcome.of(OutOfReach("The Hub is down.", "Wait.")), FINISHED], None),
+        ([Outcome.of(TransientError("The Hub is down.", "Wait.")), FINISHED], None),
         (["freeze", "freeze"], "silent"),
         ([Outcome.of(JobError("Out of memory.", "Use less."))], "Out of memory."),
         ([Outcome.of(InputError("A bad key.", "Mend it."))], "A bad key."),
@@ -170,7 +170,7 @@ def test_preemptions_and_crashes_have_budgets_of_their_own_and_errors_none(cloud
     job = control(tmp_path, preemptions=2, crashes=1)
     assert (cloud.fates, cloud.clusters, cloud.drivers) == ([], {}, {})
     assert job["state"] == ("failed" if ends else "finished")
-    assert not ends or (ends in job["detail"] and said(tmp_path).count("mend:") == 1)
+    assert not ends or (ends in job["detail"] and said(tmp_path).count("fix:") == 1)
 
 
 def raising(error):

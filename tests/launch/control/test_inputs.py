@@ -14,7 +14,7 @@ from graft.core.storage import list_names, locate
 from graft.launch.control import inputs, variables
 from graft.launch.control.inputs import Inputs
 from graft.launch.control.job import Job
-from graft.weights.model import open_model
+from graft.models.lookup import open_model
 from tests.support.outside import ROOT
 from tests.support.tiny import SAMPLE, tiny_model, write_json
 
@@ -46,7 +46,7 @@ def test_inputs_are_copied_once_and_again_only_when_they_change(home, place, mon
     carried = carry()
     source, remote = carried["data"]
     assert (source["text_field"], remote) == ("text", "gs://corpora/x.txt")
-    assert open_model(carried["model"]).config["hidden_size"] == 32 and carried["model"].startswith(job.out)
+    assert open_model(carried["model"]).raw_config["hidden_size"] == 32 and carried["model"].startswith(job.out)
     assert [file.read_bytes() for file in find_files(source["path"])] == [b"a.txt", b"b.txt"]
 
     os.utime(home / "a.txt", (1, 1))

@@ -98,7 +98,7 @@ def hub(hub_server, monkeypatch, tmp_path_factory):
     """An empty Hub, with an empty cache and no token."""
     from huggingface_hub import constants, hf_api
 
-    from graft.weights import scratch
+    from graft.weights.remote import scratch
 
     home = tmp_path_factory.mktemp("hub-home")
     settings = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}

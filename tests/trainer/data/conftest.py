@@ -1,8 +1,8 @@
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer as BackendTokenizer
 from upath import UPath
 
-from graft.tokenizer.codec import Codec
+from graft.models.tokenizer.reader import Tokenizer
 from tests.support.tiny import tokenizer_json
 
 
@@ -13,4 +13,4 @@ def folder(request, tmp_path):
 
 @pytest.fixture
 def codec():
-    return Codec(Tokenizer.from_str(tokenizer_json()), bos=1, eos=0, adds_bos=True, stop_ids=frozenset([0]))
+    return Tokenizer(BackendTokenizer.from_str(tokenizer_json()), bos=1, eos=0, adds_bos=True, stop_ids=frozenset([0]))

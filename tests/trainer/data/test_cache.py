@@ -8,7 +8,7 @@ from upath import UPath
 from graft.core import progress
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
-from graft.tokenizer.codec import Codec
+from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import Source, cache, encoding, pin_sources, tokenize
 
 TEXTS = [f"Document {number}: " + "가나다 word " * (number % 7) for number in range(60)] + ["long text " * 400]
@@ -32,8 +32,8 @@ def small_units(monkeypatch):
 @pytest.fixture
 def encoded(monkeypatch):
     """Every text that is tokenized."""
-    texts, documents = [], Codec.documents
-    monkeypatch.setattr(Codec, "documents", lambda self, batch: texts.extend(batch) or documents(self, batch))
+    texts, documents = [], Tokenizer.documents
+    monkeypatch.setattr(Tokenizer, "documents", lambda self, batch: texts.extend(batch) or documents(self, batch))
     return texts
 
 
@@ -75,7 +75,7 @@ def test_text_is_tokenized_once_for_each_tokenizer_field_and_content(folder, cod
     assert encoded == ["one"]
     run(folder, codec, text_field="title")
     run(folder, dataclasses.replace(codec, adds_bos=False))
-    codec.tokenizer.add_tokens(["one"])
+    codec.backend.add_tokens(["one"])
     run(folder, codec)
     write(folder / "a.jsonl", ["two"])
     run(folder, codec)

@@ -2,9 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer as BackendTokenizer
+from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from graft.tokenizer.codec import Codec
+from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import encoding
 from graft.trainer.data.encoding import DOCUMENT_START, cut, encode
 from tests.support.outside import SMOL, cached_model
@@ -21,14 +22,14 @@ DOCUMENTS = [PROSE, "short", "".join(PROSE.split()), PROSE.replace(" ", "  \n\t 
 
 def sentencepiece_like(style):
     """These put a space before each text and merge across words, so a plain cut would change their tokens."""
-    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
+    tokenizer = BackendTokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
     if style == "llama 2":
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     trainer = trainers.BpeTrainer(vocab_size=1200, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
     tokenizer.train_from_iterator(PROSE.splitlines(), trainer)
-    return Codec(tokenizer, 1, 2, True, frozenset([2]))
+    return Tokenizer(tokenizer, 1, 2, True, frozenset([2]))
 
 
 @pytest.mark.parametrize("style", ["tiny", "llama 2", "mistral", "smol"])
@@ -36,7 +37,9 @@ def test_documents_in_pieces_get_the_tokens_of_whole_ones(style, codec, monkeypa
     monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 601)
     monkeypatch.setattr(encoding, "BATCH_CHARACTERS_PER_CORE", 500)
     if style == "smol":
-        codec = Codec(Tokenizer.from_file(str(cached_model(SMOL) / "tokenizer.json")), 0, 0, False, frozenset([0]))
+        codec = Tokenizer(
+            BackendTokenizer.from_file(str(cached_model(SMOL) / "tokenizer.json")), 0, 0, False, frozenset([0])
+        )
     elif style != "tiny":
         codec = sentencepiece_like(style)
     pieces = [piece for document in DOCUMENTS for piece in cut(document, codec)]

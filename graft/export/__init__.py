@@ -1,0 +1,1 @@
+"""Writes a model as other programs load it."""

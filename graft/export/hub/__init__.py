@@ -1,0 +1,1 @@
+"""Uploads exports to the Hugging Face Hub."""

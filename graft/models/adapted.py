@@ -1,0 +1,80 @@
+"""An adapter's folder, and a base with an adapter as one model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from upath import UPath
+
+from graft.core.errors import InputError
+from graft.core.storage import Json
+from graft.models.adapter import Adapted
+from graft.models.folder import TOKENIZER_FILES, Model
+from graft.models.shards import Shards
+from graft.weights.reader import Checkpoint
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class Adapter(Model):
+    def _shards(self, configured: object) -> Shards:
+        names = self.file_names()
+        found = [self.entry.name] if self.entry else [name for name in ADAPTER_FILES if name in names]
+        if not found:
+            raise InputError(f"{self.name} has no {ADAPTER_FILES[0]}.", "Download or copy the adapter again.")
+        return Shards(found[:1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithAdapter(Model):
+    """`folder` is the one with the tokenizer: the adapter's if it brings one."""
+
+    base: Model
+    adapter: Model
+
+    @cached_property
+    def raw_config(self) -> Json:
+        assert isinstance(self.stored, Adapted)
+        return self.base.raw_config | self.stored.config_changes
+
+    @property
+    def stored_config(self) -> Json:
+        return self.raw_config if self.base.stored_config else {}
+
+    @property
+    def owns_folder(self) -> bool:
+        return self.base.owns_folder
+
+    @property
+    def is_pipeline(self) -> bool:
+        return False
+
+    @property
+    def is_training_checkpoint(self) -> bool:
+        return False
+
+    def part(self, name: str) -> Model:
+        cause = f"{self.base.name} holds several models, and an adapter applies to one."
+        raise InputError(cause, f"Name it, as in {self.base.name.rstrip('/')}/{name}+{self.adapter.name}.")
+
+    def tree(self) -> dict[str, int]:
+        return self.base.tree()
+
+    def fetch(self, names: list[str]) -> None:
+        self.base.fetch(names)
+
+    @property
+    def on_hub(self) -> bool:
+        return self.base.on_hub or self.adapter.on_hub
+
+    def file(self, name: str) -> UPath:
+        own = name in TOKENIZER_FILES and self.folder == self.adapter.folder
+        return (self.adapter if own else self.base).file(name)
+
+    def download(self) -> None:
+        self.base.download()
+        self.adapter.download()
+        self._opened.clear()
+
+    def _open_stored(self) -> Checkpoint:
+        return Adapted(self.base.weights, self.adapter.weights, self.adapter.json(ADAPTER_CONFIG), self.adapter.name)

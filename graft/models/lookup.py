@@ -1,0 +1,83 @@
+"""From the name that a user gives to the model that it means."""
+
+import difflib
+import os
+import re
+
+from graft.core.errors import InputError
+from graft.core.progress import warn
+from graft.core.storage import Location, is_file, is_folder, list_names, locate
+from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, WithAdapter
+from graft.models.folder import Model
+from graft.models.shards import has_weights
+from graft.weights.hub import snapshot as hub
+
+
+def open_model(reference: Location) -> Model:
+    """Finds the model. Its weights are not touched until they are asked for."""
+    first, *adapters = _split(str(reference))
+    model = _find(Model, first)
+    names = model.file_names()
+    if ADAPTER_CONFIG in names and (model.entry.name in ADAPTER_FILES if model.entry else not has_weights(names)):
+        base = model.json(ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE"
+        raise InputError(f"{first} is an adapter, not a whole model.", f"Name its base too, as in {base}+{first}.")
+    for name in adapters:
+        adapter = _find(Adapter, name)
+        if ADAPTER_CONFIG not in (names := adapter.file_names()):
+            raise InputError(f"{name} has no {ADAPTER_CONFIG}.", "After the +, name a PEFT adapter.")
+        folder = adapter.folder if "tokenizer.json" in names else model.folder
+        joined, pinned = f"{model.name}+{name}", f"{model.pinned}+{adapter.pinned}"
+        model = WithAdapter(joined, pinned, folder, base=model, adapter=adapter)
+    return model
+
+
+def _split(reference: str) -> list[str]:
+    """A base and its adapters. A path may itself hold a `+`."""
+    if "+" in reference and not _exists(reference):
+        for plus in re.finditer(r"(?<=.)\+(?=.)", reference):
+            first = reference[: plus.start()]
+            if _exists(first) or hub.is_hub_id(first) or ("@" in first[1:] and _exists(first.rpartition("@")[0])):
+                return [first, *_split(reference[plus.end() :])]
+    return [reference]
+
+
+def _exists(reference: str) -> bool:
+    path = locate(reference)
+    return is_folder(path) or is_file(path)
+
+
+def _find(kind: type[Model], name: str) -> Model:
+    if name.startswith(("http://", "https://", "hf://")):
+        raise InputError(f"{name} is a web address.", "Name a model on the Hub by its id, as in org/name@revision.")
+    path = locate(name)
+    if is_folder(path):
+        # A repository's folder in the Hub cache says which snapshot is the current one.
+        if path.name.startswith("models--") and is_file(ref := path / "refs" / "main"):
+            path = path / "snapshots" / ref.read_text(encoding="ascii").strip()
+        return kind(name, str(path), path)
+    if is_file(path):
+        return kind(name, str(path), path.parent, entry=path)
+    plain, _, revision = name.rpartition("@")
+    if plain and _exists(plain):
+        warn(f"{plain} is a path, not a Hub id, so `@{revision}` has no effect.")
+        return _find(kind, plain)
+    if hub.is_hub_id(name) and not name.endswith((".safetensors", ".json", ".bin")):
+        try:
+            snapshot = hub.open_snapshot(name)
+        except hub.NotFound as error:
+            raise InputError(error.cause, _suggestion(name) or error.mend) from None
+        return kind(name, str(snapshot), snapshot.folder, snapshot=snapshot)
+    mend = "Give a model folder, or a Hub id such as org/name. Relative paths start at the working directory."
+    raise InputError(f"The model {path} does not exist.", _suggestion(name) or mend)
+
+
+def _suggestion(name: str) -> str | None:
+    parent, last = os.path.split(name.rstrip("/"))
+    if not os.path.isdir(os.path.expanduser(parent or ".")):
+        return None
+    names = sorted(entry for entry in list_names(locate(parent or ".")) if not entry.startswith("."))
+    if close := difflib.get_close_matches(last, names, n=1):
+        return f"Did you mean {os.path.join(parent, close[0])}?"
+    if not parent:  # it may be meant as a Hub id
+        return None
+    return f"Check the name: {locate(parent)} holds {', '.join(names[:8]) or 'nothing'}{', ...' * (len(names) > 8)}."

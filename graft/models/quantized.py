@@ -1,0 +1,60 @@
+"""Quantized models. FP8 with a scale for each block is read as plain weights; the other kinds are refused."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from graft.core.errors import InputError
+from graft.core.storage import Json
+from graft.weights.derived import Derived, float_rows
+from graft.weights.dtypes import parse_dtype
+from graft.weights.reader import Checkpoint, digest
+
+_SCALES = "_scale_inv"  # despite the name, a stored value is multiplied by it
+
+
+def fp8_block(config: Json) -> tuple[int, int] | None:
+    match config.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
+            return rows, columns
+    return None
+
+
+def dequantized(stored: Checkpoint, config: Json, model: str) -> Checkpoint:
+    if block := fp8_block(config):
+        dtype = parse_dtype(str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"))
+        return Fp8Blocks(stored, block, dtype, model)
+    # Fine-tuning tools leave the setting behind in models whose weights they have restored.
+    packed = any(
+        len(t.shape) > 1 and t.dtype.startswith(("F8", "F4", "I8", "U8", "I32")) for t in stored.tensors.values()
+    )
+    if packed and (settings := config.get("quantization_config")):
+        method = settings.get("quant_method", "unknown") if isinstance(settings, dict) else settings
+        cause = f"{model} is quantized ({method}), and of such models graft reads only FP8 with block scales."
+        raise InputError(cause, "Use the unquantized model.")
+    return stored
+
+
+class Fp8Blocks(Derived):
+    def __init__(self, stored: Checkpoint, block: tuple[int, int], dtype: str, model: str) -> None:
+        super().__init__(stored)
+        self.block = block
+        self.fingerprint = digest(stored.fingerprint, str(block), dtype)
+        for name, tensor in stored.tensors.items():
+            if tensor.dtype.startswith("F8_E4M3"):
+                scales = self.tensors.pop(name + _SCALES, None)
+                blocks = tuple(-(-length // size) for length, size in zip(tensor.shape, block, strict=False))
+                if not scales or len(tensor.shape) != 2 or scales.shape != blocks:
+                    cause = f"{model}: {name} is FP8, but has no {name + _SCALES} with one value for each block."
+                    raise InputError(cause, "Download it again, or use the unquantized model.")
+                self.tensors[name] = replace(tensor, dtype=dtype)
+                self.computed.add(name)
+
+    def compute(self, name: str, rows: range, ahead: bool) -> np.ndarray:
+        height, width = self.block
+        values = float_rows(self.base, name, rows, ahead)
+        first = rows.start // height
+        scales = float_rows(self.base, name + _SCALES, range(first, rows[-1] // height + 1))
+        for band, row in enumerate(scales[:, np.arange(values.shape[1]) // width], start=first):
+            values[max(0, band * height - rows.start) : (band + 1) * height - rows.start] *= row
+        return values

@@ -1,0 +1,1 @@
+"""The one reader and editor of tokenizer files."""

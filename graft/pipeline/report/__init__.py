@@ -1,0 +1,5 @@
+"""`report.html`: one page that needs no network and no script."""
+
+from graft.pipeline.report.page import write_report
+
+__all__ = ["write_report"]

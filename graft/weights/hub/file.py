@@ -1,0 +1,120 @@
+"""A file on the Hugging Face Hub, read from the Hub cache if it is there, and else by range."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import EgressLimitError, GatedRepoError, HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
+
+from graft.core.errors import GraftError, InputError, JobError, TransientError
+from graft.core.progress import warn
+from graft.core.storage import locate
+from graft.weights.sources import LocalFile, RemoteFile, Source, open_source
+
+TIMEOUT_SECONDS = 30
+WAITS = (0, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each further try
+
+T = TypeVar("T")
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same request may work later."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code in (408, 429) or error.response.status_code >= 500
+    return isinstance(error, httpx.TransportError)
+
+
+def retrying(request: Callable[[], T], waits: tuple[float, ...]) -> T:
+    for wait in waits:
+        try:
+            return request()
+        except (HfHubHTTPError, httpx.TransportError) as error:
+            if not is_passing(error):
+                raise
+            if (asked := _asked_wait(error)) > 5:
+                warn(f"The Hub asks for a pause of {asked} s. A token (`hf auth login`) raises its limits.")
+            time.sleep(max(wait, asked))
+    return request()
+
+
+def _asked_wait(error: Exception) -> int:
+    if not isinstance(error, HfHubHTTPError) or error.response.status_code not in (429, 503):
+        return 0
+    limit, after = parse_ratelimit_headers(error.response.headers), error.response.headers.get("Retry-After", "")
+    return min(600, int(after) if after.isdecimal() else limit.reset_in_seconds if limit and not limit.remaining else 0)
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, HfHubHTTPError):  # its own text may show a signed link
+        return f"status {error.response.status_code}, {(error.server_message or '')[:300]}".rstrip(",. ")
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def read_failure(what: str, error: Exception) -> GraftError:
+    """Only `TransientError` makes a supervisor try again."""
+    if isinstance(error, GatedRepoError):
+        return InputError(f"{what} is gated.", "Accept its terms on the Hub, then run `hf auth login`.")
+    cause = f"{what} could not be read from the Hub: {reason_for(error)}."
+    if isinstance(error, EgressLimitError):
+        return JobError(cause, "Raise the account's download allowance, then run the same command to resume.")
+    return TransientError(cause, "Check the connection and `hf auth login`, then run the same command to resume.")
+
+
+def open_hub_file(repository: str, commit: str, name: str, size: int) -> Source:
+    address = repository, commit, name, size
+    if isinstance(cached := try_to_load_from_cache(repository, name, revision=commit), str):
+        return _CachedFile(**vars(open_source(locate(cached))), address=address)
+    url = hf_hub_url(repository, name, revision=commit)
+    return _RangedFile(f"{repository}/{name}", size, commit, address, url)
+
+
+@dataclass(frozen=True, eq=False)
+class _CachedFile(LocalFile):
+    address: tuple[str, str, str, int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_hub_file, self.address  # each host has a cache of its own
+
+
+@dataclass(frozen=True, eq=False)
+class _RangedFile(RemoteFile):
+    """The Hub answers with a signed link to another host. The link is kept, because the Hub counts requests."""
+
+    address: tuple[str, str, str, int]
+    url: str
+    _links: dict[str, str] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_hub_file, self.address
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        if is_offline_mode():
+            cause = f"{self} is not in the Hub cache, and HF_HUB_OFFLINE is set."
+            raise InputError(cause, "Unset it, or download the model first.")
+        try:
+            return retrying(lambda: self._get(start, stop), WAITS)
+        except httpx.HTTPError as error:
+            raise read_failure(str(self), error) from None
+
+    def _get(self, start: int, stop: int) -> bytes:
+        kept = self._links.get(self.url)
+        # With the library's own Accept header, the Hub describes a Xet file and gives no link.
+        link = kept or get_hf_file_metadata(self.url, timeout=TIMEOUT_SECONDS, headers={"Accept": "*/*"}).location
+        self._links[self.url] = link
+        headers = build_hf_headers(token=None if urlsplit(link)[:2] == urlsplit(self.url)[:2] else False)
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream("GET", link, headers=headers, timeout=TIMEOUT_SECONDS) as response:
+            if not (kept and response.status_code in (400, 401, 403, 404, 410)):
+                hf_raise_for_status(response)
+                if response.status_code != 206 and stop - start < self.size:
+                    mend = "Fetch the model with `hf download`, and graft will read that copy."
+                    raise JobError(f"The server of {self} does not send ranges.", mend)
+                if len(data := response.read()) != stop - start:
+                    raise httpx.ReadError("the reply was cut short")
+                return data
+        self._links.clear()  # it has expired
+        return self._get(start, stop)

@@ -1,5 +1,0 @@
-"""Recipes: several commands, checked together and run one after another into one folder."""
-
-from graft.launch.recipes.recipe import Recipe, Stage, load_recipe
-
-__all__ = ["Recipe", "Stage", "load_recipe"]

@@ -1,5 +1,0 @@
-"""`report.html`: one page that needs no network and no script."""
-
-from graft.launch.report.page import write_report
-
-__all__ = ["write_report"]

@@ -1,0 +1,1 @@
+"""The merged model's tokenizer and chat template."""

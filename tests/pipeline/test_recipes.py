@@ -1,0 +1,177 @@
+"""Loading and checking recipes. Nothing here starts Ray."""
+
+import pytest
+
+from graft.cli.train import read_train_config
+from graft.core.config import CONFIGS
+from graft.core.errors import InputError
+from graft.core.output import Output
+from graft.core.storage import list_names, write_whole
+from graft.launch.clusters import ClusterFile
+from graft.pipeline.recipes import load_recipe
+from graft.pipeline.recipes.folder import RunFolder
+from graft.pipeline.recipes.places import change_models
+from graft.pipeline.recipes.run import plan_recipe
+from tests.launch.recipes import HOSTILE, four_stages, write_recipe
+from tests.support.command import graft
+from tests.support.tiny import tiny_model
+
+
+@pytest.fixture
+def stages(tmp_path):
+    return four_stages(tmp_path)
+
+
+def plan(folder, stages):
+    return plan_recipe(load_recipe(write_recipe(folder, stages)), folder / "out")
+
+
+def test_the_quickstart_names_files_that_ship_and_takes_another_corpus():
+    stages = load_recipe("quickstart", ["trained.train.steps=5"], corpus="mine.txt").stages
+    korean, english = (source["path"] for source in stages["trained"].settings["data"])
+    assert stages["expanded"].settings["corpus"] == [korean] == ["mine.txt"]
+    assert stages["trained"].settings["steps"] == 5
+    for file in (english, *stages["scores"].settings["text"].values()):
+        with open(file, encoding="utf-8") as text:
+            assert text.readline().startswith("{")
+
+
+def test_a_pattern_does_not_match_the_runs_own_folder(tmp_path):
+    first, second, out = (tmp_path / "models" / name for name in ("a", "b", "out"))
+    for folder in (first, second, out):
+        folder.mkdir(parents=True)
+    stages = {"merged": {"merge": {"merge_method": "karcher", "models": [str(tmp_path / "models" / "*")]}}}
+    assert load_recipe(write_recipe(tmp_path, stages), out=str(out)).stages["merged"].models == [
+        str(first),
+        str(second),
+    ]
+
+
+def test_every_stage_traces_back_to_the_outside_model(tmp_path, stages):
+    recipe = load_recipe(write_recipe(tmp_path, stages))
+    steps, origin = recipe.ancestry(recipe.stages["scores"], "@merged")
+    assert ([step.name for step in steps], origin) == (["merged", "trained", "expanded"], str(tmp_path / "base"))
+    assert recipe.stages["scores"].reads == ["merged"] and recipe.stages["scores"].settings["prompt"] == HOSTILE
+
+
+def test_models_are_found_wherever_a_merge_names_them_and_nowhere_else():
+    def settings(model):
+        return {
+            "base_model": model,
+            "models": [model, {"model": {"model": model, "lora": "@a"}, "parameters": {"t": [{"filter": "@a"}]}}],
+            "modules": {"text": {"slices": [{"base_model": model, "sources": [{"model": model}]}]}},
+            "tokenizer": {"source": "union", "tokens": {"@a": {"source": {"model": model, "token": "@a"}}}},
+            "tokenizer_source": model,
+            "chat_template": "@a",
+        }
+
+    assert change_models("merge", settings("@a"), str.upper) == settings("@A")
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "report.html", ".graft", "", "-x", "a b", "TRAINED", "x\n"])
+def test_a_stage_needs_a_safe_folder_name(tmp_path, stages, name):
+    with pytest.raises(InputError, match=r"cannot name a stage's folder|only in case"):
+        load_recipe(write_recipe(tmp_path, stages | {name: stages["scores"]}))
+
+
+@pytest.mark.parametrize("body", [None, [], {"trian": {}}, {"train": None}, {"train": {}, "eval": {}}])
+def test_a_stage_is_one_command(tmp_path, body):
+    with pytest.raises(InputError, match="must hold one command"):
+        load_recipe(write_recipe(tmp_path, {"one": body}))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("@expandd", "Did you mean `@expanded`"), ("@merged", "does not come before"), ("@trained", "does not come")],
+)
+def test_a_stage_reads_only_earlier_models(tmp_path, stages, model, message):
+    stages["trained"]["train"]["model"] = model
+    with pytest.raises(InputError, match=message) as raised:
+        plan(tmp_path, stages)
+    assert str(raised.value).count("fix:") == 1
+
+
+def test_all_stages_problems_come_together_before_any_work(tmp_path, stages):
+    stages["expanded"]["expand"]["corpus"] = "absent.txt"
+    stages["trained"]["train"]["stpes"] = 3
+    del stages["merged"]["merge"]["tokenizer"]
+    stages["scores"]["eval"]["models"].append("no-such-model")
+    errors = graft("run", write_recipe(tmp_path, stages), cwd=tmp_path, code=2).stderr
+    for expected in ("absent.txt", "Did you mean `steps`", 'tokenizer: {source: "@trained"}', "no-such-model"):
+        assert expected in errors
+    assert not (tmp_path / "runs").exists() and "Ray" not in errors
+
+
+def test_a_later_stage_is_checked_against_the_stand_in(tmp_path, stages):
+    assert {stage["action"] for stage in plan(tmp_path, stages)["stages"].values()} == {"run"}
+    assert not (tmp_path / "out").exists()
+    tiny_model(tmp_path / "chat", hidden_size=64)
+    with pytest.raises(InputError, match="stage `merged`"):
+        plan(tmp_path, stages)
+
+
+def test_what_only_the_stand_in_lacks_is_not_refused(tmp_path, stages):
+    del stages["trained"]["train"]["steps"]
+    stages["trained"]["train"]["stages"] = [{"steps": 2, "train": "new_rows"}]
+    stages["merged"]["merge"] |= {"merge_method": "slerp", "models": ["@trained"], "parameters": {"t": 0.5}}
+    assert plan(tmp_path, stages)["stages"]["merged"]["action"] == "run"
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path, stages):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "report.html").write_text("mine", encoding="utf-8")
+    with pytest.raises(InputError, match="did not write"):
+        plan(tmp_path, stages)
+
+
+def test_a_hub_id_keeps_its_first_revision(tmp_path, stages, hub):
+    recipe = load_recipe(write_recipe(tmp_path, stages))
+    hub.publish("org/model", tmp_path / "base")
+    first = RunFolder(recipe, tmp_path / "out")
+    pinned = first.resolve("org/model")
+    with first.output.claim():
+        first.save_pins()
+    hub.publish("org/model", tmp_path / "chat")
+    assert RunFolder(recipe, tmp_path / "out").resolve("org/model") == pinned
+    assert RunFolder(recipe, tmp_path / "other").resolve("org/model") not in (pinned, "org/model")
+
+
+def test_stale_output_is_moved_aside_in_any_place(tmp_path, stages, place):
+    recipe = load_recipe(write_recipe(tmp_path, stages))
+    folder, (expanded, trained, *_) = RunFolder(recipe, place / "out"), recipe.stages.values()
+
+    def finish(stage, text):
+        folder.note_inputs(stage)
+        with Output(folder.of(stage), stage.command, {}).claim() as output:
+            write_whole(output.path / "model" / "weights", text)
+            output.finish({"done": True})
+
+    for round_, text in enumerate([b"first", b"second"], start=1):
+        finish(expanded, text)
+        finish(trained, text)
+        assert folder.redone_inputs(trained) == []
+        finish(expanded, text)
+        assert folder.redone_inputs(trained) == ["expanded"]
+        aside = folder.move_aside(trained)
+        assert aside.name == f"trained.old-{round_}" and (aside / "model" / "weights").read_bytes() == text
+        assert not list_names(folder.of(trained))
+
+
+@pytest.mark.parametrize(
+    ("read", "file", "said"),
+    [
+        (load_recipe, "clusters/tpu", "cluster file, not a recipe file.*graft doctor --cluster"),
+        (load_recipe, "train/eeve", "train file, not a recipe file.*graft train"),
+        (ClusterFile.read, "merge/slerp", "merge file, not a cluster file.*graft merge"),
+        (lambda file: read_train_config(file, []), "recipes/finnish-tpu", "recipe file, not a train file.*graft run"),
+    ],
+)
+def test_a_file_of_another_kind_is_named_with_its_command(read, file, said):
+    with pytest.raises(InputError, match=f"(?s)is a {said}"):
+        read(str(CONFIGS / f"{file}.yaml"))
+
+
+def test_a_missing_bucket_is_told_once(tmp_path, stages, gcs):
+    with pytest.raises(InputError) as raised:
+        plan_recipe(load_recipe(write_recipe(tmp_path, stages)), "gs://absent/run")
+    assert str(raised.value).count("does not exist") == 1

@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+
+from graft.core.hosts import THIS_PROCESS
+from graft.pipeline.recipes import Recipe, Stage
+from graft.pipeline.recipes.run import run_recipe
+from graft.pipeline.report.chart import loss_curve
+from graft.pipeline.report.verdict import verdict
+from tests.support.tiny import SAMPLE
+
+STAGES = [
+    Stage("aside", "train", {"model": "base"}),
+    Stage("first", "train", {"model": "base"}),
+    Stage("second", "train", {"model": "@first"}),
+]
+RECIPE = Recipe("test", {stage.name: stage for stage in STAGES})
+
+
+def judged(**scores):
+    stages = {stage.name: {"command": "train", "result": {"tokens": 1000}} for stage in STAGES}
+    models = [
+        {"model": model, "text": {text: {"bits_per_byte": pair[side]} for text, pair in scores.items()}}
+        for side, model in enumerate(["base", "@second"])
+    ]
+    return verdict(RECIPE, stages | {"scores": {"command": "eval", "result": {"models": models}}})
+
+
+@pytest.mark.parametrize(
+    ("scores", "beats", "words"),
+    [
+        ({"ko": (2.0, 1.5), "en": (1.0, 1.001)}, True, "@second beats the base model"),
+        ({"ko": (2.0, 1.5), "en": (1.0, 1.2)}, False, "on ko, but is worse on en"),
+        ({"ko": (2.0, 2.4)}, False, "does not beat"),
+        ({"ko": (2.0, 1.999)}, False, "does not beat"),
+        ({"ko": (2.0, 1.5), "en": (1.0, float("nan"))}, False, "worse on en"),
+        ({}, None, "does not show"),
+    ],
+)
+def test_the_verdict_follows_the_numbers(scores, beats, words):
+    found = judged(**scores)
+    assert found["beats_base"] is beats and words in found["headline"]
+
+
+def test_only_the_training_behind_the_model_is_counted():
+    assert judged()["training_tokens"] == 2000
+
+
+def test_a_long_run_with_skipped_steps_makes_a_small_chart():
+    metrics = [{"step": step, "loss": None if step % 97 == 0 else step * 7919 % 13} for step in range(1, 200_000)]
+    svg = loss_curve(metrics)
+    assert svg.startswith("<svg") and len(svg) < 60_000
+
+
+def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_path):
+    texts = {"corpus": str(SAMPLE / "ko.train.jsonl"), "valid": str(SAMPLE / "ko.valid.jsonl")}
+    stage = Stage("grown", "expand", {"model": str(tiny), "add": "auto", "init": "mean", **texts})
+    run = run_recipe(Recipe("test", {"grown": stage}), tmp_path / "run", THIS_PROCESS)
+    page, result = Path(run["report"]).read_text(encoding="utf-8"), run["stages"]["grown"]["result"]
+    rates = (f"{result['tokens_per_kilobyte'][text]['after']:.0f}" for text in texts)
+    cells = "".join(f"<td>{cell}</td>" for cell in ("1,000", "1,408", f"{(1408 - 384) * 32 * 2:,}", *rates))
+    assert f'<tr class="final">{cells}</tr>' in page
+    assert result["rule"] in page
+    assert ">held-out text</text>" in page

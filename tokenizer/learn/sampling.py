@@ -1,0 +1,90 @@
+"""A seeded sample of a corpus, which leaves unread as much as its format allows.
+
+Whole files are skipped if there are many, and so are Parquet row groups. A plain file is read only at the chosen
+blocks. A compressed one has to be unpacked on the way to them, but the rest of it is not parsed.
+"""
+
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import IO, TypeVar
+
+from upath import UPath
+
+from graft.core.corpus import MAX_DOCUMENT_CHARACTERS, format_of, read_documents, read_parquet
+from graft.core.progress import progress
+from graft.core.storage import translate_storage_errors
+from graft.core.streams import BLOCK_BYTES, open_stream
+
+FEWEST_PARTS = 32  # files or row groups to draw from, since each may hold text of only one kind
+BLOCKS = 1000
+SMALLEST_BLOCK = 1024
+_LONGEST_LINE = 4 * MAX_DOCUMENT_CHARACTERS + 1  # in bytes; the reader refuses what is cut off here
+
+Part = TypeVar("Part")
+
+
+def sample_documents(files: Sequence[UPath], text_field: str, fraction: float, seed: int) -> Iterator[str]:
+    """Each row, or line of a text file, is in the sample with the probability `fraction`."""
+    random = Random(seed)
+    files, fraction = _draw(files, fraction, random)
+    sizes = [file_size(file) for file in files]
+    block = min(BLOCK_BYTES, max(SMALLEST_BLOCK, int(sum(sizes) * fraction / BLOCKS)))
+    with progress("Reading a sample", sum(sizes), "bytes") as bar:
+        for file, size in zip(files, sizes, strict=True):
+            end = bar.done + size
+            read, decompress = format_of(file)
+            with open_stream(file, block) as stored, decompress(stored) as stream:
+                if read is read_parquet:
+                    yield from _rows(stream, file, text_field, fraction, random)
+                else:
+                    for start, lines in _blocks(stream, block, fraction, random):
+                        yield from read(io.BytesIO(lines), f"{file} from byte {start}", text_field)
+                        bar.advance(end - size + stored.tell() - bar.done)
+            bar.advance(end - bar.done)
+
+
+def whole_documents(files: Sequence[UPath], text_field: str) -> Iterator[str]:
+    for file in files:
+        with progress(f"Reading {file.name}", file_size(file), "bytes") as bar:
+            yield from read_documents(file, text_field, bar)
+
+
+def file_size(file: UPath) -> int:
+    with translate_storage_errors(file):
+        return file.stat().st_size
+
+
+def _draw(parts: Sequence[Part], fraction: float, random: Random) -> tuple[list[Part], float]:
+    """Some of the parts, and the fraction of those that is still to be taken."""
+    count = min(len(parts), max(FEWEST_PARTS, math.ceil(len(parts) * fraction)))
+    chosen = [parts[index] for index in sorted(random.sample(range(len(parts)), count))]
+    return chosen, fraction * len(parts) / max(1, count)
+
+
+def _rows(stream: IO[bytes], file: UPath, text_field: str, fraction: float, random: Random) -> Iterator[str]:
+    def choose(groups: range) -> list[int]:
+        nonlocal fraction
+        chosen, fraction = _draw(groups, fraction, random)
+        return chosen
+
+    rows = read_parquet(stream, f"The sample of {file}", text_field, choose)
+    return (row for row in rows if random.random() < fraction)
+
+
+def _blocks(stream: IO[bytes], size: int, fraction: float, random: Random) -> Iterator[tuple[int, bytes]]:
+    """The whole lines that start in each chosen block, with their offset. It never seeks back."""
+    for start in itertools.count(0, size):
+        if random.random() >= fraction:
+            continue
+        if stream.tell() < start:
+            stream.seek(start - 1)
+            stream.readline(_LONGEST_LINE)
+        offset = stream.tell()
+        if offset < start + size:
+            lines = stream.read(start + size - 1 - offset) + stream.readline(_LONGEST_LINE)
+            if not lines:
+                return
+            yield offset, lines
