@@ -1,4 +1,4 @@
-"""Which accelerator this host has, asked of the system and so without starting JAX."""
+"""Finds this host's accelerator from the operating system, without starting JAX."""
 
 import os
 from importlib.metadata import entry_points
@@ -15,7 +15,7 @@ _JAX_EXTRAS = {"tpu": "tpu", "gpu": "cuda12"}
 
 
 def choose_platform(accelerator: str, root: Path = Path("/")) -> str:
-    """tpu, gpu or cpu. An accelerator that is asked for or present is never passed over in silence."""
+    """Returns tpu, gpu or cpu. It never falls back to the CPU silently."""
     if accelerator == "cpu":
         return "cpu"
     present = present_platform(root)
@@ -41,6 +41,13 @@ def unusable(platform: str, reason: str) -> InputError:
         f"Run `{jax_install_command(_JAX_EXTRAS[platform])}` and end other programs that hold the device, "
         "or set `accelerator: cpu`, which is far slower.",
     )
+
+
+def single_host_tpu_env(chips: int) -> dict[str, str]:
+    """The variables that make libtpu use 1 or 4 chips of this host alone, and not wait for the slice's other hosts."""
+    if chips == 1:
+        return {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
+    return {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}
 
 
 def cpu_has_bfloat16() -> bool:
