@@ -7,14 +7,21 @@ import yaml
 
 from graft import __version__
 from graft.core.storage import Json
-from graft.merge.config import MergeConfig, Recipe
-from graft.merge.donors import Donors
+from graft.merge.config import MergeConfig, MergekitConfig
+from graft.merge.inputs import Inputs
 from graft.models.folder import Model
 
 
-def recipe_text(config: MergeConfig, donors: Donors) -> str:
+def recipe_text(config: MergeConfig, donors: Inputs) -> str:
     """mergekit's keys, those of graft's that change the weights, and then what each model's name stood for."""
-    keys = {*Recipe.model_fields, "seed", "on_bad_donor", "absurd_ratio", "unshared_tensors", "truncate_embeddings"}
+    keys = {
+        *MergekitConfig.model_fields,
+        "seed",
+        "on_bad_donor",
+        "absurd_ratio",
+        "unshared_tensors",
+        "truncate_embeddings",
+    }
     keys |= {"allow_token_clash", "allow_mixed_architectures"}
     settings = config.model_dump(mode="json", include=keys, exclude_unset=True)
     settings = {"merge_method": config.merge_method} | settings
@@ -25,9 +32,9 @@ def recipe_text(config: MergeConfig, donors: Donors) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True) + "\n" + "".join(revisions)
 
 
-def model_card(config: MergeConfig, donors: Donors, skipped: list[Json]) -> str:
+def model_card(config: MergeConfig, donors: Inputs, skipped: list[Json]) -> str:
     pairs = list(zip(donors.names, donors.models, strict=True))
-    on_hub = [model.pinned.partition("@")[0] for model in donors.models[: donors.inputs] if model.snapshot]
+    on_hub = [model.pinned.partition("@")[0] for model in donors.models[: donors.num_merged] if model.snapshot]
     front: Json = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
     front |= {"library_name": "transformers"} if donors.configs[0] else {}
     recipe = recipe_text(config, donors)

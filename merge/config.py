@@ -65,16 +65,16 @@ Parameters = Annotated[
 ]
 
 
-class Entry(Config):
+class ModelEntry(Config):
     model: Reference
     parameters: Parameters = Field(default_factory=dict)
 
 
-class SliceEntry(Entry):
+class SliceEntry(ModelEntry):
     layer_range: tuple[NonNegativeInt, NonNegativeInt]
 
 
-class Slice(Config):
+class SliceConfig(Config):
     sources: list[SliceEntry] = Field(min_length=1)
     base_model: Reference | None = None
     parameters: Parameters = Field(default_factory=dict)
@@ -91,9 +91,9 @@ def _as_entry(value: Any) -> Any:
     return {"model": value} if isinstance(value, str) else value
 
 
-class Module(Config):
-    models: list[Annotated[Entry, BeforeValidator(_as_entry, Entry | str)]] | None = None
-    slices: list[Slice] | None = None
+class ModuleConfig(Config):
+    models: list[Annotated[ModelEntry, BeforeValidator(_as_entry, ModelEntry | str)]] | None = None
+    slices: list[SliceConfig] | None = None
     parameters: Parameters = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -104,7 +104,7 @@ class Module(Config):
         return self
 
 
-class RowSource(Config):
+class EmbeddingSource(Config):
     kind: Literal["zero", "model_token"]
     model: Reference | None = None
     token: str | None = None
@@ -121,12 +121,12 @@ def _row_source(value: Any) -> Any:
     return value if isinstance(value, dict) and "kind" in value else {"kind": "model_token", "model": value}
 
 
-class Token(Config):
-    source: Annotated[RowSource, BeforeValidator(_row_source, RowSource | Reference)] | None = None
+class TokenConfig(Config):
+    source: Annotated[EmbeddingSource, BeforeValidator(_row_source, EmbeddingSource | Reference)] | None = None
     force: bool = False
 
 
-Tokens = Annotated[dict[str, Token], BeforeValidator(lambda tokens: tokens or {}, dict[str, Token] | None)]
+Tokens = Annotated[dict[str, TokenConfig], BeforeValidator(lambda tokens: tokens or {}, dict[str, TokenConfig] | None)]
 
 
 class TokenizerConfig(Config):
@@ -135,12 +135,12 @@ class TokenizerConfig(Config):
     pad_to_multiple_of: PositiveInt | None = None
 
 
-class Recipe(Module):
+class MergekitConfig(ModuleConfig):
     """The keys that mergekit reads."""
 
     merge_method: str
     base_model: Reference | None = None
-    modules: dict[str, Module] | None = None
+    modules: dict[str, ModuleConfig] | None = None
     dtype: Dtype | None = None
     out_dtype: Dtype | None = None
     tokenizer: TokenizerConfig | None = None
@@ -158,9 +158,11 @@ class Recipe(Module):
     def vocabulary(self) -> TokenizerConfig | None:
         return TokenizerConfig(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
 
-    def levels(self) -> Iterator[tuple[KeyPath, Module | Slice | Entry]]:
+    def levels(self) -> Iterator[tuple[KeyPath, ModuleConfig | SliceConfig | ModelEntry]]:
         """Everything that can hold `parameters`, with the keys that lead to it."""
-        modules: dict[KeyPath, Module] = {("modules", name): module for name, module in (self.modules or {}).items()}
+        modules: dict[KeyPath, ModuleConfig] = {
+            ("modules", name): module for name, module in (self.modules or {}).items()
+        }
         for path, module in [((), self), *modules.items()]:
             yield path, module
             yield from (((*path, "models", i), entry) for i, entry in enumerate(module.models or ()))
@@ -174,7 +176,7 @@ class Recipe(Module):
         return list(dict.fromkeys(filter(None, found)))
 
     def first_model(self) -> str:
-        return next(level.model for _, level in self.levels() if isinstance(level, Entry))
+        return next(level.model for _, level in self.levels() if isinstance(level, ModelEntry))
 
     def references(self) -> list[str]:
         """The inputs, and then the models that only lend a tokenizer or a row."""
@@ -185,7 +187,7 @@ class Recipe(Module):
         return list(dict.fromkeys(found))
 
 
-class MergeConfig(Recipe):
+class MergeConfig(MergekitConfig):
     """See docs/merging.md."""
 
     on_bad_donor: Literal["stop", "skip"] = "stop"

@@ -4,16 +4,16 @@ import copy
 from collections import defaultdict
 
 from graft.core.storage import Json
-from graft.merge.donors import Donors
-from graft.merge.layout import Layout
-from graft.merge.plan import TensorPlan
+from graft.merge.engine.tensor_plan import TensorPlan
+from graft.merge.inputs import Inputs
+from graft.merge.slices import Layout
 from graft.models import tensor_names
 
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth")
 _SLIDING_PATTERNS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}  # every nth layer sees the whole context
 
 
-def merged_config(donors: Donors, layout: Layout, plans: list[TensorPlan]) -> Json:
+def merged_config(donors: Inputs, layout: Layout, plans: list[TensorPlan]) -> Json:
     config = copy.deepcopy(donors.configs[0])
     config.pop("_name_or_path", None)
     text = config.get("text_config") or config
@@ -33,7 +33,7 @@ def embedding_of(plans: list[TensorPlan]) -> TensorPlan | None:
     return next((plan for plan in plans if plan.has_token_rows and tensor_names.is_embedding(plan.output.name)), None)
 
 
-def _resized_stacks(donors: Donors, plans: list[TensorPlan]) -> dict[str, list[tuple[int, int]]]:
+def _resized_stacks(donors: Inputs, plans: list[TensorPlan]) -> dict[str, list[tuple[int, int]]]:
     """Keeping or dropping unshared tensors can add or remove whole layers."""
     origins: dict[str, dict[int, int]] = defaultdict(dict)
     for plan in plans:

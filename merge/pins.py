@@ -8,7 +8,7 @@ from graft import __version__
 from graft.core.errors import GraftError, InputError
 from graft.core.output import Output
 from graft.core.progress import warn
-from graft.merge.preflight import Blueprint
+from graft.merge.plan import MergePlan
 from graft.models.lookup import open_model
 from graft.weights.writer import Writer
 
@@ -19,7 +19,7 @@ def remembered_pins(output: Output) -> dict[str, str]:
     return output.record.get("remembered", {}).get("pins", {})
 
 
-def pin(blueprint: Blueprint, writer: Writer, output: Output, has_work: bool) -> None:
+def pin(blueprint: MergePlan, writer: Writer, output: Output, has_work: bool) -> None:
     """Records the donors and the plan, or compares them with the record if there is work that rests on it."""
     donors = blueprint.donors
     if not has_work:
@@ -49,7 +49,7 @@ def _refuse_changes(output: Output, before: dict[str, str], now: dict[str, str])
         raise InputError(f"These donors have changed since {output.path} was started: {', '.join(changed)}.", _MEND)
 
 
-def _digest(blueprint: Blueprint, writer: Writer) -> str:
+def _digest(blueprint: MergePlan, writer: Writer) -> str:
     digest = xxhash.xxh3_128(b"".join(header for header, _ in writer.shards.values()))
     for plan in blueprint.plans:
         digest.update(repr(plan.given).encode())

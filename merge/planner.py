@@ -9,20 +9,20 @@ import numpy as np
 from graft.core.errors import InputError, Problems
 from graft.core.progress import note, warn
 from graft.merge.config import MergeConfig
-from graft.merge.donors import Donors
-from graft.merge.layout import Layout, Slot
+from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
+from graft.merge.inputs import Inputs
 from graft.merge.methods import Method, find_method
 from graft.merge.methods.linear import Passthrough
 from graft.merge.parameters import configure
-from graft.merge.plan import Source, TensorPlan
+from graft.merge.slices import Layout, TensorSpec
 from graft.merge.vocabulary import Vocabulary
 from graft.models import tensor_names
 from graft.weights.dtypes import BITS, CONFIG_NAMES, NUMPY, is_float, parse_dtype
 from graft.weights.header import Tensor
 
 
-class Planner:
-    def __init__(self, config: MergeConfig, donors: Donors, vocabulary: Vocabulary | None) -> None:
+class TensorPlanner:
+    def __init__(self, config: MergeConfig, donors: Inputs, vocabulary: Vocabulary | None) -> None:
         self.config, self.donors, self.vocabulary = config, donors, vocabulary
         self.method = find_method(config.merge_method)
         self.load_dtype = parse_dtype(config.dtype) if config.dtype else None
@@ -57,7 +57,7 @@ class Planner:
                 warn(f"`{name}` is {outside[0]:g}, but it is meant to lie between 0 and 1. Half is 0.5.")
         return plans
 
-    def _sources(self, slot: Slot) -> list[Source]:
+    def _sources(self, slot: TensorSpec) -> list[InputTensor]:
         """The inputs that hold the tensor, or none if it is not to be written."""
         group = slot.group
         found = [self._tensors[d].get(n) for d, n in zip(group.donors, slot.names, strict=True)]
@@ -73,7 +73,7 @@ class Planner:
                 if not tensor:
                     self._lacking[donor].append(name)
             return []
-        return [Source(group.donors[i], tensor, i, i == group.base) for i, tensor in enumerate(found) if tensor]
+        return [InputTensor(group.donors[i], tensor, i, i == group.base) for i, tensor in enumerate(found) if tensor]
 
     def _tied_head(self, donor: int) -> Tensor | None:
         tied = self.donors.configs[donor].get("tie_word_embeddings", True)
@@ -81,7 +81,7 @@ class Planner:
             (tensor for name, tensor in self._tensors[donor].items() if tied and tensor_names.is_embedding(name)), None
         )
 
-    def _tensor(self, slot: Slot, sources: list[Source]) -> TensorPlan:
+    def _tensor(self, slot: TensorSpec, sources: list[InputTensor]) -> TensorPlan:
         if tensor_names.is_mask_value(slot.name):
             output = replace(sources[0].tensor, name=slot.name)
             return TensorPlan(output, (sources[0],), Passthrough(scale=np.ones(1)), has_base=False, is_copied=True)
@@ -100,7 +100,7 @@ class Planner:
             return plan
         return self.vocabulary.rearrange(plan) if self.vocabulary else self._with_equal_rows(plan)
 
-    def _method(self, slot: Slot, sources: list[Source]) -> tuple[Method, list[Source], bool]:
+    def _method(self, slot: TensorSpec, sources: list[InputTensor]) -> tuple[Method, list[InputTensor], bool]:
         """The method's parameters, and the sources in the order that it takes them."""
         kind, group, name = self.method, slot.group, self.config.merge_method
         listed_base = kind.base != "ordinary" and group.base is not None
@@ -131,7 +131,7 @@ class Planner:
                 raise InputError(f"{slot.name}: {error}.", "Change the weights.") from None
         return method, base + others, listed_base
 
-    def _dtype(self, sources: list[Source]) -> str:
+    def _dtype(self, sources: list[InputTensor]) -> str:
         dtypes = {source.tensor.dtype for source in sources}
         floats = all(is_float(dtype) and dtype in NUMPY for dtype in dtypes)
         if not floats and (len(dtypes) > 1 or not dtypes <= NUMPY.keys()):

@@ -27,7 +27,7 @@ meter { width: 12rem }
 
 
 def ranking(names: list[str], distances: np.ndarray) -> list[Json]:
-    """Donors by their median distance from the others, the farthest first."""
+    """Inputs by their median distance from the others, the farthest first."""
     typical = {}
     for i, row in enumerate(distances):
         others = np.delete(row, i)

@@ -7,17 +7,17 @@ import numpy as np
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
-from graft.merge.config import RowSource, TokenizerConfig
-from graft.merge.donors import Donors
-from graft.merge.plan import GivenRow, TensorPlan
+from graft.merge.config import EmbeddingSource, TokenizerConfig
+from graft.merge.engine.tensor_plan import EmbeddingOverride, TensorPlan
+from graft.merge.inputs import Inputs
 from graft.models import tensor_names
 from graft.models.tokenizer.compare import TokenizerGroup, Tokens
 from graft.weights.header import Tensor
 
 
 class Vocabulary:
-    def __init__(self, settings: TokenizerConfig, donors: Donors, groups: list[TokenizerGroup]) -> None:
-        self.settings, self.donors = settings, donors
+    def __init__(self, settings: TokenizerConfig, donors: Inputs, groups: list[TokenizerGroup]) -> None:
+        self.settings, self.inputs = settings, donors
         self.group_of = {member: group for group in groups for member in group.members}
         if lacking := [i for i in range(len(donors.models)) if i not in self.group_of]:
             cause = f"Rows cannot be matched by their tokens, since there is no tokenizer in {donors.listed(lacking)}."
@@ -28,8 +28,8 @@ class Vocabulary:
         while self.tokens and self.tokens[-1] is None:
             self.tokens.pop()
         self.ids = {token: i for i, token in enumerate(self.tokens) if token is not None}
-        self.newcomers: dict[str, int | None] = {}  # tokens that the source lacks, and the donor of each
-        for donor in range(donors.inputs) if settings.source == "union" else ():
+        self.new_tokens: dict[str, int | None] = {}  # tokens that the source lacks, and the donor of each
+        for donor in range(donors.num_merged) if settings.source == "union" else ():
             self._append(self._trained_tokens(donor), donor)
         self._append(list(settings.tokens), None)
 
@@ -66,7 +66,7 @@ class Vocabulary:
 
     def _tensor(self, donor: int, name: str) -> Tensor | None:
         """The named tensor, or else the embedding, which stands in for a tied head."""
-        tensors = self.donors.models[donor].weights.tensors
+        tensors = self.inputs.models[donor].weights.tensors
         return tensors.get(name) or next((t for t in tensors.values() if tensor_names.is_embedding(t.name)), None)
 
     def _trained_tokens(self, donor: int) -> Tokens:
@@ -75,7 +75,7 @@ class Vocabulary:
     def _append(self, tokens: Tokens, donor: int | None) -> None:
         for token in tokens:
             if token is not None and token not in self.ids:
-                self.ids[token], self.newcomers[token] = len(self.tokens), donor
+                self.ids[token], self.new_tokens[token] = len(self.tokens), donor
                 self.tokens.append(token)
 
     def _map(self, donor: int, rows: int) -> np.ndarray | None:
@@ -92,10 +92,10 @@ class Vocabulary:
             self._maps[key] = None if np.array_equal(found, np.arange(rows)) else found
         return self._maps[key]
 
-    def _given(self, text: str, source: RowSource, force: bool, output: Tensor) -> GivenRow:
+    def _given(self, text: str, source: EmbeddingSource, force: bool, output: Tensor) -> EmbeddingOverride:
         if source.kind == "zero" or not source.model:
-            return GivenRow(None, force=force)
-        donor = self.donors.index[source.model]
+            return EmbeddingOverride(None, force=force)
+        donor = self.inputs.index[source.model]
         wanted = source.token or text if source.token_id is None else source.token_id
         row = wanted if isinstance(wanted, int) else self.group_of[donor].ids.get(wanted)
         tensor = self._tensor(donor, output.name)
@@ -104,4 +104,4 @@ class Vocabulary:
         if row is None or row >= tensor.shape[0]:
             cause = f"tokenizer.tokens: {source.model} has no row for the token {wanted!r}."
             raise InputError(cause, "Name a model that has it, or give {kind: model_token, model, token}.")
-        return GivenRow(donor, tensor.name, row, force)
+        return EmbeddingOverride(donor, tensor.name, row, force)

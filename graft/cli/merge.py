@@ -56,7 +56,7 @@ def register(app: typer.Typer) -> None:
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
         from graft.launch.control.job import Job
-        from graft.merge.mergekit_files import read_merges
+        from graft.merge.config_files import read_merges
 
         if quiet:
             progress.listen(_show_warnings)

@@ -12,7 +12,7 @@ from graft.core.storage import Json, Location, locate, require_room
 from graft.merge.config import SAFE_KEYS, MergeConfig
 
 if TYPE_CHECKING:
-    from graft.merge.preflight import Blueprint
+    from graft.merge.plan import MergePlan
 
 __all__ = ["MergeConfig", "check", "dry_run", "merge", "merge_all", "output"]
 
@@ -56,7 +56,7 @@ def merge_all(
     configs: Sequence[MergeConfig], out: Location, intermediates: Location | None, hosts: Hosts, dry: bool = False
 ) -> Json:
     """A file's merges, in their order. The one with no name goes to `out`, and the others to folders by name."""
-    from graft.merge.mergekit_files import (
+    from graft.merge.config_files import (
         check_before_earlier_merges,
         default_intermediates,
         earlier_merges,
@@ -92,12 +92,12 @@ def _write(config: MergeConfig, folder: Output, hosts: Hosts) -> None:
     with folder.claim():
         if not is_finished(folder.record, folder.path):
             folder.reopen()
-            count, size = blueprint.donors.inputs, format_size(facts["input_bytes"])
+            count, size = blueprint.donors.num_merged, format_size(facts["input_bytes"])
             note(f"Merging {count} model{'s' * (count > 1)} ({size}) by {config.merge_method}, on the CPU.")
             folder.finish(run_merge(config, blueprint, facts, folder, hosts))
 
 
-def _prepare(config: MergeConfig, folder: Output) -> tuple["Blueprint", Json]:
+def _prepare(config: MergeConfig, folder: Output) -> tuple["MergePlan", Json]:
     from graft.merge.estimate import estimate
     from graft.merge.pins import remembered_pins
 
@@ -114,8 +114,8 @@ def _prepare(config: MergeConfig, folder: Output) -> tuple["Blueprint", Json]:
     return blueprint, facts
 
 
-def _preflight(config: MergeConfig, pins: Mapping[str, str]) -> "Blueprint":
-    from graft.merge.preflight import preflight
+def _preflight(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
+    from graft.merge.plan import preflight
 
     with Problems() as problems:
         if config.check:

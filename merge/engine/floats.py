@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, uint16, uint32
 
-from graft.merge.compiled import bits_of, float_of, kernel
+from graft.merge.methods.jit import bits_of, float_of, kernel
 
 BF16, F16, F32 = range(3)
 KINDS = {"BF16": BF16, "F16": F16, "F32": F32}

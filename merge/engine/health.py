@@ -5,33 +5,35 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graft.merge.plan import TensorPlan
+from graft.merge.engine.tensor_plan import TensorPlan
 from graft.models.health import LEAST_SCALE, absurd_above
 
 
 @dataclass(frozen=True, order=True)
-class Finding:
+class BadTensor:
     donor: int
     tensor: str
     problem: str  # completes "<tensor> holds ..."
 
 
 @dataclass(frozen=True)
-class Survey:
+class InputStats:
     peaks: np.ndarray  # each input's largest magnitude, NaN if it holds one
     sample: np.ndarray  # [inputs, values], from the same evenly spaced places in each
 
     @staticmethod
-    def joined(surveys: list["Survey"]) -> "Survey":
-        return Survey(np.max([each.peaks for each in surveys], axis=0), np.hstack([each.sample for each in surveys]))
+    def joined(surveys: list["InputStats"]) -> "InputStats":
+        return InputStats(
+            np.max([each.peaks for each in surveys], axis=0), np.hstack([each.sample for each in surveys])
+        )
 
-    def findings(self, plan: TensorPlan, ratio: float) -> dict[int, Finding]:
+    def findings(self, plan: TensorPlan, ratio: float) -> dict[int, BadTensor]:
         """By the input's place in the plan."""
         peaks = self.peaks.tolist()
         found = {}
         for i, (source, peak) in enumerate(zip(plan.sources, peaks, strict=True)):
             if problem := _problem(source.tensor.name, peak, peaks[:i] + peaks[i + 1 :], self.sample[i], ratio):
-                found[i] = Finding(source.donor, source.tensor.name, problem)
+                found[i] = BadTensor(source.donor, source.tensor.name, problem)
         return found
 
     def distances(self, size: int) -> tuple[np.ndarray, np.ndarray]:

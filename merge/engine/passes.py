@@ -11,13 +11,13 @@ import numpy as np
 import xxhash
 
 from graft.core.errors import InputError
+from graft.merge.engine.embeddings import FIXED_POINT, EmbeddingFiller
 from graft.merge.engine.floats import F32, KINDS, OVERFLOW, narrow
-from graft.merge.engine.health import Survey
-from graft.merge.engine.reader import Reader, buffer
-from graft.merge.engine.rows import FIXED_POINT, RowFiller
+from graft.merge.engine.health import InputStats
+from graft.merge.engine.reader import TileReader, buffer
+from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Combine, Tile
-from graft.merge.plan import TensorPlan
 from graft.models.health import sample_stride
 from graft.weights.dtypes import NUMPY
 from graft.weights.reader import Checkpoint
@@ -25,17 +25,17 @@ from graft.weights.writer import Writer
 
 
 @dataclass
-class Outcome:
+class PassResult:
     """What a pass found in a run of parts."""
 
     sums: list[np.ndarray] = field(default_factory=list)  # none in the last pass, which writes
-    surveys: list[Survey] = field(default_factory=list)  # only in the first pass
+    surveys: list[InputStats] = field(default_factory=list)  # only in the first pass
     peak: float = 0.0  # the largest magnitude in the output
 
     @staticmethod
-    def joined(outcomes: Iterable["Outcome"]) -> "Outcome":
+    def joined(outcomes: Iterable["PassResult"]) -> "PassResult":
         """Counts add in any grouping. Floats do not, so they stay apart until every part is in."""
-        whole = Outcome()
+        whole = PassResult()
         for outcome in outcomes:
             for sums in outcome.sums:
                 if whole.sums and sums.dtype.kind != "f":
@@ -87,8 +87,8 @@ class Pass:
         block: int,
     ) -> None:
         self.output, self.writer, self.is_first = plan.output, writer, not totals
-        self.reader = Reader(plan, donors, block)
-        self.filler = RowFiller(plan, donors) if plan.rearranged else None
+        self.reader = TileReader(plan, donors, block)
+        self.filler = EmbeddingFiller(plan, donors) if plan.rearranged else None
         self.step: _Gather | Combine
         try:
             self.step = self._combiner(plan, _Replay(plan, totals, seed))
@@ -105,8 +105,8 @@ class Pass:
             self.filler.padding = sums / FIXED_POINT / (plan.output.shape[0] - plan.padding)
         return self.filler.keeping_lone_rows(plan.method.merge(tiles))
 
-    def over(self, part: int) -> Outcome:
-        outcome = Outcome()
+    def over(self, part: int) -> PassResult:
+        outcome = PassResult()
         tiles = self._tiles(part, outcome)
         with np.errstate(all="ignore"):  # the survey names the donor of a NaN
             if isinstance(self.step, _Gather):
@@ -117,7 +117,7 @@ class Pass:
                 outcome.peak = self._write(tiles, self.step, *self.reader.tiling.span(part))
         return outcome
 
-    def _tiles(self, part: int, outcome: Outcome) -> Iterator[Tile]:
+    def _tiles(self, part: int, outcome: PassResult) -> Iterator[Tile]:
         peaks, samples = np.zeros(len(self.reader.kinds), np.uint32), []
         stride = sample_stride(self.output)
         for tile in self.reader.tiles(part, peaks):
@@ -127,7 +127,7 @@ class Pass:
                 samples.append(tile.x[:, -tile.start % stride :: stride].copy())
             yield tile
         if self.is_first:
-            outcome.surveys.append(Survey(peaks.view(np.float32), np.hstack(samples)))
+            outcome.surveys.append(InputStats(peaks.view(np.float32), np.hstack(samples)))
 
     def _write(self, tiles: Iterator[Tile], combine: Combine, start: int, end: int) -> float:
         """Writes a block at a time, and nothing more once a value is not finite in the output's type."""

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from graft.merge.engine.floats import F32, KINDS, coarsen, widen
+from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Tile
-from graft.merge.plan import Source, TensorPlan
 from graft.weights.dtypes import NUMPY
 from graft.weights.reader import Checkpoint
 
@@ -25,7 +25,7 @@ def buffer(name: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
     return getattr(_buffers, name)[:count].reshape(shape)
 
 
-class Reader:
+class TileReader:
     def __init__(self, plan: TensorPlan, donors: Sequence[Checkpoint], block: int) -> None:
         self.plan, self.donors, self.tiling = plan, donors, tiling(plan)
         self.block = max(1, block // self.tiling.tile) * self.tiling.tile
@@ -55,7 +55,7 @@ class Reader:
                     coarsen(x.ravel(), KINDS[str(self.plan.load_dtype)])
                 yield Tile(x, start + offset, part, start + offset == begin)
 
-    def _read_rows(self, source: Source, start: int, out: np.ndarray) -> None:
+    def _read_rows(self, source: InputTensor, start: int, out: np.ndarray) -> None:
         assert source.rows is not None
         width = source.tensor.row_size
         rows = source.rows[start // width : (start + len(out)) // width]
@@ -66,7 +66,7 @@ class Reader:
             else:
                 self._read_run(source, int(rows[first]) * width, out[first * width : stop * width])
 
-    def _read_run(self, source: Source, start: int, out: np.ndarray) -> None:
+    def _read_run(self, source: InputTensor, start: int, out: np.ndarray) -> None:
         weights, tensor = self.donors[source.donor], source.tensor
         if tensor.dtype in KINDS:
             weights.read_flat(tensor.name, start, start + len(out), out)

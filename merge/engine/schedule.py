@@ -9,26 +9,28 @@ import numpy as np
 from graft.core.errors import Problems
 from graft.core.hosts import Hosts
 from graft.core.progress import Bar, progress, warn
-from graft.merge.engine.journal import Journal
-from graft.merge.engine.passes import Outcome
-from graft.merge.engine.tensors import Verdict, merge_tensor
-from graft.merge.engine.tiling import most_passes, tiling
-from graft.merge.engine.worker import Worker
-from graft.merge.plan import TensorPlan
+from graft.merge.engine.passes import PassResult
+from graft.merge.engine.state import MergeState
+from graft.merge.engine.tensor_plan import TensorPlan
+from graft.merge.engine.tensors import TensorResult, merge_tensor
+from graft.merge.engine.tiling import max_passes, tiling
+from graft.merge.engine.worker import MergeWorker
 
 TASK_BYTES = 4 << 30  # of input. Work is recorded task by task, so a crash loses at most this on each host.
 TASKS_PER_HOST = 6  # at the least
 
 
-def run_plan(plans: list[TensorPlan], names: Sequence[str], worker: Worker, journal: Journal, hosts: Hosts) -> None:
-    """Merges the tensors that the journal lacks. Embedding and head go first: damage is most often there."""
-    left = [plan for plan in plans if plan.output.name not in journal.done]
+def run_plan(
+    plans: list[TensorPlan], names: Sequence[str], worker: MergeWorker, state: MergeState, hosts: Hosts
+) -> None:
+    """Merges the tensors that the state lacks. Embedding and head go first: damage is most often there."""
+    left = [plan for plan in plans if plan.output.name not in state.done]
     total = sum(plan.input_bytes for plan in plans)
     with progress("merge", total, "bytes", total - sum(plan.input_bytes for plan in left)) as bar:
         for first in (True, False):
-            verdicts: list[Verdict] = []
+            verdicts: list[TensorResult] = []
             for finished in _run([plan for plan in left if plan.has_token_rows == first], worker, hosts, bar):
-                journal.record(finished)
+                state.record(finished)
                 verdicts += [verdict for verdict in finished if not verdict.done]
                 for finding in (finding for verdict in finished if verdict.done for finding in verdict.findings):
                     warn(f"{names[finding.donor]} is left out of {finding.tensor}, where it holds {finding.problem}.")
@@ -37,7 +39,7 @@ def run_plan(plans: list[TensorPlan], names: Sequence[str], worker: Worker, jour
             _refuse(verdicts, names)
 
 
-def _run(plans: list[TensorPlan], worker: Worker, hosts: Hosts, bar: Bar) -> Iterator[list[Verdict]]:
+def _run(plans: list[TensorPlan], worker: MergeWorker, hosts: Hosts, bar: Bar) -> Iterator[list[TensorResult]]:
     share = sum(plan.input_bytes for plan in plans) / hosts.count
     task_bytes = min(TASK_BYTES, share / TASKS_PER_HOST)
     # A tensor that stays on one host is read once. One host alone splits it only to show progress.
@@ -64,25 +66,25 @@ def _run(plans: list[TensorPlan], worker: Worker, hosts: Hosts, bar: Bar) -> Ite
 
 
 def _split_pass(
-    worker: Worker, hosts: Hosts, bar: Bar, bar_end: float, plan: TensorPlan, totals: list[np.ndarray]
-) -> Outcome:
+    worker: MergeWorker, hosts: Hosts, bar: Bar, bar_end: float, plan: TensorPlan, totals: list[np.ndarray]
+) -> PassResult:
     parts = tiling(plan).parts
     count = min(parts, hosts.count * math.ceil(plan.input_bytes / TASK_BYTES / hosts.count))
     tasks = [(plan, totals, range(parts * i // count, parts * (i + 1) // count)) for i in range(count)]
 
-    def in_order() -> Iterator[Outcome]:
+    def in_order() -> Iterator[PassResult]:
         early, next_index = {}, 0
         for index, outcome in hosts.spread(worker.run_parts, tasks):
             early[index] = outcome
-            bar.advance(min(plan.input_bytes / count / most_passes(plan), bar_end - bar.done))
+            bar.advance(min(plan.input_bytes / count / max_passes(plan), bar_end - bar.done))
             while next_index in early:
                 yield early.pop(next_index)
                 next_index += 1
 
-    return Outcome.joined(in_order())
+    return PassResult.joined(in_order())
 
 
-def _refuse(verdicts: list[Verdict], names: Sequence[str]) -> None:
+def _refuse(verdicts: list[TensorResult], names: Sequence[str]) -> None:
     skip = "Add `on_bad_donor: skip` and run again, to keep the finished work and leave it out of that tensor."
     with Problems() as problems:
         for verdict in verdicts:

@@ -6,33 +6,33 @@ from functools import reduce
 
 import numpy as np
 
-from graft.merge.engine.health import Finding, Survey
-from graft.merge.engine.passes import Outcome, fits
+from graft.merge.engine.health import BadTensor, InputStats
+from graft.merge.engine.passes import PassResult, fits
+from graft.merge.engine.tensor_plan import EmbeddingOverride, TensorPlan
 from graft.merge.methods.linear import Linear
-from graft.merge.plan import GivenRow, TensorPlan
 from graft.models.health import LEAST_SCALE
 from graft.weights.dtypes import CONFIG_NAMES
 from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
-RunPass = Callable[[TensorPlan, list[np.ndarray]], Outcome]
+RunPass = Callable[[TensorPlan, list[np.ndarray]], PassResult]
 
 
 @dataclass
-class Verdict:
+class TensorResult:
     tensor: str
-    findings: list[Finding] = field(default_factory=list)  # if the tensor is done, these donors were left out
+    findings: list[BadTensor] = field(default_factory=list)  # if the tensor is done, these donors were left out
     done: bool = False
     failure: tuple[str, str] | None = None  # a cause and a mend, where leaving a donor out would not help
     donors: list[int] = field(default_factory=list)
     distances: tuple[np.ndarray, np.ndarray] | None = None  # between `donors`
 
 
-def merge_tensor(plan: TensorPlan, run: RunPass, absurd_ratio: float, skip_bad: bool) -> Verdict:
+def merge_tensor(plan: TensorPlan, run: RunPass, absurd_ratio: float, skip_bad: bool) -> TensorResult:
     name = plan.output.name
-    verdict = Verdict(name)
+    verdict = TensorResult(name)
     outcome = run(plan, [])
-    survey = Survey.joined(outcome.surveys)
+    survey = InputStats.joined(outcome.surveys)
     if bad := survey.findings(plan, absurd_ratio):
         verdict.findings = list(bad.values())
         try:
@@ -42,7 +42,7 @@ def merge_tensor(plan: TensorPlan, run: RunPass, absurd_ratio: float, skip_bad: 
         if not skip_bad:
             return verdict
         outcome = run(plan, [])
-        survey = Survey.joined(outcome.surveys)
+        survey = InputStats.joined(outcome.surveys)
     totals = []
     while outcome.sums:
         totals.append(reduce(np.add, outcome.sums))
@@ -71,7 +71,7 @@ def _without(plan: TensorPlan, bad: set[int]) -> TensorPlan:
         for source in (plan.sources[i] for i in sorted(bad)):
             rows = np.arange(len(orphaned)) if source.rows is None else source.rows
             for row in np.flatnonzero(orphaned & (rows >= 0)):
-                given.setdefault(int(row), GivenRow(source.donor, source.tensor.name, int(rows[row])))
+                given.setdefault(int(row), EmbeddingOverride(source.donor, source.tensor.name, int(rows[row])))
     kept = [i - plan.has_base for i in range(plan.has_base, len(plan.sources)) if i not in bad]
     if len(kept) >= plan.method.models[0]:
         return replace(plan, sources=sources, given=given, method=plan.method.among(kept))
@@ -79,14 +79,14 @@ def _without(plan: TensorPlan, bad: set[int]) -> TensorPlan:
     return replace(plan, sources=sources, given=given, method=last_alone, has_base=False)
 
 
-def copy_tensor(plan: TensorPlan, donors: Sequence[Checkpoint], writer: Writer) -> Verdict:
+def copy_tensor(plan: TensorPlan, donors: Sequence[Checkpoint], writer: Writer) -> TensorResult:
     """Integers and booleans are buffers, such as position ids. They cannot be blended, so they must be equal."""
     first, *others = plan.sources
     for start, values in donors[first.donor].blocks(first.tensor.name):
         for other in others:
             if not np.array_equal(values, donors[other.donor].read_flat(other.tensor.name, start, start + len(values))):
-                finding = Finding(other.donor, other.tensor.name, "other integers than the first model's")
+                finding = BadTensor(other.donor, other.tensor.name, "other integers than the first model's")
                 failure = f"{plan.output.name} cannot be merged.", "Use unquantized models of one architecture."
-                return Verdict(plan.output.name, [finding], failure=failure)
+                return TensorResult(plan.output.name, [finding], failure=failure)
         writer.write(plan.output.name, start, values)
-    return Verdict(plan.output.name, done=True)
+    return TensorResult(plan.output.name, done=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from upath import UPath
 
 from graft.core.storage import is_local
-from graft.merge.plan import TensorPlan
+from graft.merge.engine.tensor_plan import TensorPlan
 
 TILE_VALUES = 1 << 18  # over all inputs
 PART_VALUES = 1 << 25  # over all inputs
@@ -48,20 +48,20 @@ def tiling(plan: TensorPlan) -> Tiling:
     return Tiling(size, tile, tile * max(1, math.ceil(size / max(parts, 1) / tile)))
 
 
-def most_passes(plan: TensorPlan) -> int:
+def max_passes(plan: TensorPlan) -> int:
     """Beyond the method's own, one finds the mean row for padding, and one shares out ties between parts."""
     may_tie = plan.method.histograms() > 0 and plan.method.passes() > 2 and tiling(plan).parts > 1
     return plan.method.passes() + bool(plan.padding) + may_tie
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Resources:
     threads: int
     block: int  # values of each input
     bytes: int  # what the process will need
 
 
-def allowance(plan: TensorPlan, memory: int, cores: int, out: UPath) -> Allowance:
+def choose_resources(plan: TensorPlan, memory: int, cores: int, out: UPath) -> Resources:
     """The most threads, and then the largest blocks, that fit in `memory`. At the least, one thread and one tile."""
     inputs, tile = len(plan.sources), tiling(plan).tile
     tile_bytes = 4 * inputs * tile
@@ -70,4 +70,4 @@ def allowance(plan: TensorPlan, memory: int, cores: int, out: UPath) -> Allowanc
     spare = memory - fixed
     threads = max(1, min(cores, spare // (working + 4 * tile_bytes)))
     tiles = max(1, min(BLOCK_VALUES // tile, (spare // threads - working) // tile_bytes))
-    return Allowance(threads, tiles * tile, fixed + threads * (working + tiles * tile_bytes))
+    return Resources(threads, tiles * tile, fixed + threads * (working + tiles * tile_bytes))

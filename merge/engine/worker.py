@@ -13,10 +13,10 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from graft.merge.engine.passes import Outcome, Pass
-from graft.merge.engine.tensors import Verdict, copy_tensor, merge_tensor
-from graft.merge.engine.tiling import Allowance, allowance, tiling
-from graft.merge.plan import TensorPlan
+from graft.merge.engine.passes import Pass, PassResult
+from graft.merge.engine.tensor_plan import TensorPlan
+from graft.merge.engine.tensors import TensorResult, copy_tensor, merge_tensor
+from graft.merge.engine.tiling import Resources, choose_resources, tiling
 from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Worker:
+class MergeWorker:
     donors: Sequence[Checkpoint]
     writer: Writer
     seed: int
@@ -36,9 +36,9 @@ class Worker:
     memory: int
     cores: int
 
-    def merge_tensors(self, plans: list[TensorPlan]) -> list[Verdict]:
+    def merge_tensors(self, plans: list[TensorPlan]) -> list[TensorResult]:
         """Whole tensors. Their passes run back to back, so that later ones find the inputs in the cache."""
-        verdicts: list[Verdict] = []
+        verdicts: list[TensorResult] = []
         unsynced = 0
         with threadpool_limits(1):
             for (allowed, at_once), alike in groupby(plans, self._pace):
@@ -52,31 +52,31 @@ class Worker:
         self.writer.sync()
         return verdicts
 
-    def run_parts(self, task: tuple[TensorPlan, list[np.ndarray], range]) -> Outcome:
+    def run_parts(self, task: tuple[TensorPlan, list[np.ndarray], range]) -> PassResult:
         """One pass over some of a tensor that is split between tasks."""
         plan, totals, parts = task
-        allowed = allowance(plan, self.memory, self.cores, self.writer.out)
+        allowed = choose_resources(plan, self.memory, self.cores, self.writer.out)
         with threadpool_limits(1), _pool(allowed.threads) as pool:
             outcome = self._run(pool, allowed, plan, totals, parts)
         if not outcome.sums:
             self.writer.sync()
         return outcome
 
-    def _pace(self, plan: TensorPlan) -> tuple[Allowance, int]:
+    def _pace(self, plan: TensorPlan) -> tuple[Resources, int]:
         """Just enough tensors at once to keep the threads busy."""
-        allowed = allowance(plan, self.memory, self.cores, self.writer.out)
+        allowed = choose_resources(plan, self.memory, self.cores, self.writer.out)
         return allowed, min(allowed.threads + 1, math.ceil(4 * allowed.threads / max(1, tiling(plan).parts)))
 
-    def _merge(self, pool: Executor, allowed: Allowance, plan: TensorPlan) -> Verdict:
+    def _merge(self, pool: Executor, allowed: Resources, plan: TensorPlan) -> TensorResult:
         if plan.is_copied:
             return copy_tensor(plan, self.donors, self.writer)
         return merge_tensor(plan, partial(self._run, pool, allowed), self.absurd_ratio, self.skip_bad)
 
     def _run(
-        self, pool: Executor, allowed: Allowance, plan: TensorPlan, totals: list[np.ndarray], parts: range | None = None
-    ) -> Outcome:
+        self, pool: Executor, allowed: Resources, plan: TensorPlan, totals: list[np.ndarray], parts: range | None = None
+    ) -> PassResult:
         this = Pass(plan, totals, self.donors, self.writer, self.seed, allowed.block)
-        return Outcome.joined(_in_order(pool, this.over, parts or range(tiling(plan).parts), allowed.threads + 1))
+        return PassResult.joined(_in_order(pool, this.over, parts or range(tiling(plan).parts), allowed.threads + 1))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graft.merge.compiled import kernel, summing_kernel
+from graft.merge.methods.jit import kernel, summing_kernel
 from graft.merge.methods.method import Combine, Tile, Tiles
 
 STRIP = 1024  # values that a kernel's running arrays hold, so that they stay in the first-level cache

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from graft.merge.compiled import kernel
 from graft.merge.methods.draws import fill_draws
+from graft.merge.methods.jit import kernel
 from graft.merge.methods.method import Tile, Tiles, per_model
 from graft.merge.methods.task_arithmetic import Prune, PrunedTaskArithmetic
 

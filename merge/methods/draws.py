@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import uint32
 
-from graft.merge.compiled import kernel
+from graft.merge.methods.jit import kernel
 
 
 @kernel

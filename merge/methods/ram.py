@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graft.merge.compiled import kernel
 from graft.merge.methods.algebra import deltas
+from graft.merge.methods.jit import kernel
 from graft.merge.methods.method import Combine, Method, Tile, Tiles
 
 

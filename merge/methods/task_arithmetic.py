@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from graft.merge.compiled import kernel, summing_kernel
 from graft.merge.methods.algebra import STRIP, deltas, weighted_sum
+from graft.merge.methods.jit import kernel, summing_kernel
 from graft.merge.methods.method import Combine, Method, Tile, Tiles, per_model
 
 Prune = Callable[[Tile, np.ndarray], None]  # zeroes entries of the tile's task vectors

@@ -7,7 +7,7 @@ from typing import Any
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
-from graft.merge.config import Recipe
+from graft.merge.config import MergekitConfig
 from graft.models.tokenizer.compare import TokenizerGroup
 
 
@@ -90,7 +90,7 @@ class Chat:
     donor: int | None = None  # whose generation settings go with the template
 
 
-def choose_chat(recipe: Recipe, groups: list[TokenizerGroup], inputs: int, own: TokenizerGroup) -> Chat:
+def choose_chat(recipe: MergekitConfig, groups: list[TokenizerGroup], inputs: int, own: TokenizerGroup) -> Chat:
     """`own` is the output's tokenizer, and the first `inputs` donors vote on `auto`."""
     if (setting := recipe.chat_template) is None:
         return Chat()

@@ -8,7 +8,7 @@ from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json, is_file
 from graft.merge.config import MergeConfig
-from graft.merge.donors import Donors
+from graft.merge.inputs import Inputs
 from graft.merge.tokenizer.chat import Chat, choose_chat
 from graft.merge.tokenizer.tokenizer_json import rebuilt_tokenizer
 from graft.merge.vocabulary import Vocabulary
@@ -25,7 +25,7 @@ class SideFiles:
     """Starts from the files of the tokenizer's source, and mends the model's `config` to match."""
 
     def __init__(
-        self, merge: MergeConfig, donors: Donors, groups: list[TokenizerGroup], built: Vocabulary | None, config: Json
+        self, merge: MergeConfig, donors: Inputs, groups: list[TokenizerGroup], built: Vocabulary | None, config: Json
     ) -> None:
         self.donors, self.config = donors, config
         self.group_of = {member: group for group in groups for member in group.members}
@@ -38,13 +38,13 @@ class SideFiles:
         if not (own := self.group_of.get(self.source)):
             if merge.chat_template:
                 raise InputError(f"`chat_template` needs a tokenizer in {donors.names[0]}.", "Copy its files in.")
-            self._copy(GENERATION, list(range(donors.inputs)))
+            self._copy(GENERATION, list(range(donors.num_merged)))
             return
 
         self.ids = built.ids if built else own.ids
         if built and built.tokens != own.tokens:
             self._rebuild_tokenizer(built)
-        chat = choose_chat(merge, groups, donors.inputs, own)
+        chat = choose_chat(merge, groups, donors.num_merged, own)
         generation_donor = self._carry_ids(chat)
         if chat.template:
             self._set_template(chat.template)
@@ -99,7 +99,7 @@ class SideFiles:
 
     def _carry_ids(self, chat: Chat) -> int | None:
         """Ids in the configs follow their tokens. Returns the donor of generation_config.json."""
-        givers = [self.source, *range(self.donors.inputs)]
+        givers = [self.source, *range(self.donors.num_merged)]
         giver = self._copy(GENERATION, givers if chat.donor is None else [chat.donor, *givers])
         if giver is not None:
             self._update(GENERATION, self._moved(self.donors.models[giver].json(GENERATION), giver))

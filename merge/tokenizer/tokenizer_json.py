@@ -14,20 +14,20 @@ def rebuilt_tokenizer(vocabulary: Vocabulary) -> Json:
     model, ids = tokenizer["model"], vocabulary.ids
     added = {token["content"]: token for token in tokenizer.get("added_tokens") or () if token["content"] in ids}
     ordinary = set(_ordinary(model))
-    own = [token for token in ids if token not in vocabulary.newcomers]
+    own = [token for token in ids if token not in vocabulary.new_tokens]
     added |= {token: {**_ADDED, "special": True} for token in own if token not in ordinary and token not in added}
     merges = [pair for pair in _pairs(model) if _is_usable(pair, ids)]
     grown = False
 
-    for donor in dict.fromkeys(vocabulary.newcomers.values()):
-        new = {token for token, giver in vocabulary.newcomers.items() if giver == donor}
+    for donor in dict.fromkeys(vocabulary.new_tokens.values()):
+        new = {token for token, giver in vocabulary.new_tokens.items() if giver == donor}
         theirs = _read(vocabulary, donor) if donor is not None else {"model": {"vocab": {}}}
         their_added = {token["content"]: token for token in theirs.get("added_tokens") or ()}
         pieces = (new & set(_ordinary(theirs["model"]))) - their_added.keys()
         added |= {token: their_added.get(token, _ADDED) for token in new - pieces}
         if pieces and donor is not None:
             if not _split_alike(tokenizer, theirs):
-                name = vocabulary.donors.names[donor]
+                name = vocabulary.inputs.names[donor]
                 cause = f"{name} has {len(pieces):,} tokens, such as {min(pieces)!r}, of another kind of tokenizer."
                 raise InputError(cause, "They cannot join a union. Set `tokenizer.source` to base or to one model.")
             merges += [pair for pair in _pairs(theirs["model"]) if "".join(pair) in pieces and _is_usable(pair, ids)]
@@ -47,9 +47,9 @@ def rebuilt_tokenizer(vocabulary: Vocabulary) -> Json:
 
 
 def _read(vocabulary: Vocabulary, donor: int) -> Json:
-    if tokenizer := vocabulary.donors.models[donor].json("tokenizer.json"):
+    if tokenizer := vocabulary.inputs.models[donor].json("tokenizer.json"):
         return tokenizer
-    cause = f"The vocabulary cannot be changed, since {vocabulary.donors.names[donor]} has no tokenizer.json."
+    cause = f"The vocabulary cannot be changed, since {vocabulary.inputs.names[donor]} has no tokenizer.json."
     raise InputError(cause, "Save its tokenizer again with transformers, which writes one.")
 
 

@@ -11,7 +11,7 @@ from graft.cli import build_app
 from graft.commands.init import examples, init
 from graft.core.errors import InputError
 from graft.launch.clusters import ClusterFile
-from graft.merge.mergekit_files import read_merges
+from graft.merge.config_files import read_merges
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
 from tests.merge.support import make_chatty

@@ -3,8 +3,7 @@
 import pytest
 
 from graft.core.errors import InputError
-from graft.merge.globs import with_globs_expanded
-from graft.merge.mergekit_files import read_merges
+from graft.merge.config_files import read_merges, with_globs_expanded
 from graft.pipeline.recipes import load_recipe
 from tests.support.tiny import write_yaml
 

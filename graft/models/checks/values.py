@@ -92,11 +92,11 @@ def _look_closer(model: Model, scanned: Scan, bound: float) -> Iterator[Finding]
 
 
 def _add_distances(sums: np.ndarray, scans: dict[int, Scan]) -> None:
-    from graft.merge.engine.health import Survey
+    from graft.merge.engine.health import InputStats
 
     for shape in {each.tensor.shape for each in scans.values()}:
         alike = {index: each for index, each in scans.items() if each.tensor.shape == shape}
-        survey = Survey(
+        survey = InputStats(
             np.array([each.peak for each in alike.values()]), np.stack([each.sample for each in alike.values()])
         )
         sums[np.ix_([0, 1], list(alike), list(alike))] += survey.distances(int(np.prod(shape)))

@@ -13,7 +13,7 @@ from graft.core.config import CONFIGS, Config, as_list, validate
 from graft.core.errors import InputError, Problems
 from graft.core.storage import Json, locate
 from graft.core.yaml_files import override, read_yaml
-from graft.merge.globs import with_globs_expanded
+from graft.merge.config_files import with_globs_expanded
 from graft.pipeline.recipes.places import COMMANDS, Change, change_models, change_texts, named_models
 
 BUNDLED = "bundled:"

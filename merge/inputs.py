@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from graft.core.errors import Problems
 from graft.core.storage import Json, is_file
-from graft.merge.config import Recipe
+from graft.merge.config import MergekitConfig
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 
@@ -14,13 +14,13 @@ OPENED_AT_ONCE = 8  # remote headers are mostly waiting
 
 
 @dataclass(frozen=True)
-class Donors:
+class Inputs:
     """Each distinct model once. The inputs come first, and the first of all lends its config."""
 
     models: list[Model]
     names: list[str]
     configs: list[Json]  # {} for a bare file
-    inputs: int
+    num_merged: int
     index: dict[str, int]  # by reference
 
     def listed(self, indices: list[int], most: int = 3) -> str:
@@ -28,7 +28,7 @@ class Donors:
         return ", ".join(self.names[i] for i in indices[:most]) + more
 
 
-def open_donors(recipe: Recipe, pins: Mapping[str, str]) -> Donors:
+def open_inputs(recipe: MergekitConfig, pins: Mapping[str, str]) -> Inputs:
     """Reads configs and headers. `pins` holds what an earlier attempt found each reference to mean."""
 
     def opened(reference: str) -> Model:
@@ -49,7 +49,7 @@ def open_donors(recipe: Recipe, pins: Mapping[str, str]) -> Donors:
                     models.append(model)
                     names.append(reference)
                 index[reference] = seen[identity]
-    return Donors(models, names, configs, len({index[reference] for reference in recipe.inputs()}), index)
+    return Inputs(models, names, configs, len({index[reference] for reference in recipe.inputs()}), index)
 
 
 def is_bare(model: Model) -> bool:

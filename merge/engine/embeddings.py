@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.methods import Combine, Tile
-from graft.merge.plan import TensorPlan
 from graft.weights.reader import Checkpoint
 
 FIXED_POINT = 2.0**32
 
 
-class RowFiller:
+class EmbeddingFiller:
     """A missing row comes from its token's configured source, else the base, else the mean of those that have it."""
 
     def __init__(self, plan: TensorPlan, donors: Sequence[Checkpoint]) -> None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
-from graft.merge.config import Entry, Module, Recipe, Slice
-from graft.merge.donors import Donors
+from graft.merge.config import MergekitConfig, ModelEntry, ModuleConfig, SliceConfig
+from graft.merge.inputs import Inputs
 from graft.merge.parameters import Parameters
 from graft.models import tensor_names
 
 
 @dataclass(frozen=True)
-class Group:
+class ModelGroup:
     """The models that are merged with each other in one slice."""
 
     donors: list[int]
@@ -23,24 +23,24 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorSpec:
     name: str
-    group: Group
+    group: ModelGroup
     names: list[str]  # the tensor's name in each of the group's models
     position: float  # for gradients
 
 
 @dataclass
 class Layout:
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[TensorSpec] = field(default_factory=list)
     # For each stack that was sliced, the donor and layer that each output layer takes after.
     origins: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
 
 
-def lay_out(recipe: Recipe, donors: Donors) -> Layout:
+def lay_out(recipe: MergekitConfig, donors: Inputs) -> Layout:
     modules = recipe.modules or {"text_decoder": recipe}
     names: dict[str, list[str]] = defaultdict(list)
-    everything = set().union(*(model.weights.tensors for model in donors.models[: donors.inputs]))
+    everything = set().union(*(model.weights.tensors for model in donors.models[: donors.num_merged]))
     rest = "default" if "default" in modules else "text_decoder"  # mergekit's model cards name a lone module so
     for name in sorted(everything, key=tensor_names.natural_order):
         module_name = tensor_names.module_of(name, modules)
@@ -64,31 +64,40 @@ _MODULES = "Under `modules`, name each part as its tensors do (as in vision_towe
 
 
 def _whole(
-    module: Module, names: list[str], base: str | None, levels: list[Parameters], donors: Donors
-) -> Iterator[Slot]:
+    module: ModuleConfig, names: list[str], base: str | None, levels: list[Parameters], donors: Inputs
+) -> Iterator[TensorSpec]:
     entries = list(module.models or ())
     if base and donors.index[base] not in [donors.index[entry.model] for entry in entries]:
-        entries.append(Entry(model=base))
+        entries.append(ModelEntry(model=base))
     group = _group(entries, base, levels, donors)
     depths = tensor_names.stacks_of(names)
     for name in names:
         place = tensor_names.place_of(name)
-        yield Slot(name, group, [name] * len(entries), _position(place.layer, depths[place.stack]) if place else 0)
+        yield TensorSpec(
+            name, group, [name] * len(entries), _position(place.layer, depths[place.stack]) if place else 0
+        )
 
 
 def _add_slices(
-    layout: Layout, slices: list[Slice], names: list[str], base: str | None, levels: list[Parameters], donors: Donors
+    layout: Layout,
+    slices: list[SliceConfig],
+    names: list[str],
+    base: str | None,
+    levels: list[Parameters],
+    donors: Inputs,
 ) -> None:
     stacks = list(tensor_names.stacks_of(names))
     if len(stacks) != 1:
         raise InputError(f"`slices` needs one stack of layers, but the models have {stacks or 'none'}.", _MODULES)
     stack = stacks[0]
-    layers = [_layers(model.weights.tensors, stack) for model in donors.models[: donors.inputs]]
+    layers = [_layers(model.weights.tensors, stack) for model in donors.models[: donors.num_merged]]
     groups = [_group(s.sources, s.base_model or base, [s.parameters, *levels], donors) for s in slices]
 
     outside = [name for name in names if not tensor_names.place_of(name)]
     ends = [
-        Slot(name, group := groups[0 if tensor_names.comes_before_layers(name) else -1], [name] * len(group.donors), 0)
+        TensorSpec(
+            name, group := groups[0 if tensor_names.comes_before_layers(name) else -1], [name] * len(group.donors), 0
+        )
         for name in outside
     ]
     layout.slots += [slot for slot in ends if tensor_names.comes_before_layers(slot.name)]
@@ -105,7 +114,7 @@ def _add_slices(
             for rest in sorted(rests, key=tensor_names.natural_order):
                 sources = [f"{stack}.{layer}.{rest}" for layer in taken]
                 layout.slots.append(
-                    Slot(f"{stack}.{len(origins)}.{rest}", group, sources, _position(step, stop - first))
+                    TensorSpec(f"{stack}.{len(origins)}.{rest}", group, sources, _position(step, stop - first))
                 )
             origins.append((group.donors[group.base or 0], taken[group.base or 0]))
     if not origins:
@@ -117,10 +126,10 @@ def _add_slices(
     layout.slots += [slot for slot in ends if not tensor_names.comes_before_layers(slot.name)]
 
 
-def _group(entries: Sequence[Entry], base: str | None, levels: list[Parameters], donors: Donors) -> Group:
+def _group(entries: Sequence[ModelEntry], base: str | None, levels: list[Parameters], donors: Inputs) -> ModelGroup:
     indices = [donors.index[entry.model] for entry in entries]
     place = indices.index(donors.index[base]) if base and donors.index[base] in indices else None
-    return Group(indices, [entry.parameters for entry in entries], place, levels)
+    return ModelGroup(indices, [entry.parameters for entry in entries], place, levels)
 
 
 def _layers(names: Collection[str], stack: str) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """Reads mergekit's YAML files as leniently as mergekit does, but names whatever it ignores."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 from operator import getitem
@@ -12,14 +12,14 @@ from upath import UPath
 
 from graft.core.config import validate
 from graft.core.errors import InputError, Problems
+from graft.core.globs import is_pattern, matches
 from graft.core.progress import warn
 from graft.core.storage import Json, Location, locate
 from graft.core.yaml_files import override, read_documents
 from graft.merge.config import MergeConfig
-from graft.merge.globs import with_globs_expanded
 from graft.merge.methods import METHODS, find_method
 from graft.merge.parameters import parameters_of
-from graft.merge.preflight import preflight, unused_parameters
+from graft.merge.plan import preflight, unused_parameters
 from graft.models.lookup import open_model
 
 _REFERENCE_KEYS = ("model", "base_model", "tokenizer_source", "source")
@@ -149,3 +149,24 @@ def _in_order(merges: list[MergeConfig], path: Location) -> list[MergeConfig]:
     except CycleError as cycle:
         cause = f"{path}: these merges read each other: {' -> '.join(cycle.args[1])}."
         raise InputError(cause, "Rename one, or break the circle.") from None
+
+
+def with_globs_expanded(settings: Json, outputs: Collection[UPath] = ()) -> Json:
+    """Each match becomes an entry of its own, with the pattern's parameters. The job records the list.
+
+    The job's own `outputs` are no matches, or the list would differ when it resumes.
+    """
+    if not isinstance(entries := settings.get("models"), list):
+        return settings
+    return settings | {"models": [each for entry in entries for each in _expanded(entry, outputs)]}
+
+
+def _expanded(entry: Any, outputs: Collection[UPath]) -> list[Any]:
+    pattern = entry.get("model") if isinstance(entry, dict) else entry
+    if not isinstance(pattern, str) or "*" not in pattern or not is_pattern(pattern):
+        return [entry]
+    found = [name for name, is_folder in matches(pattern).items() if is_folder or name.endswith(".safetensors")]
+    if not (models := [name for name in found if locate(name) not in outputs]):
+        mend = "Check the pattern. Relative paths start at the working directory, and Hub ids are listed one by one."
+        raise InputError(f"No folder or .safetensors file matches {pattern}.", mend)
+    return [entry | {"model": model} for model in models] if isinstance(entry, dict) else models

@@ -7,27 +7,27 @@ from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.storage import Json, is_file, read_json, write_json
-from graft.merge.engine.health import Finding
-from graft.merge.engine.tensors import Verdict
+from graft.merge.engine.health import BadTensor
+from graft.merge.engine.tensors import TensorResult
 
 FORMAT = 1
 
 
-class Journal:
+class MergeState:
     def __init__(self, folder: UPath, donors: int) -> None:
         self.path = folder / "merge.json"
         saved: Json = read_json(self.path) if is_file(self.path) else {"format": FORMAT}
         if saved.get("format") != FORMAT:
             raise InputError(f"{self.path} has format {saved.get('format')}, not {FORMAT}.", "Upgrade graft.")
         self.done: set[str] = set(saved.get("done", []))
-        self.skipped = [Finding(**finding) for finding in saved.get("skipped", [])]
+        self.skipped = [BadTensor(**finding) for finding in saved.get("skipped", [])]
         self._sums = np.array(saved.get("sums", np.zeros((2, donors, donors))))
 
     def clear(self) -> None:
         self.done, self.skipped, self._sums = set(), [], np.zeros_like(self._sums)
         self.record([])
 
-    def record(self, verdicts: list[Verdict]) -> None:
+    def record(self, verdicts: list[TensorResult]) -> None:
         for verdict in verdicts:
             if verdict.done:
                 self.done.add(verdict.tensor)
