@@ -8,6 +8,7 @@ from upath import UPath
 from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.adapter import Adapted
+from graft.models.config import ModelConfig
 from graft.models.folder import TOKENIZER_FILES, Model
 from graft.models.shards import Shards
 from graft.weights.reader import Checkpoint
@@ -32,10 +33,13 @@ class WithAdapter(Model):
     base: Model
     adapter: Model
 
+    def _read_config(self) -> ModelConfig:
+        assert isinstance(self.stored, Adapted)
+        return self.stored.adapt_config(self.base.config) if self.base.config else self.base.config
+
     @cached_property
     def raw_config(self) -> Json:
-        assert isinstance(self.stored, Adapted)
-        return self.base.raw_config | self.stored.config_changes
+        return self.config.values
 
     @property
     def stored_config(self) -> Json:

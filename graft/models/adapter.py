@@ -11,6 +11,7 @@ import numpy as np
 
 from graft.core.errors import InputError, Problems
 from graft.core.storage import Json
+from graft.models.config import ModelConfig
 from graft.models.tensor_names import is_embedding
 from graft.weights.derived import Derived, float_rows
 from graft.weights.dtypes import is_float
@@ -27,7 +28,7 @@ _CHECK_THE_BASE = "Check that it was trained on this base model."
 
 
 class Adapted(Derived):
-    """`config_changes` holds what the adapter changes in the base's config.json."""
+    """A base model's weights with an adapter applied as they are read."""
 
     def __init__(self, base: Checkpoint, adapter: Checkpoint, settings: Json, name: str) -> None:
         super().__init__(base)
@@ -36,7 +37,8 @@ class Adapted(Derived):
         self.files = base.files + adapter.files
         self.fingerprint = digest(base.fingerprint, adapter.fingerprint, json.dumps(settings, sort_keys=True))
         self.remote_bytes += adapter.remote_bytes
-        self.config_changes: Json = {}
+        self.unties_head = False
+        self.vocab_size: int | None = None  # if the adapter brings an embedding
         self.origins: dict[str, tuple[Checkpoint, str]] = {}
         self.loras: dict[str, Lora] = {}
         # Not T5's `shared`: untying it would also change how its head is scaled.
@@ -63,6 +65,12 @@ class Adapted(Derived):
         if self.embedding in saved:
             self._resize_vocabulary(self.embedding)
 
+    def adapt_config(self, config: ModelConfig) -> ModelConfig:
+        """Returns the base's config with what the adapter changes in it."""
+        if self.unties_head:
+            config = config.with_tied(False)
+        return config.with_vocab_size(self.vocab_size) if self.vocab_size else config
+
     def compute(self, name: str, rows: range, ahead: bool) -> np.ndarray:
         weight = partial(float_rows, *self.origins.get(name, (self.base, name)), ahead=ahead)
         return self.loras[name].apply(weight, rows) if name in self.loras else weight(rows)
@@ -79,7 +87,7 @@ class Adapted(Derived):
             return
         if self.settings.get("ensure_weight_tying") and HEAD not in changed:
             return
-        self.config_changes["tie_word_embeddings"] = False
+        self.unties_head = True
         if HEAD not in self.tensors:
             resized = ".base_layer." in saved.get(embedding, "")
             self.origins[HEAD] = (self.adapter, saved[embedding]) if resized else (self.base, embedding)
@@ -97,7 +105,7 @@ class Adapted(Derived):
         self.tensors[name], self.origins[name] = replace(old, shape=new.shape), (self.adapter, key)
 
     def _resize_vocabulary(self, embedding: str) -> None:
-        rows = self.config_changes["vocab_size"] = self.tensors[embedding].shape[0]
+        rows = self.vocab_size = self.tensors[embedding].shape[0]
         if HEAD in self.tensors and self.tensors[HEAD].shape[0] != rows:
             cause = f"{self.name} has {rows} embedding rows, but its head has {self.tensors[HEAD].shape[0]}."
             raise InputError(cause, "Save the adapter with both, as in modules_to_save=['embed_tokens', 'lm_head'].")
@@ -137,7 +145,7 @@ class Adapted(Derived):
         except (re.error, AttributeError, TypeError):
             pass
         cause = f"{self.name}: `{key}` must be a number, and `{patterns}` a map from regular expressions to numbers."
-        raise InputError(cause, "Mend its adapter_config.json.")
+        raise InputError(cause, "Correct its adapter_config.json.")
 
 
 def _listed(parts: "set[str] | dict[str, str]") -> str:

@@ -1,38 +1,212 @@
-"""config.json, as graft writes it."""
+"""A model's config.json, of any model type, with the defaults that transformers assumes where the file is silent."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from upath import UPath
 
 from graft.core.storage import Json, write_json
 from graft.weights.dtypes import CONFIG_NAMES
 
-
-def write_config(out: UPath, config: Json, dtype: str | None = None) -> None:
-    """Call it last: it completes a folder."""
-    write_json(out / "config.json", portable_config(config, dtype))
-
-
-def portable_config(config: Json, dtype: str | None = None) -> Json:
-    """Spelled so that transformers 4 and 5 read the same model."""
-    config = {key: value for key, value in config.items() if key != "transformers_weights"}  # it names the old files
-    if dtype in CONFIG_NAMES:
-        config["dtype"] = config["torch_dtype"] = CONFIG_NAMES[dtype]
-    match config.get("rope_parameters"):  # 4 ignores it
-        case {"full_attention": {"rope_theta": _} as full, "sliding_attention": {"rope_theta": local}} if (
-            config.get("model_type") == "gemma3_text"
-        ):
-            config |= _older_rope(full, config) | {"rope_local_base_freq": local}
-        case dict(rope) if "rope_theta" in rope:
-            config |= _older_rope(rope, config)
-    if isinstance(inner := config.get("text_config"), dict):
-        config["text_config"] = portable_config(inner)
-    return config
+CONFIG_FILE = "config.json"
+DEFAULTS_FILE = Path(__file__).with_name("defaults.json")  # written by `python -m graft.models.defaults`
+TEXT_SECTION = "text_config"
 
 
-def _older_rope(rope: Json, config: Json) -> Json:
-    """A `rope_scaling` that someone has added, as Qwen's guide to long contexts says to, wins in both versions."""
+@dataclass(frozen=True)
+class ModelConfig:
+    """A config, or one section of it. It is false if the model has none. The `with_` methods return a copy.
+
+    A multimodal model wraps a text decoder. Properties that describe the decoder look inside the wrapper.
+    """
+
+    values: Json  # as they stand in the file
+    source: str = CONFIG_FILE  # names it in messages
+    implied_type: str | None = None  # of a section that does not state its model_type
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Returns the file's value, or else transformers' default. `defaults.py` lists the keys that have one."""
+        return self.values.get(self.stored_key(key), self._defaults.get("values", {}).get(key, default))
+
+    def stored_key(self, key: str) -> str:
+        """Returns the file's name for a standard key: GPT-2 calls `num_hidden_layers` `n_layer`."""
+        return key if key in self.values else self._defaults.get("aliases", {}).get(key, key)
+
+    @property
+    def model_type(self) -> str | None:
+        stated = self.values.get("model_type")
+        return stated if isinstance(stated, str) and stated else self.implied_type
+
+    @property
+    def architectures(self) -> list[str]:
+        names = self.values.get("architectures")
+        return [str(name) for name in names] if isinstance(names, list) else []
+
+    @property
+    def diffusers_class(self) -> str | None:
+        return self.values.get("_class_name")
+
+    @property
+    def weights_file(self) -> str | None:
+        """The file or index that transformers is told to load, in place of the usual names."""
+        return str(name) if (name := self.values.get("transformers_weights")) else None
+
+    def section(self, name: str) -> "ModelConfig | None":
+        """Returns a nested config, such as `vision_config`."""
+        values = self.values.get(name)
+        if not isinstance(values, dict):
+            return None
+        return ModelConfig(values, self.source, self._defaults.get("sections", {}).get(name))
+
+    @property
+    def text(self) -> "ModelConfig":
+        """The text decoder's config: a section of a wrapper's, and otherwise this one."""
+        return self.section(TEXT_SECTION) or self
+
+    @property
+    def is_wrapper(self) -> bool:
+        return bool(self.section(TEXT_SECTION))
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self._text_count("vocab_size")
+
+    @property
+    def hidden_size(self) -> int | None:
+        return self._text_count("hidden_size")
+
+    @property
+    def num_hidden_layers(self) -> int | None:
+        return self._text_count("num_hidden_layers")
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.get("is_encoder_decoder"))
+
+    @property
+    def tie_word_embeddings(self) -> bool | None:
+        """What the config says, or None if it is silent and has no default. `tying.is_tied` has the last word."""
+        for config in (self, self.text):
+            if (tied := config.get("tie_word_embeddings")) is not None:
+                return bool(tied)
+        return None
+
+    @property
+    def implied_token_ids(self) -> Json:
+        """The token ids of this section that the file leaves to transformers, such as Gemma 3's image token."""
+        defaults = self._defaults.get("values", {})
+        return {key: value for key, value in defaults.items() if is_token_id_key(key) and key not in self.values}
+
+    @property
+    def implied_layer_keys(self) -> list[str]:
+        """The per-layer lists, such as `layer_types`, that transformers derives because this section lacks them."""
+        return [key for key in self._defaults.get("per_layer", ()) if self.values.get(key) is None]
+
+    @property
+    def dtype(self) -> str | None:
+        return str(name) if (name := self.values.get("dtype") or self.values.get("torch_dtype")) else None
+
+    @property
+    def quantization(self) -> Any:
+        return self.values.get("quantization_config")
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        """The rows and columns that share one scale, if the weights are FP8 with a scale for each block."""
+        match self.quantization:
+            case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
+                return rows, columns
+        return None
+
+    def with_values(self, changes: Json) -> "ModelConfig":
+        return replace(self, values=self.values | {self.stored_key(key): value for key, value in changes.items()})
+
+    def without(self, *keys: str) -> "ModelConfig":
+        return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
+
+    def with_text_values(self, changes: Json) -> "ModelConfig":
+        """Changes keys of the text decoder, inside the wrapper if there is one."""
+        text = self.text.with_values(changes)
+        return self.with_values({TEXT_SECTION: text.values}) if self.is_wrapper else text
+
+    def with_vocab_size(self, size: int) -> "ModelConfig":
+        """Sets the decoder's vocabulary size, and a wrapper's copy of it."""
+        changed = self.with_text_values({"vocab_size": size})
+        return changed.with_values({"vocab_size": size}) if "vocab_size" in self.values else changed
+
+    def with_tied(self, tied: bool) -> "ModelConfig":
+        """Sets `tie_word_embeddings`. transformers 5 reads a wrapper's, and transformers 4 its decoder's."""
+        changes = {"tie_word_embeddings": tied}
+        return self.with_text_values(changes).with_values(changes)
+
+    def with_dtype(self, dtype: str | None) -> "ModelConfig":
+        """Records the type of the weights, given by its safetensors name. diffusers records none."""
+        if dtype not in CONFIG_NAMES or self.diffusers_class:
+            return self
+        name = CONFIG_NAMES[dtype]
+        return replace(self, values=_with_stated_dtypes(self.values, name) | {"dtype": name, "torch_dtype": name})
+
+    def to_json(self) -> Json:
+        """Returns the file to write, spelled so that transformers 4 and 5 read the same model."""
+        values = self.without("transformers_weights").values  # it names the files of the source
+        match values.get("rope_parameters"):  # transformers 4 ignores this key
+            case {"full_attention": {"rope_theta": _} as full, "sliding_attention": {"rope_theta": local}} if (
+                self.model_type == "gemma3_text"
+            ):
+                values |= _rope_for_version_4(full, values) | {"rope_local_base_freq": local}
+            case dict(rope) if "rope_theta" in rope:
+                values |= _rope_for_version_4(rope, values)
+        if self.is_wrapper:
+            values[TEXT_SECTION] = self.text.to_json()
+        return values
+
+    @property
+    def _defaults(self) -> Json:
+        return _defaults_by_type().get(self.model_type or "", {})
+
+    def _text_count(self, key: str) -> int | None:
+        value = self.text.get(key)
+        return value if type(value) is int else None
+
+
+def is_token_id_key(key: str) -> bool:
+    return key.endswith(("_token_id", "_token_index"))
+
+
+@cache
+def _defaults_by_type() -> dict[str, Json]:
+    return json.loads(DEFAULTS_FILE.read_bytes())["model_types"]
+
+
+def _with_stated_dtypes(values: Json, name: str) -> Json:
+    """Changes each dtype that a config or one of its sections states."""
+    sections = {
+        key: _with_stated_dtypes(value, name)
+        for key, value in values.items()
+        if key.endswith("_config") and key != "quantization_config" and isinstance(value, dict)
+    }
+    return values | sections | {key: name for key in ("dtype", "torch_dtype") if values.get(key)}
+
+
+def _rope_for_version_4(rope: Json, values: Json) -> Json:
+    """Spells `rope_parameters` the older way. A `rope_scaling` that the user added wins, as in both versions."""
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     is_plain = rope.get("rope_type", "default") == "default"
     return {
         "rope_theta": rope["rope_theta"],
-        "rope_scaling": config.get("rope_scaling") or (None if is_plain else scaling),
+        "rope_scaling": values.get("rope_scaling") or (None if is_plain else scaling),
     }
+
+
+def write_config(out: UPath, config: Json, dtype: str | None = None) -> None:  # TRANSITIONAL
+    write_json(out / "config.json", portable_config(config, dtype))
+
+
+def portable_config(config: Json, dtype: str | None = None) -> Json:  # TRANSITIONAL
+    return ModelConfig(config).with_dtype(dtype).to_json()

@@ -3,12 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json, is_file, list_names, list_tree, read_json, write_whole
+from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.quantized import dequantized, fp8_block
 from graft.models.shards import (
     PIPELINE_INDEX,
@@ -49,7 +51,27 @@ class Model:
     entry: UPath | None = None  # the file or index, if one was named
     snapshot: hub.Snapshot | None = field(default=None, compare=False)
     doubts: list[str] = field(default_factory=list, init=False, compare=False)  # about its files, once they are open
-    _opened: dict[str, Checkpoint] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _opened: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @property
+    def config(self) -> ModelConfig:
+        """The config that describes `weights`. It is empty if the model has none."""
+        config = self.config_as_stored
+        return config.without("quantization_config") if config.fp8_block else config
+
+    @property
+    def config_as_stored(self) -> ModelConfig:
+        """The config that describes `stored`, with any quantization settings."""
+        if "config" not in self._opened:
+            self._opened["config"] = self._read_config()
+        return self._opened["config"]
+
+    def _read_config(self) -> ModelConfig:
+        return ModelConfig(self.json(CONFIG_FILE), f"{self.name}/{CONFIG_FILE}")
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.doubts
 
     @cached_property
     def raw_config(self) -> Json:
@@ -87,12 +109,12 @@ class Model:
     def weights(self) -> Checkpoint:
         """The tensors as the model uses them."""
         if "weights" not in self._opened:
-            self._opened["weights"] = dequantized(self.stored, self.stored_config, self.name)
+            self._opened["weights"] = dequantized(self.stored, self.config_as_stored, self.name)
         return self._opened["weights"]
 
     def weights_as(self, dtype: str) -> Checkpoint:
         """For a cast: FP8 blocks are scaled straight to `dtype`, with one rounding. Other tensors keep their type."""
-        return dequantized(self.stored, self.stored_config | {"dtype": dtype}, self.name)
+        return dequantized(self.stored, self.config_as_stored, self.name, dtype)
 
     @property
     def owns_folder(self) -> bool:

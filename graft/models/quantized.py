@@ -6,6 +6,7 @@ import numpy as np
 
 from graft.core.errors import InputError
 from graft.core.storage import Json
+from graft.models.config import ModelConfig
 from graft.weights.derived import Derived, float_rows
 from graft.weights.dtypes import parse_dtype
 from graft.weights.reader import Checkpoint, digest
@@ -20,15 +21,15 @@ def fp8_block(config: Json) -> tuple[int, int] | None:
     return None
 
 
-def dequantized(stored: Checkpoint, config: Json, model: str) -> Checkpoint:
-    if block := fp8_block(config):
-        dtype = parse_dtype(str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"))
-        return Fp8Blocks(stored, block, dtype, model)
+def dequantized(stored: Checkpoint, config: ModelConfig, model: str, dtype: str | None = None) -> Checkpoint:
+    """Returns the weights with their scales applied, in `dtype` or else in the type that the config states."""
+    if block := config.fp8_block:
+        return Fp8Blocks(stored, block, parse_dtype(dtype or config.dtype or "bfloat16"), model)
     # Fine-tuning tools leave the setting behind in models whose weights they have restored.
     packed = any(
         len(t.shape) > 1 and t.dtype.startswith(("F8", "F4", "I8", "U8", "I32")) for t in stored.tensors.values()
     )
-    if packed and (settings := config.get("quantization_config")):
+    if packed and (settings := config.quantization):
         method = settings.get("quant_method", "unknown") if isinstance(settings, dict) else settings
         cause = f"{model} is quantized ({method}), and of such models graft reads only FP8 with block scales."
         raise InputError(cause, "Use the unquantized model.")
