@@ -1,54 +1,92 @@
-"""Typed settings. An unknown key is an error, with a suggestion."""
+"""Typed settings: the base class of every config, and the field types that name its inputs."""
 
 import difflib
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
+from upath import UPath
 
 from graft.core.errors import Problems
 from graft.core.sizes import parse_size
+from graft.core.storage import Json
 
 CONFIGS = Path(__file__).parents[1] / "configs"  # those that ship with graft
 
+C = TypeVar("C", bound=BaseModel)
+RefKind = Literal["model", "text", "path"]
+
+
+@dataclass(frozen=True)
+class _Ref:
+    kind: RefKind
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """Marks values of a reference field that name no input: `Annotated[ModelRef, Keywords(("union", "base"))]`."""
+
+    words: tuple[str, ...]
+
+
+def path_as_str(value: Any) -> Any:
+    """Turns a path object into a string, and leaves any other value alone."""
+    if isinstance(value, UPath):
+        return str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Size = Annotated[int, BeforeValidator(parse_size)]
+ModelRef = Annotated[str, BeforeValidator(path_as_str), _Ref("model")]  # a folder, file or Hub id, with any +adapters
+TextRef = Annotated[str, BeforeValidator(path_as_str), _Ref("text")]  # a text file or a glob
+PathRef = Annotated[str, BeforeValidator(path_as_str), _Ref("path")]  # any other location, such as a cache folder
 
 
 def as_list(value: Any) -> Any:
-    """Lets people write one item where a list is asked for."""
+    """Wraps a single item in a list, so that people may write one item where a list is expected."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 class Config(BaseModel):
+    """The base class of configs. They are immutable, and an unknown key is an error that suggests the right one."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
+    # Other tools' names for this class's settings, each with graft's own key. They are refused, not accepted.
+    guessed_keys: ClassVar[Mapping[str, str]] = {}
+
     @model_validator(mode="wrap")
     @classmethod
     def _suggest_keys(cls, value: Any, validate: Any) -> Any:
+        """Adds suggestions here, because only the class that refused a key knows which keys it takes."""
         try:
             return validate(value)
         except ValidationError as failure:
-            errors: list[Any] = [
-                {**error, "type": _explained(error, list(cls.model_fields))} for error in failure.errors()
-            ]
+            errors: list[Any] = [{**error, "type": _with_suggestion(error, cls)} for error in failure.errors()]
             raise ValidationError.from_exception_data(cls.__name__, errors) from None
 
 
-def _explained(error: ErrorDetails, known: list[str]) -> PydanticCustomError:
-    """Only the class that refused a key knows which keys it would have taken."""
+def _with_suggestion(error: ErrorDetails, config_class: type[Config]) -> PydanticCustomError:
     kind: Any = error["type"]
     message: Any = error["msg"].removeprefix("Value error, ")
     if kind == "extra_forbidden":
-        key = str(error["loc"][-1])
-        close = difflib.get_close_matches(key, known, n=1) or [name for name in known if key.endswith(f"_{name}")]
-        kind, message = "unknown_key", f"Did you mean `{close[0]}`?" if close else f"Use only: {', '.join(known)}."
+        kind, message = "unknown_key", _suggest_key(str(error["loc"][-1]), config_class)
     return PydanticCustomError(kind, message)
 
 
-C = TypeVar("C", bound=BaseModel)
+def _suggest_key(key: str, config_class: type[Config]) -> str:
+    for parent in config_class.__mro__:
+        if key in vars(parent).get("guessed_keys", {}):
+            return f"Use `{vars(parent)['guessed_keys'][key]}`."
+    known = list(config_class.model_fields)
+    close = difflib.get_close_matches(key, known, n=1) or [name for name in known if key.endswith(f"_{name}")]
+    return f"Did you mean `{close[0]}`?" if close else f"Use only: {', '.join(known)}."
 
 
 def validate(kind: type[C], settings: Any, source: object) -> C:
@@ -58,11 +96,11 @@ def validate(kind: type[C], settings: Any, source: object) -> C:
     except ValidationError as failure:
         with Problems() as problems:
             for error in failure.errors():
-                problems.add(*_cause_and_mend(error, source))
+                problems.add(*_cause_and_fix(error, source))
         raise
 
 
-def _cause_and_mend(error: ErrorDetails, source: object) -> tuple[str, str]:
+def _cause_and_fix(error: ErrorDetails, source: object) -> tuple[str, str]:
     key = ".".join(str(part) for part in error["loc"])
     if error["type"] == "unknown_key":
         return f"{source}: unknown key `{key}`.", error["msg"]
@@ -72,3 +110,54 @@ def _cause_and_mend(error: ErrorDetails, source: object) -> tuple[str, str]:
     if not key:
         return f"{source}: the settings do not fit together.", message
     return f"{source}: `{key}` cannot be {error['input']!r:.80}.", message
+
+
+def canonical_settings(config: BaseModel, always: Collection[str] = ()) -> Json:
+    """Returns the settings in a form for digests, which stays the same when a key with a default is added.
+
+    Keys that have their default value are left out, at any depth, except for the top-level keys in `always`.
+    """
+    chosen = config.model_dump(mode="json", exclude_defaults=True)
+    return {
+        key: chosen.get(key, value)
+        for key, value in config.model_dump(mode="json").items()
+        if key in chosen or key in always
+    }
+
+
+def list_refs(config: BaseModel, kind: RefKind) -> list[str]:
+    """Lists the config's references of one kind, at any depth, each once and in the order of the fields."""
+    found: dict[str, str] = {}
+    map_refs(config, kind, lambda ref: found.setdefault(ref, ref))
+    return list(found)
+
+
+def map_refs(config: C, kind: RefKind, change: Callable[[str], str]) -> C:
+    """Returns a copy of the config with `change` applied to each reference of one kind. Unset fields stay unset."""
+    updates = {}
+    for name, field in type(config).model_fields.items():
+        marks = [*field.metadata, *_annotation_parts(field.annotation)]
+        keywords = {word for mark in marks if isinstance(mark, Keywords) for word in mark.words}
+        old = getattr(config, name)
+        new = _map_value(old, kind, change, _Ref(kind) in marks, keywords)
+        if new != old:
+            updates[name] = new
+    return config.model_copy(update=updates)
+
+
+def _map_value(value: Any, kind: RefKind, change: Callable[[str], str], is_ref: bool, keywords: set[str]) -> Any:
+    if isinstance(value, BaseModel):
+        return map_refs(value, kind, change)
+    if isinstance(value, dict):
+        return {key: _map_value(item, kind, change, is_ref, keywords) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map_value(item, kind, change, is_ref, keywords) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return change(value) if is_ref and isinstance(value, str) and value not in keywords else value
+
+
+def _annotation_parts(annotation: Any) -> Iterator[Any]:
+    """Yields the type arguments and `Annotated` metadata of an annotation, at any depth."""
+    for part in get_args(annotation):
+        yield part
+        yield from _annotation_parts(part)

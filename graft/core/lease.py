@@ -18,11 +18,13 @@ from typing import NoReturn
 from upath import UPath
 
 from graft.core.errors import GraftError, InputError, JobError, TransientError
-from graft.core.progress import note
+from graft.core.progress import checking, note
 from graft.core.storage import Json, is_file, is_local, list_names, translate_storage_errors, write_json
 
 RENEW_SECONDS = 10.0
 EXPIRY_SECONDS = 45.0
+
+_loss_handlers: list[Callable[[UPath], None]] = []
 
 
 class InUse(InputError):
@@ -34,15 +36,34 @@ class TakenOver(JobError):
 
 
 def hold(private: UPath) -> AbstractContextManager[Callable[[], None] | None]:
-    """Holds the folder around `private`. A lease can be lost, so it yields a function that raises if it was."""
+    """Holds the folder that contains `private`. In a bucket, it yields a function that raises if the lease is lost.
+
+    Work in the block that loses its lease raises `TakenOver` at its next progress, unless `on_lost_lease` acts first.
+    """
     return _lock(private) if is_local(private) else _lease(private)
 
 
-def give_way(folder: UPath) -> NoReturn:
-    """Ends this process, and so its workers, at once. To save first would be to write into another's folder."""
+@contextmanager
+def on_lost_lease(handler: Callable[[UPath], None]) -> Iterator[None]:
+    """Calls `handler` with the folder, from a background thread, as soon as this process loses a lease."""
+    _loss_handlers.append(handler)
+    try:
+        yield
+    finally:
+        _loss_handlers.remove(handler)
+
+
+def exit_on_lost_lease(folder: UPath) -> NoReturn:
+    """Ends this process, and so its workers, at once. Saving first would write into another launch's folder.
+
+    Only graft's own processes may use it: the command line, a controller or a driver.
+    """
     with suppress(OSError):
         print(f"error: {_taken_over(folder)}", file=sys.stderr, flush=True)
     os._exit(JobError.exit_code)
+
+
+give_way = exit_on_lost_lease
 
 
 @contextmanager
@@ -64,38 +85,47 @@ def _lock(private: UPath) -> Iterator[None]:
 
 @contextmanager
 def _lease(private: UPath) -> Iterator[Callable[[], None]]:
-    """Attempt N holds `leases/N`, which only one launch can create, and rewrites it to show that it lives."""
+    """Holds `leases/N` for attempt N. Only one launch can create that file, and it rewrites it as a heartbeat."""
     from filelock import FileLock
 
     number = max((int(name) for name in list_names(private / "leases") if name.isdecimal()), default=0)
     if number:
         _await_expiry(private, private / "leases" / str(number))
     path, lease = private / "leases" / str(number + 1), {"holder": uuid.uuid4().hex, "renewals": 0}
-    successor, witness, ended = path.with_name(str(number + 2)), _witness(lease), threading.Event()
+    successor, local_lock = path.with_name(str(number + 2)), _local_lock(lease)
+    ended, lost = threading.Event(), threading.Event()
 
     def renew() -> None:
         for count in itertools.count(1):
             if ended.wait(RENEW_SECONDS):
                 return
-            with suppress(GraftError, OSError):  # while the bucket is out of reach, nothing else is written either
+            with suppress(GraftError, OSError):  # while the bucket is unreachable, nothing else is written either
                 if is_file(successor):
-                    give_way(private.parent)
+                    lost.set()
+                    for handler in _loss_handlers:
+                        handler(private.parent)
+                    return
                 write_json(path, {**lease, "renewals": count})
+
+    def raise_if_lost() -> None:
+        if lost.is_set():
+            raise _taken_over(private.parent)
 
     renewer = threading.Thread(target=renew, daemon=True)
     try:
-        with FileLock(witness):
+        with FileLock(local_lock):
             _create(private, path, lease)
             renewer.start()
             try:
-                yield partial(_confirm, private, successor)
+                with checking(raise_if_lost):
+                    yield partial(_confirm, private, successor)
             finally:
                 ended.set()
                 renewer.join()
                 with suppress(GraftError, OSError):  # then it expires
                     write_json(path, {**lease, "released": True})
     finally:
-        witness.unlink(missing_ok=True)
+        local_lock.unlink(missing_ok=True)
 
 
 def _create(private: UPath, path: UPath, lease: Json) -> None:
@@ -110,18 +140,19 @@ def _create(private: UPath, path: UPath, lease: Json) -> None:
 
 
 def _await_expiry(private: UPath, path: UPath) -> None:
-    """Watches for a renewal, so that no two clocks need agree."""
+    """Waits until the lease is released or expires. It watches for a renewal, so clocks need not agree."""
     from filelock import FileLock, Timeout
 
     lease = _read(path)
     if lease.get("released"):
         return
-    if (witness := _witness(lease)).exists():
+    local_lock = _local_lock(lease)
+    if local_lock.exists():
         try:
-            FileLock(witness).acquire(timeout=0).lock.release()
+            FileLock(local_lock).acquire(timeout=0).lock.release()
         except Timeout:
             raise _in_use(private) from None
-        witness.unlink(missing_ok=True)
+        local_lock.unlink(missing_ok=True)
         return
     note(f"Waiting up to {EXPIRY_SECONDS:.0f} s to see whether another machine still writes to {private.parent}.")
     deadline = time.monotonic() + EXPIRY_SECONDS
@@ -143,8 +174,8 @@ def _read(path: UPath) -> Json:
         return json.loads(path.fs.cat_file(path.path))
 
 
-def _witness(lease: Json) -> Path:
-    """A file that the holder keeps locked, so that a launch on the same machine need not wait."""
+def _local_lock(lease: Json) -> Path:
+    """Returns the file that the holder keeps locked, so that a launch on the same machine need not wait."""
     return Path(tempfile.gettempdir()) / f"graft-lease-{uuid.UUID(lease['holder']).hex}"
 
 

@@ -1,4 +1,4 @@
-"""An output folder and its record, `.graft/job.json`, which lets the same command go on where it stopped."""
+"""An output folder and its record, `.graft/job.json`, which lets the same command resume where it stopped."""
 
 import json
 import uuid
@@ -6,61 +6,73 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from upath import UPath
 
 from graft import __version__
 from graft.core.errors import InputError
 from graft.core.lease import hold
-from graft.core.storage import (
-    Json,
-    Location,
-    bucket_exists,
-    is_bucket,
-    is_file,
-    is_local,
-    list_names,
-    locate,
-    read_json,
-    write_json,
-)
+from graft.core.records import RecordFormat
+from graft.core.storage import Json, Location, bucket_exists, is_bucket, is_file, is_local, list_names, locate
 
-FORMAT = 1
 PRIVATE = ".graft"
+ALL_KEYS = ("",)  # as `safe`, it lets any setting change
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 T = TypeVar("T")
 _claim_listeners: list[Callable[[UPath], None]] = []
 
 
-class Output:
-    """`settings` are the command's, as JSON. `safe` names the dotted keys that may change between attempts.
+def _job_from_version_1(record: Json) -> Json:
+    """Version 2 remembers inputs as fingerprints. Version 1's digests stay, as `fingerprint.compare` checks both."""
+    return {"remembered": {}} | record
 
-    A new folder must be empty, but for the names in `adopts`.
+
+JOB_RECORD = RecordFormat("job record", version=2, migrations={1: _job_from_version_1})
+
+
+class Output:
+    """The folder that one command writes, with the settings that it was started with.
+
+    `config` is None for a job without settings. `safe` names the dotted keys that may change between attempts.
+    A new folder must be empty, except for the names in `adopts`.
     """
 
     def __init__(
-        self, location: Location, command: str, settings: Json, safe: Collection[str] = (), adopts: Collection[str] = ()
+        self,
+        location: Location,
+        command: str,
+        config: BaseModel | Json | None = None,
+        safe: Collection[str] = (),
+        adopts: Collection[str] = (),
     ) -> None:
         self.path = locate(location)
         self.private = self.path / PRIVATE
         self.command, self.safe, self.adopts = command, safe, adopts
-        self.settings = json.loads(json.dumps(settings))
+        self.config = config if isinstance(config, BaseModel) else None
+        self.settings: Json = (
+            self.config.model_dump(mode="json") if self.config else json.loads(json.dumps(config or {}))
+        )
         self.record: Json = {}
         self._confirm: Callable[[], None] | None = None
 
     def check(self) -> None:
-        """Refuses a folder that holds other people's files or another job. Writes nothing."""
+        """Reads the record, and refuses a folder that holds other people's files or another job. Writes nothing."""
         self.record = read_record(writable(self.path))
         if not self.record:
             _check_unused(self.path, self.adopts)
-        elif self.record["command"] != self.command:
-            raise InputError(
-                f"{self.path} is the output of `graft {self.record['command']}`.", "Choose another folder."
-            )
-        elif changes := list(differences(self.record["settings"], self.settings, self.safe)):
+            return
+        if self.record["command"] != self.command:
+            cause = f"{self.path} is the output of `graft {self.record['command']}`."
+            raise InputError(cause, "Choose another folder.")
+        if self.config is None:
+            changes = list(differences(self.record["settings"], self.settings, self.safe))
+        else:
+            changes = changed_settings(self.record["settings"], self.config, self.safe)
+        if changes:
             raise InputError(
                 f"{self.path} was started with other settings:\n    " + "\n    ".join(changes),
-                "Undo the change to resume. To start afresh, choose another folder or delete this one.",
+                "Undo the change to resume. To start again, choose another folder or delete this one.",
             )
 
     @contextmanager
@@ -69,7 +81,7 @@ class Output:
         self.check()
         with hold(self.private) as self._confirm:
             self.check()
-            self.record = {"remembered": {}, **self.record, "format": FORMAT, "graft": __version__}
+            self.record = JOB_RECORD.versioned({"remembered": {}, **self.record, "graft": __version__})
             self.record |= {"command": self.command, "settings": self.settings}
             self.record["attempt"] = self.record.get("attempt", 0) + 1
             self._save()
@@ -82,15 +94,26 @@ class Output:
         """What the finished job returned; None until then."""
         return self.record.get("result")
 
+    @property
+    def remembered(self) -> Json:
+        """What earlier attempts remembered, as of the last `check` or `claim`."""
+        return self.record.get("remembered", {})
+
     def remember(self, key: str, compute: Callable[[], T]) -> T:
-        """The first attempt computes this JSON value, such as a Hub revision, and later ones get it back."""
-        if key not in self.record["remembered"]:
-            self.record["remembered"][key] = json.loads(json.dumps(compute()))
+        """Returns the JSON value that an earlier attempt stored, such as a Hub commit, or computes and stores it."""
+        if key not in self.remembered:
+            self.replace(key, compute())
+        return self.remembered[key]
+
+    def replace(self, key: str, value: Any) -> None:
+        """Stores a JSON value for later attempts, in place of any earlier one."""
+        value = json.loads(json.dumps(value))
+        if key not in self.remembered or self.remembered[key] != value:
+            self.record["remembered"][key] = value
             self._save()
-        return self.record["remembered"][key]
 
     def forget(self) -> None:
-        """Drops what was remembered. Only for a job that has done no work that rests on it."""
+        """Drops what was remembered. Only for a job that has done no work that depends on it."""
         self.record["remembered"] = {}
 
     def reopen(self) -> None:
@@ -100,6 +123,7 @@ class Output:
         self._save()
 
     def finish(self, result: Json) -> Json:
+        """Marks the job as finished, and stores and returns its result."""
         self.record |= {"result": result, "finish_id": uuid.uuid4().hex}
         self._save()
         return result
@@ -107,7 +131,7 @@ class Output:
     def _save(self) -> None:
         if self._confirm:
             self._confirm()
-        write_json(self.private / "job.json", self.record)
+        JOB_RECORD.write(self.private / "job.json", self.record)
 
 
 @contextmanager
@@ -121,26 +145,35 @@ def on_claim(listener: Callable[[UPath], None]) -> Iterator[None]:
 
 
 def writable(path: UPath) -> UPath:
+    """Returns `path` if it is on a disk or in a bucket, and else refuses it."""
     if not is_local(path) and not is_bucket(path):
         raise InputError(f"graft cannot write to {path}.", "Choose a folder, gs://BUCKET/ or s3://BUCKET/.")
     return path
 
 
 def read_record(folder: UPath) -> Json:
-    """The folder's record, or {} if graft has not started there."""
+    """Returns the folder's job record, or {} if graft has not started there."""
     path = folder / PRIVATE / "job.json"
-    if not is_file(path):
-        return {}
-    record = read_json(path)
-    if record.get("format") != FORMAT:
-        raise InputError(f"{path} has format {record.get('format')}, and this graft reads {FORMAT}.", "Upgrade graft.")
-    if not {"command", "settings"} <= record.keys():
+    record = JOB_RECORD.read(path)
+    if record and not (isinstance(record.get("command"), str) and isinstance(record.get("settings"), dict)):
         raise InputError(f"{path} is damaged.", "Choose another folder, or delete this one.")
     return record
 
 
+def changed_settings(stored: Json, config: BaseModel, safe: Collection[str] = ()) -> list[str]:
+    """Compares stored settings with a config as typed values, and lists the changes outside the `safe` keys.
+
+    A key that was added since, and has its default value, is no change. Nor is another spelling of the same value.
+    """
+    try:
+        old = type(config).model_validate(stored).model_dump(mode="json")
+    except ValidationError:  # as when a newer graft stored a key that this one lacks, which the list then shows
+        old = stored
+    return list(differences(old, config.model_dump(mode="json"), safe))
+
+
 def differences(old: Any, new: Any, safe: Collection[str] = (), key: str = "") -> Iterator[str]:
-    """Lines such as `data.0.weight: 0.75 -> 0.5`."""
+    """Yields a line for each difference between two JSON values, such as `data.0.weight: 0.75 -> 0.5`."""
     if old == new or key in safe:
         return
     if isinstance(old, list) and isinstance(new, list):

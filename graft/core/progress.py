@@ -1,8 +1,9 @@
 """Notes, warnings and progress. They go to stderr, or from a worker to its supervisor."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,15 @@ class Restart(Message):
 
 @dataclass(frozen=True)
 class Position:
+    """The state of a progress bar. `detail` is only for display: a program reads `metrics`."""
+
     label: str
     done: float
     total: float
     unit: str
     detail: str = ""
     closed: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)  # such as a training step's "loss"
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,20 @@ class Activity:
 Event = Message | Position
 _listener: Callable[[Event], None] | None = None
 _watcher: Callable[[Activity], None] | None = None
+_quiet = False
+_checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
 
 
 def watch(watcher: Callable[[Activity], None] | None) -> None:
+    """Sends this process's activities to `watcher`."""
     global _watcher
     _watcher = watcher
 
 
 def begin(activity: str, brief: bool = False) -> None:
-    """Ends the activity before it, which counts as progress."""
+    """Reports the start of an activity. That ends the previous one, which counts as progress."""
+    for check in _checks.get():
+        check()
     if _watcher:
         _watcher(Activity(activity, brief))
 
@@ -65,14 +74,40 @@ def listen(listener: Callable[[Event], None] | None) -> None:
 
 
 @contextmanager
-def filtered(passes: Callable[[Event], bool]) -> Iterator[None]:
-    """Gives each event to `passes` first. Those that it accepts go on as before."""
+def filtered(accepts: Callable[[Event], bool]) -> Iterator[None]:
+    """Gives each event to `accepts` first. Those that it accepts go on as before."""
     before = _listener
-    listen(lambda event: (before or _show)(event) if passes(event) else None)
+    listen(lambda event: (before or _show)(event) if accepts(event) else None)
     try:
         yield
     finally:
         listen(before)
+
+
+@contextmanager
+def quiet(enabled: bool = True) -> Iterator[None]:
+    """Hides notes and progress bars from the terminal. Warnings stay, and listeners still get every event."""
+    global _quiet
+    before, _quiet = _quiet, _quiet or enabled
+    try:
+        yield
+    finally:
+        _quiet = before
+
+
+def is_quiet() -> bool:
+    return _quiet
+
+
+@contextmanager
+def checking(check: Callable[[], None]) -> Iterator[None]:
+    """Calls `check` whenever the work in this block makes progress, so that it can stop that work by raising."""
+    before = _checks.get()
+    _checks.set((*before, check))
+    try:
+        yield
+    finally:
+        _checks.set(before)
 
 
 def emit(event: Event) -> None:
@@ -80,6 +115,8 @@ def emit(event: Event) -> None:
 
 
 def _show(event: Event) -> None:
+    if _quiet and not (isinstance(event, Message) and event.warning):
+        return
     from graft.core.terminal import show
 
     show(event)
@@ -99,15 +136,18 @@ class Bar:
     total: float
     unit: str
     done: float
+    checks: tuple[Callable[[], None], ...] = field(default_factory=_checks.get)  # kept, for threads that advance it
 
-    def advance(self, amount: float = 1, detail: str = "") -> None:
+    def advance(self, amount: float = 1, detail: str = "", metrics: Mapping[str, float] | None = None) -> None:
+        for check in self.checks:
+            check()
         self.done += amount
-        emit(Position(self.label, self.done, self.total, self.unit, detail))
+        emit(Position(self.label, self.done, self.total, self.unit, detail, metrics=metrics or {}))
 
 
 @contextmanager
 def progress(label: str, total: float, unit: str, done: float = 0) -> Iterator[Bar]:
-    """A progress bar with an ETA. The unit "bytes" is shown as a size."""
+    """Shows a progress bar with an ETA. The unit "bytes" is shown as a size."""
     bar = Bar(label, total, unit, done)
     bar.advance(0)
     try:

@@ -28,7 +28,10 @@ _BUCKETS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}  # the package that rea
 _BAD_REQUESTS = ("Bad Request: ", "Bucket is requester pays", "Parameter validation failed")  # as those word them
 _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
-logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # else it prints tracebacks of errors that graft explains
+
+def silence_client_logs() -> None:
+    """Stops gcsfs from printing tracebacks of errors that graft explains. Only for graft's own processes."""
+    logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def locate(location: Location) -> UPath:

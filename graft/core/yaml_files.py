@@ -171,3 +171,8 @@ def _with_value(node: Any, keys: list[str], value: Any, assignment: str) -> Any:
         old = node[index] if index < len(node) else None
         return [*node[:index], _with_value(old, rest, value, assignment), *node[index + 1 :]]
     raise InputError(f"--set {assignment}: there is no `{key}` in {node!r}.", "Check the key. Lists count from 0.")
+
+
+def dump_yaml(value: Any) -> str:
+    """Writes plain data as block-style YAML, with its keys in order."""
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)

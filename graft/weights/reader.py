@@ -1,6 +1,5 @@
 """The one reader: any range of any tensor, without loading the rest."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +7,7 @@ import numpy as np
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
+from graft.core.fingerprint import digest
 from graft.weights.dtypes import BITS, NUMPY
 from graft.weights.header import Header, Tensor, read_header
 from graft.weights.sources import RemoteFile, Source, open_source
@@ -47,9 +47,11 @@ class Checkpoint:
             span = range(header.offsets[name], header.offsets[name] + tensor.nbytes)
             self._places[name] = file, span, tensor.size, NUMPY.get(tensor.dtype)
 
-    def homes(self) -> dict[str, str]:
-        """The name of each tensor's file."""
+    def weight_map(self) -> dict[str, str]:
+        """Returns the name of each tensor's file."""
         return {tensor: file.name for tensor, (file, *_) in self._places.items()}
+
+    homes = weight_map
 
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         """The bytes of what `read_flat` gives. This also reads the packed types, in runs of whole bytes."""
@@ -113,10 +115,6 @@ class Checkpoint:
         size = self.tensors[name].size
         for start in range(0, size, BLOCK_VALUES):
             yield start, self.read_flat(name, start, min(size, start + BLOCK_VALUES))
-
-
-def digest(*texts: str) -> str:
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:32]
 
 
 def _read_any_header(file: Source) -> Header:

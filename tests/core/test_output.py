@@ -114,7 +114,7 @@ def test_a_killed_launch_frees_the_folder_without_a_wait(tmp_path, gcs, in_bucke
 
 @pytest.fixture
 def separate_machines(monkeypatch, tmp_path):
-    monkeypatch.setattr(lease, "_witness", lambda _: tmp_path / os.urandom(8).hex())
+    monkeypatch.setattr(lease, "_local_lock", lambda _: tmp_path / os.urandom(8).hex())
 
 
 def test_a_lease_that_is_renewed_keeps_other_machines_out(gcs, separate_machines, monkeypatch):
