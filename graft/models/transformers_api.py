@@ -36,7 +36,7 @@ def resolve_config(config: ModelConfig) -> Any:
     if (config.num_hidden_layers or 0) > MAX_LAYERS:  # transformers would build a list for any number
         cause = f"{config.source}: `num_hidden_layers` is over the limit of {MAX_LAYERS:,}."
         raise InputError(cause, "Restore the model's original config.json.")
-    values = copy.deepcopy(config.values)
+    values = copy.deepcopy(config.to_json())  # transformers changes what it is given
     values.pop("model_type", None)
     model_type = config.model_type
     if model_type == "mistral" and "layer_types" in values:  # as AutoConfig.from_pretrained reads such a file

@@ -53,8 +53,8 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
     unsupported = list(_unsupported_settings(config.text, text, COMMON_KEYS | family.keys))
     if wrapper:
         unsupported += _unsupported_settings(config, resolved, wrapper.keys | {TEXT_SECTION, "tie_word_embeddings"})
-    if to_run and text.attention_dropout:
-        unsupported.append(("attention_dropout", text.attention_dropout))
+    if to_run and (dropout := config.text.get("attention_dropout")):
+        unsupported.append(("attention_dropout", dropout))
     if to_run and config.quantization:
         unsupported.append(("quantization_config", config.quantization))
 
@@ -62,9 +62,10 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
         for key, value in dict(unsupported).items():
             cause = f"{config.source}: `{key}: {value!s:.80}` is not implemented."
             problems.add(cause, f"Use a model without `{key}`, or remove it if the model does not need it.")
-        architecture = family.read(text)
-        if to_run and any(layer.rope.rope_type == "yarn" for layer in architecture.layers):
-            raise InputError("`rope_type: yarn` is not implemented.", SUPPORTED_ROPE)
+        if not text.is_heterogeneous:  # else its sizes differ by layer, which has just been refused
+            architecture = family.read(text)
+            if to_run and any(layer.rope.rope_type == "yarn" for layer in architecture.layers):
+                raise InputError("`rope_type: yarn` is not implemented.", SUPPORTED_ROPE)
     if wrapper:
         return replace(architecture, tie_word_embeddings=says_tied(config), **wrapper.overrides)
     return architecture
