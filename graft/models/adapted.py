@@ -9,8 +9,9 @@ from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.adapter import Adapted
 from graft.models.config import ModelConfig
-from graft.models.folder import TOKENIZER_FILES, Model
+from graft.models.folder import Model
 from graft.models.shards import Shards
+from graft.models.tokenizer.files import is_tokenizer_file
 from graft.weights.reader import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -18,6 +19,8 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Adapter(Model):
+    """A PEFT adapter's own folder."""
+
     def _shards(self, configured: object) -> Shards:
         names = self.file_names()
         found = [self.entry.name] if self.entry else [name for name in ADAPTER_FILES if name in names]
@@ -28,7 +31,7 @@ class Adapter(Model):
 
 @dataclass(frozen=True, kw_only=True)
 class WithAdapter(Model):
-    """`folder` is the one with the tokenizer: the adapter's if it brings one."""
+    """A base with an adapter applied. `folder` is the one with the tokenizer: the adapter's if it has one."""
 
     base: Model
     adapter: Model
@@ -72,7 +75,7 @@ class WithAdapter(Model):
         return self.base.on_hub or self.adapter.on_hub
 
     def file(self, name: str) -> UPath:
-        own = name in TOKENIZER_FILES and self.folder == self.adapter.folder
+        own = is_tokenizer_file(name) and self.folder == self.adapter.folder
         return (self.adapter if own else self.base).file(name)
 
     def download(self) -> None:

@@ -76,12 +76,12 @@ class Adapted(Derived):
         return self.loras[name].apply(weight, rows) if name in self.loras else weight(rows)
 
     def _in_base(self, name: str) -> str:
-        """Some checkpoints, such as GPT-2's, leave out the first part of each name."""
+        """Returns the base's name for a tensor. Some checkpoints, such as GPT-2's, omit each name's first part."""
         short = name.partition(".")[2]
         return short if name not in self.tensors and short in self.tensors else name
 
     def _untie(self, saved: dict[str, str], changed: set[str]) -> None:
-        """While it trains, an adapter on the embedding leaves a tied head as it was, and the other way round."""
+        """Separates a tied head from the embedding if the adapter changes either: PEFT trains only the one named."""
         embedding = self.embedding
         if not embedding or not changed & {HEAD, embedding}:
             return
@@ -107,13 +107,15 @@ class Adapted(Derived):
     def _resize_vocabulary(self, embedding: str) -> None:
         rows = self.vocab_size = self.tensors[embedding].shape[0]
         if HEAD in self.tensors and self.tensors[HEAD].shape[0] != rows:
-            cause = f"{self.name} has {rows} embedding rows, but its head has {self.tensors[HEAD].shape[0]}."
+            cause = f"{self.name} has {rows} embeddings, but its head has {self.tensors[HEAD].shape[0]}."
             raise InputError(cause, "Save the adapter with both, as in modules_to_save=['embed_tokens', 'lm_head'].")
 
     def _add_lora(self, module: str, keys: dict[str, str]) -> None:
         tensor = self.tensors[self._in_base(f"{module}.weight")]
         kind = "embedding_" if "embedding_A" in keys else ""
-        expected = {f"{kind}A", f"{kind}B", *["magnitude_vector"] * bool(self.settings.get("use_dora"))}
+        expected = {f"{kind}A", f"{kind}B"}
+        if self.settings.get("use_dora"):
+            expected.add("magnitude_vector")
         if keys.keys() != expected:
             cause = f"{self.name}: {module} has {_listed(keys)}, but its settings call for {_listed(expected)}."
             raise InputError(cause, "Download or copy the adapter again.")
@@ -135,7 +137,7 @@ class Adapted(Derived):
         self.loras[tensor.name] = Lora(self.adapter, a.name, b.name, magnitude, scale, transposed)
 
     def _setting(self, module: str, key: str, patterns: str) -> float:
-        """The first pattern that matches the module's whole name, or a tail after a dot, overrides `key`."""
+        """Returns a module's rank or alpha. The first pattern that matches the end of its name overrides `key`."""
         try:
             overrides = (self.settings.get(patterns) or {}).items()
             matches = (value for pattern, value in overrides if re.fullmatch(rf"(.*\.)?({pattern})", module))

@@ -187,7 +187,7 @@ class Model:
             stored = Checkpoint(map(self.snapshot.source, shards.names), origin=self.snapshot.commit)
         else:
             stored = Checkpoint(self.folder / name for name in shards.names)
-        self.doubts[:] = shards.doubts_given(stored.homes())
+        self.doubts[:] = shards.warnings_given(stored.homes())
         for doubt in self.doubts:
             warn(doubt)
         return stored

@@ -1,4 +1,4 @@
-"""From the name that a user gives to the model that it means."""
+"""Finds the model that a user names: a folder, a file, a Hub id or a bucket URL, with any adapters after a `+`."""
 
 import difflib
 import os
@@ -10,29 +10,39 @@ from graft.core.storage import Location, is_file, is_folder, list_names, locate
 from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, WithAdapter
 from graft.models.folder import Model
 from graft.models.shards import has_weights
+from graft.models.tokenizer.files import TOKENIZER_JSON
 from graft.weights.hub import snapshot as hub
 
 
 def open_model(reference: Location) -> Model:
-    """Finds the model. Its weights are not touched until they are asked for."""
+    """Finds the model. Its weights are not opened until they are needed."""
     first, *adapters = _split(str(reference))
     model = _find(Model, first)
     names = model.file_names()
     if ADAPTER_CONFIG in names and (model.entry.name in ADAPTER_FILES if model.entry else not has_weights(names)):
         base = model.json(ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE"
         raise InputError(f"{first} is an adapter, not a whole model.", f"Name its base too, as in {base}+{first}.")
-    for name in adapters:
-        adapter = _find(Adapter, name)
-        if ADAPTER_CONFIG not in (names := adapter.file_names()):
-            raise InputError(f"{name} has no {ADAPTER_CONFIG}.", "After the +, name a PEFT adapter.")
-        folder = adapter.folder if "tokenizer.json" in names else model.folder
-        joined, pinned = f"{model.name}+{name}", f"{model.pinned}+{adapter.pinned}"
-        model = WithAdapter(joined, pinned, folder, base=model, adapter=adapter)
+    for adapter in map(_open_adapter, adapters):
+        folder = adapter.folder if TOKENIZER_JSON in adapter.file_names() else model.folder
+        name, pinned = f"{model.name}+{adapter.name}", f"{model.pinned}+{adapter.pinned}"
+        model = WithAdapter(name, pinned, folder, base=model, adapter=adapter)
     return model
 
 
+def open_adapters(reference: str) -> list[Model]:
+    """Finds the adapters in `a` or `a+b`, for a base model that does not exist yet."""
+    return [_open_adapter(name) for name in _split(reference)]
+
+
+def _open_adapter(name: str) -> Model:
+    adapter = _find(Adapter, name)
+    if ADAPTER_CONFIG not in adapter.file_names():
+        raise InputError(f"{name} has no {ADAPTER_CONFIG}.", "After the +, name a PEFT adapter.")
+    return adapter
+
+
 def _split(reference: str) -> list[str]:
-    """A base and its adapters. A path may itself hold a `+`."""
+    """Splits a reference into a base and its adapters. A path may itself hold a `+`."""
     if "+" in reference and not _exists(reference):
         for plus in re.finditer(r"(?<=.)\+(?=.)", reference):
             first = reference[: plus.start()]
@@ -67,8 +77,8 @@ def _find(kind: type[Model], name: str) -> Model:
         except hub.NotFound as error:
             raise InputError(error.cause, _suggestion(name) or error.mend) from None
         return kind(name, str(snapshot), snapshot.folder, snapshot=snapshot)
-    mend = "Give a model folder, or a Hub id such as org/name. Relative paths start at the working directory."
-    raise InputError(f"The model {path} does not exist.", _suggestion(name) or mend)
+    fix = "Give a model folder, or a Hub id such as org/name. Relative paths start at the working directory."
+    raise InputError(f"The model {path} does not exist.", _suggestion(name) or fix)
 
 
 def _suggestion(name: str) -> str | None:
@@ -80,4 +90,5 @@ def _suggestion(name: str) -> str | None:
         return f"Did you mean {os.path.join(parent, close[0])}?"
     if not parent:  # it may be meant as a Hub id
         return None
-    return f"Check the name: {locate(parent)} holds {', '.join(names[:8]) or 'nothing'}{', ...' * (len(names) > 8)}."
+    shown = [*names[:8], "..."] if len(names) > 8 else names
+    return f"Check the name: {locate(parent)} holds {', '.join(shown) or 'nothing'}."

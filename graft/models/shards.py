@@ -26,17 +26,17 @@ _USUAL = (SINGLE, f"{_DIFFUSERS}.safetensors", "pytorch_model.bin", f"{_DIFFUSER
 @dataclass(frozen=True)
 class Shards:
     names: list[str]
-    doubts: tuple[str, ...] = ()  # why these may not be the files that were meant
+    warnings: tuple[str, ...] = ()  # why these may not be the files that were meant
     index: UPath | None = None  # if it was followed
     weight_map: dict[str, str] = field(default_factory=dict)
 
-    def doubts_given(self, homes: dict[str, str]) -> tuple[str, ...]:
-        """`homes` has each tensor's file, by the headers."""
-        if not self.index or homes == self.weight_map:
-            return self.doubts
-        name = min(name for name, _ in homes.items() ^ self.weight_map.items())
-        said, found = (place.get(name, "no file") for place in (self.weight_map, homes))
-        return *self.doubts, f"{self.index} is stale: it puts {name} in {said}, and the headers put it in {found}."
+    def warnings_given(self, actual_map: dict[str, str]) -> tuple[str, ...]:
+        """Returns the warnings, with one more if the index disagrees with the headers' map of tensors to files."""
+        if not self.index or actual_map == self.weight_map:
+            return self.warnings
+        name = min(name for name, _ in actual_map.items() ^ self.weight_map.items())
+        said, found = (place.get(name, "no file") for place in (self.weight_map, actual_map))
+        return *self.warnings, f"{self.index} is stale: it puts {name} in {said}, and the headers put it in {found}."
 
 
 class NoModel(InputError):
@@ -53,7 +53,7 @@ def find_shards(folder: UPath, names: Collection[str]) -> Shards:
 
 
 def stem_for(names: Sequence[str], config: Json) -> str:
-    """What to call new shards that replace the files `names`, so that the same library finds them."""
+    """Names the shards that replace the files `names`, so that the same library finds them."""
     single = joined_name(names[0]) if names else SINGLE
     if single.startswith(_DIFFUSERS) or "_class_name" in config:
         return _DIFFUSERS
@@ -95,7 +95,7 @@ def _choose(folder: UPath, names: Collection[str]) -> Shards:
 
 
 def joined_name(name: str) -> str:
-    """The name that a shard's set, or an index's, would have as a single file."""
+    """Returns the name that a shard's set, or an index's, would have as a single file."""
     if match := re.fullmatch(r"(.+)(\.safetensors|\.bin)\.index(\.\w+)?\.json", name):
         return f"{match[1]}{match[3] or ''}{match[2]}"
     return match[1] + match[4] if (match := _NUMBERED.fullmatch(name)) else name
@@ -105,11 +105,11 @@ def _files_of(folder: UPath, single: str, names: Collection[str]) -> Shards:
     index = next((name for name in sorted(names) if name.endswith(".json") and joined_name(name) == single), None)
     if single in names and index:
         chosen, other = (index, single) if single.startswith(_DIFFUSERS) else (single, index)
-        doubt = (
+        warning = (
             f"{folder} has both {chosen} and {other}. Reading the first, as its library does; you may name the other."
         )
         shards = indexed_shards(folder / index, names) if chosen == index else Shards([single])
-        return replace(shards, doubts=(doubt, *shards.doubts))
+        return replace(shards, warnings=(warning, *shards.warnings))
     if single in names:
         return Shards([single])
     if index:
@@ -127,7 +127,7 @@ def _files_of(folder: UPath, single: str, names: Collection[str]) -> Shards:
 
 
 def indexed_shards(index: UPath, names: Collection[str]) -> Shards:
-    """The index says which files to read. What they hold is for their headers to say."""
+    """Returns the files that an index lists. Their own headers decide which tensors they hold."""
     weight_map = read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
         raise InputError(f"{index} has no weight_map of tensors to files.", "Delete it, or download it again.")
@@ -139,21 +139,21 @@ def indexed_shards(index: UPath, names: Collection[str]) -> Shards:
     missing = [name for name in listed if name not in names]
     whole = _whole_set(joined_name(index.name), names)
     if whole and (missing or set(listed) < set(whole)):
-        doubt = f"{index} is stale: it does not list the whole set of shards beside it. Reading that set."
-        return Shards(whole, (doubt,))
+        warning = f"{index} is stale: it does not list the whole set of shards beside it. Reading that set."
+        return Shards(whole, (warning,))
     if missing:
         raise InputError(f"{index} lists files that are missing: {', '.join(missing)}.", "Download or copy them.")
     return Shards(listed, (), index, weight_map)
 
 
 def _whole_set(single: str, names: Collection[str]) -> list[str]:
-    """The one complete `-of-N` set that stands for `single`, or [] if there is none or several."""
+    """Returns the one complete `-of-N` set that stands for `single`, or [] if there is none or several."""
     whole = [list(found) for count, found in _numbered_sets(single, names).items() if len(found) == count]
     return whole[0] if len(whole) == 1 else []
 
 
 def _numbered_sets(single: str, names: Collection[str]) -> dict[int, dict[str, int]]:
-    """For each N, the `-of-N` shards of `single` with their numbers."""
+    """Returns, for each N, the `-of-N` shards of `single` with their numbers."""
     sets: dict[int, dict[str, int]] = defaultdict(dict)
     for name in sorted(names):
         if (match := _NUMBERED.fullmatch(name)) and joined_name(name) == single:

@@ -25,7 +25,7 @@ def place_of(name: str) -> Place | None:
 
 
 def stacks_of(names: Iterable[str]) -> dict[str, int]:
-    """How many layers each stack has."""
+    """Counts the layers of each stack."""
     depths: dict[str, int] = {}
     for place in filter(None, map(place_of, names)):
         depths[place.stack] = max(depths.get(place.stack, 0), place.layer + 1)
@@ -55,17 +55,17 @@ def comes_before_layers(name: str) -> bool:
 
 
 def is_recomputed(name: str) -> bool:
-    """Buffers that only some versions of transformers save, and that none needs."""
+    """Whether this is a buffer that some versions of transformers save, and that all compute again."""
     return bool(_RECOMPUTED.search(name))
 
 
 def is_mask_value(name: str) -> bool:
-    """A constant of -1e9 or -inf that older checkpoints store. It is no weight, and no sign of damage."""
+    """Whether this is the attention mask's constant of -1e9 or -inf, which older checkpoints store."""
     return name.endswith(".masked_bias")
 
 
 def module_of(name: str, modules: Iterable[str]) -> str:
-    """A module is named by a part of its tensors' names, such as vision_tower. The rest is the text decoder."""
+    """Returns the module, such as vision_tower, that is a part of the tensor's name, or else text_decoder."""
     parts = name.split(".")
     return next((module for module in modules if module in parts), "text_decoder")
 
