@@ -18,6 +18,7 @@ from typing import NoReturn
 from upath import UPath
 
 from graft.core.errors import GraftError, InputError, JobError, TransientError
+from graft.core.process import is_own_process
 from graft.core.progress import checking, note
 from graft.core.storage import Json, is_file, is_local, list_names, translate_storage_errors, write_json
 
@@ -38,7 +39,7 @@ class TakenOver(JobError):
 def hold(private: UPath) -> AbstractContextManager[Callable[[], None] | None]:
     """Holds the folder that contains `private`. In a bucket, it yields a function that raises if the lease is lost.
 
-    Work in the block that loses its lease raises `TakenOver` at its next progress, unless `on_lost_lease` acts first.
+    A lost lease ends graft's own process at once. In a Python caller's, the work raises `TakenOver` at its next progress.
     """
     return _lock(private) if is_local(private) else _lease(private)
 
@@ -102,6 +103,8 @@ def _lease(private: UPath) -> Iterator[Callable[[], None]]:
             with suppress(GraftError, OSError):  # while the bucket is unreachable, nothing else is written either
                 if is_file(successor):
                     lost.set()
+                    if is_own_process():
+                        exit_on_lost_lease(private.parent)
                     for handler in _loss_handlers:
                         handler(private.parent)
                     return
