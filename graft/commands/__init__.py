@@ -1,1 +1,1 @@
-"""One file per command: the Python API, and the stages of a recipe."""
+"""The Python API: one module for each command. A recipe's stages call these too."""

@@ -1,4 +1,4 @@
-"""The kinds of config. `graft init` copies out a bundled one, with the schema that lets an editor check it."""
+"""`graft init`: copies a bundled config, with the JSON Schema that lets an editor check it."""
 
 import os
 import shlex
@@ -8,7 +8,7 @@ from pathlib import Path
 from graft import __version__
 from graft.core.config import CONFIGS
 from graft.core.errors import InputError
-from graft.core.storage import Json, is_local, locate, write_whole
+from graft.core.storage import Json, Location, is_local, locate, write_whole
 
 _KINDS = {"recipes": "recipe", "train": "train", "merge": "merge", "clusters": "cluster"}  # by folder
 _NEXT_COMMANDS = {
@@ -21,6 +21,8 @@ _NEXT_COMMANDS = {
 
 @dataclass(frozen=True)
 class Example:
+    """A bundled config."""
+
     kind: str
     path: Path
 
@@ -32,34 +34,43 @@ class Example:
 
 
 def examples() -> dict[str, Example]:
+    """Returns the bundled configs by name."""
     found = ((kind, path) for folder, kind in _KINDS.items() for path in sorted((CONFIGS / folder).glob("*.yaml")))
     return {path.stem: Example(kind, path) for kind, path in found}
 
 
 def refuse_other_kinds(file: str, settings: Json, wanted: str) -> None:
-    """Says so once, where validation would object to every key."""
+    """Refuses a config of another kind with one error, where validation would object to every key."""
     signs = {
         "recipe": list(settings) == ["stages"] and isinstance(settings["stages"], dict),
         "train": {"model", "data"} <= settings.keys(),
         "merge": "merge_method" in settings,
         "cluster": "backend" in settings,
     }
-    if not signs[wanted] and (kind := next(filter(signs.get, signs), None)):
+    kind = next((kind for kind, found in signs.items() if found), None)
+    if kind and not signs[wanted]:
         command = _NEXT_COMMANDS[kind].format(file=shlex.quote(file), name=shlex.quote(locate(file).stem))
-        raise InputError(f"{file} is a {kind} file, not a {wanted} file.", f"Name another, or try `{command}`.")
+        raise InputError(f"{file} is a {kind} file, not a {wanted} file.", f"Name another file, or try `{command}`.")
 
 
 def listing() -> str:
+    """Returns a line for each bundled config: its name, kind and summary."""
     return "\n".join(f"  {name:16}{example.kind:9}{example.summary}" for name, example in examples().items())
 
 
-def init(name: str, file: str | None = None) -> Json:
-    """Writes NAME.yaml, or `file`, and its schema beside it."""
+def init(name: str, file: Location | None = None) -> Json:
+    """Copies the bundled config `name` to `file`, by default NAME.yaml, and writes its schema beside it.
+
+    Returns `file`, `kind`, `schema`, and `next`, the command that checks the copy. Raises InputError if there is no
+    such config, or if the file exists or cannot be written.
+    """
     name = name.removesuffix(".yaml")
-    if not (example := examples().get(name)):
+    example = examples().get(name)
+    if not example:
         raise InputError(f"graft has no config named `{name}`.", f"Choose one of these:\n{listing()}")
-    file = f"{name}.yaml" if file is None else file
-    if not is_local(path := locate(file)):
+    file = f"{name}.yaml" if file is None else str(file)
+    path = locate(file)
+    if not is_local(path):
         raise InputError(f"{file} is not on this machine.", "Name a local file.")
     if os.path.lexists(path.path):
         raise InputError(f"{path} exists, and graft overwrites nothing.", f"Name a new file: graft init {name} FILE")

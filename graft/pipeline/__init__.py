@@ -1,1 +1,1 @@
-"""Recipes of several commands, and their report."""
+"""What a job runs (a training run, merges or a recipe), the report of a recipe, and the configs' JSON Schemas."""

@@ -1,5 +1,6 @@
-"""Recipes: several commands, checked together and run one after another into one folder."""
+"""Recipes: several commands, checked together and run in order into one folder."""
 
-from graft.pipeline.recipes.recipe import Recipe, Stage, load_recipe
+from graft.pipeline.recipes.loading import load_recipe
+from graft.pipeline.recipes.recipe import Recipe
 
-__all__ = ["Recipe", "Stage", "load_recipe"]
+__all__ = ["Recipe", "load_recipe"]

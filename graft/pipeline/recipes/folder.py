@@ -1,71 +1,130 @@
-"""A recipe's output folder: its pinned Hub revisions, and which stages were made from models that have changed."""
+"""A recipe's output folder: the Hub commits that it pinned, and which stages were made from models that changed."""
 
 from contextlib import suppress
-from functools import partial
 from itertools import count
+from typing import TypeVar
 
+from pydantic import ValidationError
 from upath import UPath
 
+from graft.core.config import map_refs
 from graft.core.errors import InputError
 from graft.core.output import PRIVATE, Output, read_record
-from graft.core.storage import Json, Location, is_file, is_folder, move_tree, read_json, write_json
-from graft.models.lookup import open_model
-from graft.pipeline.recipes.recipe import Recipe, Stage, stage_named
+from graft.core.records import RecordFormat
+from graft.core.storage import Json, Location, is_folder, move_tree
+from graft.models.adapted import WithAdapter
+from graft.models.folder import Model
+from graft.models.lookup import open_adapters, open_model
+from graft.pipeline.recipes.recipe import Recipe
+from graft.pipeline.recipes.stages import AnyStage, adapters_of, stage_named
 
-INPUTS_FORMAT = 1
+STAGE_INPUTS = RecordFormat("record of a stage's inputs")
+
+S = TypeVar("S", bound=AnyStage)
 
 
 class RunFolder:
+    """The output folder of `graft run`, which has a folder for each stage."""
+
     def __init__(self, recipe: Recipe, location: Location) -> None:
         self.recipe = recipe
-        self.output = Output(location, "run", {})
+        self.output = Output(location, "run")
         self.path = self.output.path
-        self.pins: dict[str, str] = dict(read_record(self.path).get("remembered", {}))
+        self._pins: dict[str, str] = dict(read_record(self.path).get("remembered", {}))
 
-    def of(self, stage: Stage) -> UPath:
+    def out(self, stage: AnyStage) -> UPath:
+        """Returns the stage's output folder."""
         return self.path / stage.name
 
-    def record(self, stage: Stage) -> Json:
-        return read_record(self.of(stage))
+    def record(self, stage: AnyStage) -> Json:
+        """Returns the stage's job record, or {} if it has not started."""
+        return read_record(self.out(stage))
 
     def finish_ids(self) -> dict[str, str | None]:
+        """Returns, for each stage, the id that its job got when it last finished."""
         return {name: self.record(stage).get("finish_id") for name, stage in self.recipe.stages.items()}
 
     def resolve(self, model: str) -> str:
-        """What a command is given for a model that the recipe names."""
-        if (name := stage_named(model)) is not None:
-            return model.replace(f"@{name}", str(self.model_of(self.recipe.stages[name])), 1)
-        if model not in self.pins:
+        """Turns `@name` into that stage's model folder, and pins each Hub id to the commit that the run first saw."""
+        name = stage_named(model)
+        if name is None:
             with suppress(InputError):  # the stage's own check says what is wrong with it
-                if (opened := open_model(model)).on_hub:
-                    self.pins[model] = opened.pinned
-        return self.pins.get(model, model)
+                if model not in self._pins:
+                    self._pin(model, _base_and_adapters(open_model(model)))
+            return self._pins.get(model, model)
+        stage = self.recipe.stages[name]
+        folder = str(stage.model_in(self.out(stage)))
+        return f"{folder}+{self.resolve_adapters(adapters_of(model))}" if adapters_of(model) else folder
 
-    def model_of(self, stage: Stage) -> UPath:
-        return self.of(stage) / "model" if stage.command == "train" else self.of(stage)
+    def resolve_adapters(self, adapters: str) -> str:
+        """Pins the adapters of `@name+adapters`."""
+        with suppress(InputError):
+            if adapters not in self._pins:
+                self._pin(adapters, open_adapters(adapters))
+        return self._pins.get(adapters, adapters)
+
+    def resolved(self, stage: S) -> S:
+        """Returns the stage as its command gets it, with every model resolved.
+
+        graft 0.1.0 left some of mergekit's long forms unpinned. A stage that it started keeps them, so that it resumes.
+        """
+        stored = iter(self._stored_models(stage))
+
+        def resolve(model: str) -> str:
+            base, plus, adapters = model.partition("+")
+            pinned_base = self._pins.get(base, base) if stage_named(base) is None else self.resolve(base)
+            started_with = next(stored, "")
+            return started_with if started_with in (model, pinned_base + plus + adapters) else self.resolve(model)
+
+        return stage.map_refs("model", resolve)
 
     def save_pins(self) -> None:
-        for model, pinned in self.pins.items():
-            self.output.remember(model, partial(str, pinned))
+        """Stores the pins for later attempts. The folder must be claimed."""
+        for model, pinned in self._pins.items():
+            self.output.replace(model, pinned)
 
-    def redone_inputs(self, stage: Stage) -> list[str]:
-        """The stages that were finished anew, or removed, since `stage` read them."""
-        if not self.record(stage) or not is_file(self._inputs_file(stage)):
+    def redone_inputs(self, stage: AnyStage) -> list[str]:
+        """Returns the stages that were finished again, or removed, since `stage` read them."""
+        if not self.record(stage):
             return []
-        then = read_json(self._inputs_file(stage))["finish_ids"]
-        return [name for name, now in self._finish_ids(stage).items() if then.get(name, now) != now]
+        earlier = STAGE_INPUTS.read(self._inputs_file(stage)).get("finish_ids", {})
+        return [name for name, now in self._input_ids(stage).items() if earlier.get(name, now) != now]
 
-    def note_inputs(self, stage: Stage) -> None:
-        write_json(self._inputs_file(stage), {"format": INPUTS_FORMAT, "finish_ids": self._finish_ids(stage)})
+    def record_inputs(self, stage: AnyStage) -> None:
+        """Stores which finish of each earlier stage `stage` reads."""
+        STAGE_INPUTS.write(self._inputs_file(stage), {"finish_ids": self._input_ids(stage)})
 
-    def move_aside(self, stage: Stage) -> UPath:
-        names = (self.path / f"{stage.name}.old-{number}" for number in count(1))
-        aside = next(name for name in names if not is_folder(name))
-        move_tree(self.of(stage), aside, last=PRIVATE)
+    def move_aside(self, stage: AnyStage) -> UPath:
+        """Moves the stage's folder to the first free `NAME.old-N`, and returns that."""
+        candidates = (self.path / f"{stage.name}.old-{number}" for number in count(1))
+        aside = next(path for path in candidates if not is_folder(path))
+        move_tree(self.out(stage), aside, last=PRIVATE)
         return aside
 
-    def _inputs_file(self, stage: Stage) -> UPath:
-        return self.of(stage) / PRIVATE / "inputs.json"
+    def _pin(self, reference: str, parts: list[Model]) -> None:
+        """Pins each part on its own, so that a base has one commit with and without an adapter."""
+        if any(part.on_hub for part in parts):
+            pinned = [self._pins.setdefault(part.name, part.pinned) if part.on_hub else part.pinned for part in parts]
+            self._pins[reference] = "+".join(pinned)
 
-    def _finish_ids(self, stage: Stage) -> dict[str, str | None]:
+    def _stored_models(self, stage: AnyStage) -> list[str]:
+        """Returns the model in each field of the settings that the stage was started with, repeats included."""
+        models: list[str] = []
+
+        def collect(model: str) -> str:
+            models.append(model)
+            return model
+
+        with suppress(ValidationError):  # it has not started, or its own check will refuse the folder
+            map_refs(stage.config_class.model_validate(self.record(stage).get("settings")), "model", collect)
+        return models
+
+    def _inputs_file(self, stage: AnyStage) -> UPath:
+        return self.out(stage) / PRIVATE / "inputs.json"
+
+    def _input_ids(self, stage: AnyStage) -> dict[str, str | None]:
         return {name: self.record(self.recipe.stages[name]).get("finish_id") for name in stage.reads}
+
+
+def _base_and_adapters(model: Model) -> list[Model]:
+    return [*_base_and_adapters(model.base), model.adapter] if isinstance(model, WithAdapter) else [model]

@@ -1,105 +1,90 @@
-"""Checks every stage before the first one starts, and says what a run will do. Writes nothing."""
+"""Checks every stage before the first one starts, and says what a run will do with each. Writes nothing."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Literal
 
-from graft.commands.export import upload
-from graft.core.config import validate
 from graft.core.errors import InputError, Problems
 from graft.core.storage import is_folder
-from graft.pipeline.recipes.commands import COMMANDS
+from graft.models.lookup import open_adapters
 from graft.pipeline.recipes.folder import RunFolder
-from graft.pipeline.recipes.places import Change
-from graft.pipeline.recipes.recipe import Recipe, Stage, stage_named
+from graft.pipeline.recipes.recipe import Recipe
+from graft.pipeline.recipes.stages import AnyStage, MergeStage, StandIn, adapters_of, stage_named
 
 Action = Literal["run", "resume", "update", "redo", "skip"]
+FINISHED: tuple[Action, ...] = ("skip", "update")  # the stage's model exists, and will keep its shape
 
 
 def preflight(folder: RunFolder) -> dict[str, Action]:
+    """Returns each stage's action, or raises the problems of all stages together."""
     actions: dict[str, Action] = {}
     with Problems() as problems:
         with problems.checking():
             folder.output.check()
-        told = set(problems.errors)
+        reported = set(problems.errors)
         for stage in folder.recipe.stages.values():
             actions[stage.name] = "run"
             found = Problems()
             with found.checking():
                 actions[stage.name] = _check_stage(folder, stage, actions)
             for text, error in found.errors.items():
-                if text not in told:  # a bad model would come up again in every stage that descends from it
-                    told.add(text)
+                if text not in reported:  # a bad model would come up again in every stage that descends from it
+                    reported.add(text)
                     problems.add(f"stage `{stage.name}`: {error.cause}", error.mend)
     return actions
 
 
-def reserve_repositories(folder: RunFolder) -> None:
-    """The one check that writes: only creating a repository on the Hub shows for sure that one may."""
-    for stage in folder.recipe.stages.values():
-        if stage.command == "export" and (config := stage_config(folder, stage)).hub:
-            upload.reserve(config)
-
-
-def stage_config(folder: RunFolder, stage: Stage) -> Any:
-    return validate(COMMANDS[stage.command].config, stage.with_models(folder.resolve), stage.command)
-
-
-def _check_stage(folder: RunFolder, stage: Stage, actions: dict[str, Action]) -> Action:
-    recipe, command = folder.recipe, COMMANDS[stage.command]
+def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action]) -> Action:
     with Problems() as problems:
-        for name in stage.reads:
+        for model in stage.models:
             with problems.checking():
-                recipe.input_stage(stage, name)
-        if problems.errors:
-            validate(command.config, stage.settings, stage.command)
-            return "run"
-
-        config = stage_config(folder, stage)
+                _check_reference(folder.recipe, stage, model)
+    with Problems() as problems:
         with problems.checking():
-            _check_with_stand_ins(folder, stage, {name for name in actions if actions[name] in ("skip", "update")})
-        with problems.checking():
-            _check_vocabularies(recipe, stage)
-        record = folder.record(stage)
-        if record and (folder.redone_inputs(stage) or any(actions[name] == "redo" for name in stage.reads)):
-            return "redo"
-        output = command.output(config, folder.of(stage))
-        output.check()
-    if not output.result or not is_folder(folder.model_of(stage)):
-        return "resume" if record else "run"
-    unchanged = record["settings"] == output.settings and all(actions[name] == "skip" for name in stage.reads)
-    return "skip" if unchanged else "update"
+            stand_ins = {
+                model: _stand_in(folder, stage, model, actions) for model in stage.models if stage_named(model)
+            }
+            pinned = stage.map_refs("model", lambda model: model if model in stand_ins else folder.resolve(model))
+            pinned.check(stand_ins)
+        if isinstance(stage, MergeStage):
+            with problems.checking():
+                _check_vocabularies(folder.recipe, stage)
+        return _choose_action(folder, stage, actions)
 
 
-def _check_with_stand_ins(folder: RunFolder, stage: Stage, written: set[str]) -> None:
-    """The command's own check, with each `@name` replaced by the latest of its ancestors that is written."""
-    recipe, command = folder.recipe, COMMANDS[stage.command]
-
-    def stand_in(model: str) -> str:
-        steps, origin = recipe.ancestry(stage, model)
-        return folder.resolve(next((f"@{step.name}" for step in steps if step.name in written), origin))
-
-    def config_with(change: Change) -> Any:
-        return validate(command.config, stage.with_models(change), stage.command)
-
-    if stage.command == "merge":  # it must tell a stand-in from the original, which may be another of its inputs
-        config = config_with(lambda model: model if stage_named(model) else folder.resolve(model))
-        command.check(config, {model: stand_in(model) for model in config.references() if stage_named(model)})
-    elif stage.command == "train":
-        to_come = [step for step in recipe.ancestry(stage, stage.parent)[0] if step.name not in written]
-        command.check(config_with(stand_in), rows_to_come=any(map(_adds_tokens, to_come)))
-    elif stage.command == "export":
-        source = recipe.stages.get(stage_named(stage.parent) or "")
-        to_train = source and source.command == "train" and source.name not in written  # so its moments are to come
-        command.check(config_with(stand_in).model_copy(update={"optimizer": False} if to_train else {}))
-    else:
-        command.check(config_with(stand_in))
+def _check_reference(recipe: Recipe, stage: AnyStage, model: str) -> None:
+    if "+@" in model:
+        raise InputError(
+            f"{model} names a stage as an adapter, but a stage writes a whole model.",
+            "After the +, or under `lora`, name a PEFT adapter's folder or Hub id.",
+        )
+    name = stage_named(model)
+    if name is not None:
+        recipe.input_stage(stage, name)
 
 
-def _check_vocabularies(recipe: Recipe, stage: Stage) -> None:
-    """Stand-ins hide this: an expanded model's stand-in is the model before its expansion."""
-    if stage.command != "merge" or stage.tokenizer_source is not None:
+def _stand_in(folder: RunFolder, stage: AnyStage, model: str, actions: Mapping[str, Action]) -> StandIn:
+    """Finds the latest existing model among the ancestors of `@name` or `@name+adapter`."""
+    ancestors = folder.recipe.ancestors(stage, model)
+    pending = tuple(takewhile(lambda ancestor: actions[ancestor.name] not in FINISHED, ancestors))
+    if not pending:
+        return StandIn(folder.resolve(model), pending)
+    existing = folder.resolve(pending[-1].parent)
+    if adapters_of(model):
+        adapters = folder.resolve_adapters(adapters_of(model))
+        if not any(ancestor.adds_tokens or isinstance(ancestor, MergeStage) for ancestor in pending):
+            return StandIn(f"{existing}+{adapters}", pending)
+        for adapter in open_adapters(adapters):  # its shapes may fit only the real model, so it is checked alone
+            _ = adapter.weights
+    return StandIn(existing, pending)
+
+
+def _check_vocabularies(recipe: Recipe, stage: MergeStage) -> None:
+    """Refuses to merge models that will have different tokens. Their stand-ins, not yet expanded, would hide that."""
+    if stage.config.vocabulary is not None:
         return
     expansions = {
-        model: next((step.name for step in recipe.ancestry(stage, model)[0] if _adds_tokens(step)), None)
+        model: next((ancestor.name for ancestor in recipe.ancestors(stage, model) if ancestor.adds_tokens), None)
         for model in stage.models
     }
     if len(set(expansions.values())) > 1:
@@ -111,5 +96,16 @@ def _check_vocabularies(recipe: Recipe, stage: Stage) -> None:
         )
 
 
-def _adds_tokens(stage: Stage) -> bool:
-    return stage.command == "expand" or (stage.command == "merge" and stage.tokenizer_source == "union")
+def _choose_action(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action]) -> Action:
+    """Also refuses an output folder that the stage cannot resume."""
+    record, out = folder.record(stage), folder.out(stage)
+    if record and (folder.redone_inputs(stage) or any(actions[name] == "redo" for name in stage.reads)):
+        return "redo"
+    resolved = folder.resolved(stage)
+    output = resolved.output(out)
+    output.check()
+    if not output.result or not is_folder(stage.model_in(out)):
+        return "resume" if record else "run"
+    if resolved.is_up_to_date(record) and all(actions[name] == "skip" for name in stage.reads):
+        return "skip"
+    return "update"

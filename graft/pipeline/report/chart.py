@@ -1,4 +1,4 @@
-"""A stage's curves, as SVG to be put inside a page."""
+"""Draws a stage's curves as inline SVG."""
 
 import io
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graft.core.storage import Json
-from graft.tokenizer.tradeoff import TEXTS
+from graft.tokenizer.statistics import TEXTS
 
 MAX_POINTS = 1000
 _STYLE: dict[Any, Any] = {
@@ -26,18 +26,18 @@ _STYLE: dict[Any, Any] = {
 
 
 def loss_curve(metrics: list[Json]) -> str:
-    """A long run is drawn as the means of equal stretches of steps, which keeps the page small."""
+    """Draws the training loss. A long run is averaged over equal windows of steps, which keeps the page small."""
     from matplotlib.ticker import MaxNLocator
 
-    points = [(line["step"], loss) for line in metrics if (loss := line.get("loss")) is not None]
+    points = [(line["step"], line["loss"]) for line in metrics if line.get("loss") is not None]
     width = max(1, math.ceil(len(points) / MAX_POINTS))
-    stretches = [points[start : start + width] for start in range(0, len(points), width)]
+    windows = [points[start : start + width] for start in range(0, len(points), width)]
 
     def draw(axes: Any) -> None:
         axes.plot(
-            [stretch[-1][0] for stretch in stretches],
-            [sum(loss for _, loss in stretch) / len(stretch) for stretch in stretches],
-            marker="o" if len(stretches) < 30 else "",
+            [window[-1][0] for window in windows],
+            [sum(loss for _, loss in window) / len(window) for window in windows],
+            marker="o" if len(windows) < 30 else "",
         )
         axes.set(xlabel="step", ylabel="loss (nats per token)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -46,6 +46,8 @@ def loss_curve(metrics: list[Json]) -> str:
 
 
 def vocabulary_curve(curve: list[Json]) -> str:
+    """Draws tokens per kilobyte against the number of new tokens."""
+
     def draw(axes: Any) -> None:
         for text in curve[0]["tokens_per_kilobyte"]:
             rates = [point["tokens_per_kilobyte"][text] for point in curve]
@@ -65,8 +67,10 @@ def _svg(draw: Callable[[Any], None]) -> str:
 
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(8.4, 2.9), layout="constrained")
-        draw(axes := figure.subplots())
+        axes = figure.subplots()
+        draw(axes)
         axes.grid(axis="y", color="#e6e9ed")
         no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(svg := io.StringIO(), format="svg", transparent=True, metadata=no_metadata)
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
     return svg.getvalue()[svg.getvalue().index("<svg") :]

@@ -1,4 +1,4 @@
-"""pydantic describes a config's types. A file may spell them more loosely, and an editor must not object."""
+"""Generates JSON Schemas that accept every spelling that graft does, so that an editor shows no false errors."""
 
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from graft.core.yaml_files import read_yaml
 
 # Editors' YAML parsers take some of these for text: 10_000, 3e-4, yes.
 _NUMBER = r"^[-+]?[0-9_.]+([eE][-+]?[0-9]+)?$"
-_SWITCH = "^([Yy]es|[Nn]o|[Oo]n|[Oo]ff|[Tt]rue|[Ff]alse|YES|NO|ON|OFF)$"
+_BOOLEAN = "^([Yy]es|[Nn]o|[Oo]n|[Oo]ff|[Tt]rue|[Ff]alse|YES|NO|ON|OFF)$"
 _SIZE = r"^\s*[0-9.]+\s*([kmgtKMGT][iI]?)?[bB]?\s*$"
 
 
@@ -22,7 +22,9 @@ def _descriptions() -> dict[str, dict[str, str]]:
     return read_yaml(Path(__file__).with_name("descriptions.yaml"))
 
 
-class AsGraftReads(GenerateJsonSchema):
+class LenientSchemaGenerator(GenerateJsonSchema):
+    """Widens pydantic's types to what a YAML file may hold, and adds the keys' descriptions."""
+
     def function_before_schema(self, schema: Any) -> Json:
         strict, convert = super().function_before_schema(schema), schema["function"]["function"]
         if convert is as_list:
@@ -36,7 +38,7 @@ class AsGraftReads(GenerateJsonSchema):
         return super().float_schema(schema) | {"type": ["number", "string"], "pattern": _NUMBER}
 
     def bool_schema(self, schema: Any) -> Json:
-        return {"type": ["boolean", "string"], "pattern": _SWITCH}
+        return {"type": ["boolean", "string"], "pattern": _BOOLEAN}
 
     def str_schema(self, schema: Any) -> Json:
         text = super().str_schema(schema) | {"type": ["string", "number"]}

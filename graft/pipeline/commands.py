@@ -1,0 +1,224 @@
+"""The commands that run as jobs (`graft train`, `merge` and `run`), behind the one interface that `launch` uses.
+
+Each imports its code only when it is used, so that a merge never waits for the trainer to load.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+from graft.core.config import Config, map_refs, validate
+from graft.core.hosts import THIS_PROCESS, Hosts
+from graft.core.output import read_record
+from graft.core.storage import Json, Location, locate
+
+if TYPE_CHECKING:
+    from graft.merge.config import MergeConfig
+    from graft.pipeline.recipes import Recipe
+    from graft.trainer.config import TrainConfig
+
+Part = Literal["all", "before", "cluster", "after"]  # the work before and after needs no accelerator
+Rename = Callable[[str], str]
+
+
+class Command(ABC):
+    """A command with its typed settings. Two are equal if they ask for the same work."""
+
+    name: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def configs(self) -> list[Config]:
+        """All the configs that it holds."""
+
+    @abstractmethod
+    def map_inputs(self, model: Rename, text: Rename) -> Self:
+        """Returns a copy with each model and text renamed, except for the models that the command itself writes."""
+
+    @abstractmethod
+    def dry_run(self, out: Location) -> Json:
+        """Runs every check that needs no device, and returns what `--dry-run` prints. Writes nothing."""
+
+    @abstractmethod
+    def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
+        """Returns the command to launch, and the parts that have work left. `plan` is the result of `dry_run`."""
+
+    @abstractmethod
+    def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        """Does one part of the work. The last part returns the command's result."""
+
+    @abstractmethod
+    def to_json(self) -> Json:
+        """Returns the form in which a job stores the command."""
+
+    @classmethod
+    @abstractmethod
+    def from_json(cls, stored: Json) -> Self:
+        """Reads what `to_json` returned."""
+
+
+@dataclass(frozen=True)
+class TrainCommand(Command):
+    """`graft train`. It tokenizes before it takes a cluster."""
+
+    name = "train"
+    config: "TrainConfig"
+    profile: bool = False
+
+    @property
+    def configs(self) -> list[Config]:
+        return [self.config]
+
+    def map_inputs(self, model: Rename, text: Rename) -> Self:
+        return replace(self, config=map_refs(map_refs(self.config, "model", model), "text", text))
+
+    def dry_run(self, out: Location) -> Json:
+        from graft.commands.train import preflight
+
+        return {"folder": str(locate(out)), "finished": preflight(self.config, out) is not None}
+
+    def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
+        return self, [] if plan["finished"] else ["before", "cluster"]
+
+    def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        from graft.commands.train import prepare, train
+
+        if part == "before":
+            prepare(self.config, out)
+            return {}
+        return train(self.config, out, hosts, self.profile)
+
+    def to_json(self) -> Json:
+        config = self.config.model_dump(mode="json", exclude_unset=True)
+        return {"name": self.name, "config": config, "profile": self.profile}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        from graft.trainer.config import TrainConfig
+
+        return cls(validate(TrainConfig, stored["config"], "train"), stored["profile"])
+
+
+@dataclass(frozen=True)
+class MergeCommand(Command):
+    """`graft merge`: the merges of one mergekit file, each after those that it reads."""
+
+    name = "merge"
+    merges: tuple["MergeConfig", ...]
+    intermediates: str | None = None  # the folder for the named merges
+
+    @property
+    def configs(self) -> list[Config]:
+        return list(self.merges)
+
+    def map_inputs(self, model: Rename, text: Rename) -> Self:
+        own_names = {merge.name for merge in self.merges}
+
+        def rename(reference: str) -> str:
+            base, _, adapters = reference.partition("+")
+            if base not in own_names:
+                return model(reference)
+            return f"{base}+{model(adapters)}" if adapters else base
+
+        merges = (map_refs(map_refs(merge, "model", rename), "text", text) for merge in self.merges)
+        return replace(self, merges=tuple(merges))
+
+    def dry_run(self, out: Location) -> Json:
+        from graft.commands.merge import dry_run, merge_all
+
+        if len(self.merges) == 1:
+            return dry_run(self.merges[0], out)
+        return merge_all(self.merges, out, self.intermediates, THIS_PROCESS, dry=True)
+
+    def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
+        from graft.merge.job import is_finished
+
+        folder = locate(out)
+        finished = is_finished(read_record(folder), folder) and not self.merges[-1].check
+        return self, [] if finished else ["cluster"]
+
+    def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        from graft.commands.merge import merge, merge_all
+
+        if len(self.merges) == 1:
+            return merge(self.merges[0], out, hosts)
+        return merge_all(self.merges, out, self.intermediates, hosts)
+
+    def to_json(self) -> Json:
+        merges = [merge.model_dump(mode="json", exclude_unset=True) for merge in self.merges]
+        return {"name": self.name, "merges": merges, "intermediates": self.intermediates}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        from graft.merge.config import MergeConfig
+
+        return cls(tuple(validate(MergeConfig, merge, "merge") for merge in stored["merges"]), stored["intermediates"])
+
+
+@dataclass(frozen=True)
+class RunCommand(Command):
+    """`graft run`. It holds a cluster only for the stages that gain from one."""
+
+    name = "run"
+    recipe: "Recipe"
+    # Set by `divide`.
+    finish_ids: dict[str, str | None] | None = field(default=None, compare=False)  # of each stage, at the launch
+    last_on_cluster: str | None = field(default=None, compare=False)  # a stage, if later ones run off the cluster
+
+    @property
+    def configs(self) -> list[Config]:
+        return [stage.config for stage in self.recipe.stages.values()]
+
+    def map_inputs(self, model: Rename, text: Rename) -> Self:
+        return replace(self, recipe=self.recipe.map_inputs(model, text))
+
+    def dry_run(self, out: Location) -> Json:
+        from graft.pipeline.run import plan_recipe
+
+        return plan_recipe(self.recipe, out)
+
+    def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
+        from graft.pipeline.recipes.folder import RunFolder
+
+        to_do = [name for name, stage in plan["stages"].items() if stage["action"] != "skip"]
+        on_cluster = [name for name in to_do if self.recipe.stages[name].uses_cluster]
+        if not on_cluster:
+            return self, ["after"] if to_do else []
+        launched = replace(self, finish_ids=RunFolder(self.recipe, out).finish_ids())
+        if on_cluster[-1] == to_do[-1]:
+            return launched, ["before", "cluster"]
+        return replace(launched, last_on_cluster=on_cluster[-1]), ["before", "cluster", "after"]
+
+    def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        from graft.pipeline.run import prepare_recipe, run_recipe
+
+        if part == "before":
+            prepare_recipe(self.recipe, out)
+            return {}
+        last = self.last_on_cluster if part == "cluster" else None
+        return run_recipe(self.recipe, out, hosts, self.finish_ids, last)
+
+    def to_json(self) -> Json:
+        return {
+            "name": self.name,
+            "recipe": self.recipe.name,
+            "stages": self.recipe.stages_to_json(),
+            "finish_ids": self.finish_ids,
+            "last_on_cluster": self.last_on_cluster,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        from graft.pipeline.recipes import Recipe
+
+        recipe = Recipe.from_json(stored["recipe"], stored["stages"])
+        return cls(recipe, stored["finish_ids"], stored["last_on_cluster"])
+
+
+_COMMANDS: dict[str, type[Command]] = {"train": TrainCommand, "merge": MergeCommand, "run": RunCommand}
+
+
+def command_from_json(stored: Json) -> Command:
+    """Reads any command's stored form."""
+    return _COMMANDS[stored["name"]].from_json(stored)

@@ -1,0 +1,236 @@
+"""The stages of a recipe: one class for each command, which holds that command's typed config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from upath import UPath
+
+from graft.commands import eval, expand, export, merge, train
+from graft.core.config import Config, RefKind, list_refs, map_refs
+from graft.core.corpus import find_files
+from graft.core.fingerprint import Change, compare, fingerprint_files
+from graft.core.hosts import Hosts
+from graft.core.output import ALL_KEYS, Output, changed_settings
+from graft.core.storage import Json, write_json
+
+C = TypeVar("C", bound=Config)
+
+
+def stage_named(model: str) -> str | None:
+    """Returns the stage's name in `@name` or `@name+adapter`, and None for a model from outside the recipe."""
+    return model[1:].partition("+")[0] if model.startswith("@") else None
+
+
+def adapters_of(model: str) -> str:
+    """Returns what follows the plus in `@name+adapter`, or "" if nothing does."""
+    return model.partition("+")[2]
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """An existing model that is checked in place of one that the recipe has yet to write."""
+
+    model: str
+    pending: tuple["Stage[Any]", ...]  # the stages that will turn it into the real model, latest first
+
+
+@dataclass(frozen=True)
+class Stage(ABC, Generic[C]):
+    """One named step of a recipe."""
+
+    name: str
+    config: C
+
+    command: ClassVar[str]
+    config_class: ClassVar[type[Config]]
+    writes_model: ClassVar[bool]  # one that later stages can read
+    uses_cluster: ClassVar[bool]
+
+    @property
+    def models(self) -> list[str]:
+        """Every model that the config names."""
+        return list_refs(self.config, "model")
+
+    @property
+    def reads(self) -> list[str]:
+        """The names of the stages whose models it reads."""
+        return [name for name in map(stage_named, self.models) if name is not None]
+
+    @property
+    @abstractmethod
+    def parent(self) -> str:
+        """The input whose architecture the stage's own model takes."""
+
+    @property
+    def adds_tokens(self) -> bool:
+        """Whether the stage's own model has tokens that its parent lacks."""
+        return False
+
+    def map_refs(self, kind: RefKind, change: Callable[[str], str]) -> Self:
+        """Returns a copy with `change` applied to each model or each text that the config names."""
+        return replace(self, config=map_refs(self.config, kind, change))
+
+    def model_in(self, out: UPath) -> UPath:
+        """Returns where in the stage's output folder its model is."""
+        return out
+
+    @abstractmethod
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        """Runs the command's own check. `stand_ins` has an entry for each `@name` in the config."""
+
+    @abstractmethod
+    def output(self, out: UPath) -> Output:
+        """Returns the command's output folder, unclaimed."""
+
+    @abstractmethod
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        """Runs or resumes the command, and returns its result."""
+
+    def is_up_to_date(self, record: Json) -> bool:
+        """Tells whether the finished job with this record is the one that the stage asks for."""
+        return not changed_settings(record["settings"], self.config)
+
+    def _config_with(self, stand_ins: Mapping[str, StandIn]) -> C:
+        return map_refs(self.config, "model", lambda model: stand_ins[model].model if model in stand_ins else model)
+
+    def _pending(self, stand_ins: Mapping[str, StandIn]) -> tuple["Stage[Any]", ...]:
+        return stand_ins[self.parent].pending if self.parent in stand_ins else ()
+
+
+class ExpandStage(Stage[expand.ExpandConfig]):
+    command, config_class = "expand", expand.ExpandConfig
+    writes_model, uses_cluster = True, False
+
+    @property
+    def parent(self) -> str:
+        return self.config.model
+
+    @property
+    def adds_tokens(self) -> bool:
+        return True
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        expand.check(self._config_with(stand_ins))
+
+    def output(self, out: UPath) -> Output:
+        return expand.output(self.config, out)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        return expand.expand(self.config, out, hosts)
+
+
+class TrainStage(Stage[train.TrainConfig]):
+    command, config_class = "train", train.TrainConfig
+    writes_model, uses_cluster = True, True
+
+    @property
+    def parent(self) -> str:
+        return self.config.model
+
+    def model_in(self, out: UPath) -> UPath:
+        return out / "model"
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        train.check(self._config_with(stand_ins), any(stage.adds_tokens for stage in self._pending(stand_ins)))
+
+    def output(self, out: UPath) -> Output:
+        return train.output(self.config, out)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        return train.train(self.config, out, hosts)
+
+
+class MergeStage(Stage[merge.MergeConfig]):
+    command, config_class = "merge", merge.MergeConfig
+    writes_model, uses_cluster = True, True  # it needs no accelerator, but it needs to be near its bucket
+
+    @property
+    def parent(self) -> str:
+        """The tokenizer's source, or else the base, or else the first input."""
+        tokenizer = self.config.vocabulary
+        if tokenizer and tokenizer.source_model:
+            return tokenizer.source_model
+        return self.config.inputs()[0]
+
+    @property
+    def adds_tokens(self) -> bool:
+        return self.config.vocabulary is not None and self.config.vocabulary.source == "union"
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        # The config keeps its `@name`s, to tell a stand-in from the original, which may be another input.
+        merge.check(self.config, {reference: stand_in.model for reference, stand_in in stand_ins.items()})
+
+    def output(self, out: UPath) -> Output:
+        return merge.output(self.config, out)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        return merge.merge(self.config, out, hosts)
+
+
+class EvalStage(Stage[eval.EvalConfig]):
+    """`graft eval` stores nothing, so its stage stores the scores. Other settings or texts are scored again."""
+
+    command, config_class = "eval", eval.EvalConfig
+    writes_model, uses_cluster = False, True
+
+    @property
+    def parent(self) -> str:
+        return self.config.models[0]
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        eval.check(self._config_with(stand_ins))
+
+    def output(self, out: UPath) -> Output:
+        return Output(out, "eval", self.config, safe=ALL_KEYS)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        with self.output(out).claim() as output:
+            if output.result and self.is_up_to_date(output.record):
+                return output.result
+            output.reopen()
+            texts = fingerprint_files(self._text_files())
+            scores = eval.evaluate(self.config, hosts)
+            write_json(output.path / "scores.json", scores)
+            # A claim overwrites the record's own settings, so those of the scores are kept apart.
+            output.record["asked"] = {"settings": output.settings, "files": texts.to_json()}
+            return output.finish(scores)
+
+    def is_up_to_date(self, record: Json) -> bool:
+        scored = record.get("asked")
+        if not scored or changed_settings(scored["settings"], self.config):
+            return False
+        files = self._text_files()
+        change = compare(scored["files"], fingerprint_files(files), lambda: [file.fs.ukey(file.path) for file in files])
+        return change is Change.SAME
+
+    def _text_files(self) -> list[UPath]:
+        return [file for pattern in self.config.text.values() for file in find_files(pattern)]
+
+
+class ExportStage(Stage[export.ExportConfig]):
+    command, config_class = "export", export.ExportConfig
+    writes_model, uses_cluster = False, False
+
+    @property
+    def parent(self) -> str:
+        return self.config.model
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        config, pending = self._config_with(stand_ins), self._pending(stand_ins)
+        if pending and isinstance(pending[0], TrainStage):  # the optimizer state does not exist yet
+            config = config.model_copy(update={"optimizer": False})
+        export.check(config)
+
+    def output(self, out: UPath) -> Output:
+        return export.output(self.config, out)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        return export.export(self.config, out)  # it streams through this process, and needs no host
+
+
+AnyStage = Stage[Any]
+STAGE_CLASSES: dict[str, type[AnyStage]] = {
+    kind.command: kind for kind in (ExpandStage, TrainStage, MergeStage, EvalStage, ExportStage)
+}
