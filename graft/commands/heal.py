@@ -1,89 +1,117 @@
 """`graft heal`: replaces bad values, restores mismatched special tokens, and says what it changed."""
 
-import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from graft.core.config import Config
+from graft.core.config import Config, ModelRef
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json, Location
+from graft.models.checks import weights_to_check
 from graft.models.checks.healing import Healed, Reference
-from graft.models.checks.scan import judged_weights
-from graft.models.checks.special_tokens import SpecialTokens
-from graft.models.checks.structure import headless_findings, row_findings, token_rows
+from graft.models.checks.special_tokens import SettingEdit, SpecialTokens
+from graft.models.checks.structure import missing_head_findings, vocabulary_findings
 from graft.models.folder import Model
-from graft.models.tokenizer.roles import ROLES
-from graft.models.writing.destinations import is_one_file, reopen, safetensors_output, write_model
-from graft.models.writing.draft import draft_folder, parts_to_write
-from graft.models.writing.side_files import Files, as_file, content
+from graft.models.tokenizer.files import ROLES
+from graft.models.writing.destinations import hub_pins, is_one_file, open_input, safetensors_output, write_model
+from graft.models.writing.plan import WritePlan, parts_to_write, path_in, plan_folder
 
-MANY = 0.01  # of a tensor's values
+MANY_ZEROS = 0.01  # of a tensor's values
 
 
 class HealConfig(Config):
-    model: str
-    reference: str | None = None
+    """What to heal.
+
+    Attributes:
+        model: The damaged model or pipeline.
+        reference: A healthy model that it was trained or merged from. Without one, bad values become zero.
+    """
+
+    model: ModelRef
+    reference: ModelRef | None = None
 
 
 def heal(config: HealConfig, out: Location) -> Json:
-    """Returns what `reshard` does, with `changes` to values, their counts in `healed`, and `restored` settings."""
-    output = safetensors_output(out, "heal", config.model_dump(mode="json"))
+    """Writes a repaired copy of a model. Call it again to resume.
+
+    Args:
+        config: The model, and its reference.
+        out: A folder, or one file if the name ends in .safetensors.
+
+    Returns:
+        The keys that `reshard` returns, and three lists: the `changes` to values, their counts for each tensor in
+        `healed`, and the settings that were `restored`.
+
+    Raises:
+        InputError: A model cannot be read, the reference is not related to it, or `out` holds something else.
+        JobError: Reading or writing failed.
+    """
+    output = safetensors_output(out, "heal", config)
+    weights_only = is_one_file(output)
     with Problems() as problems:
-        model = reopen(config.model, output, problems)
-        parts = parts_to_write(model, is_one_file(output))
-        relative = reopen(config.reference, output, problems) if config.reference else None
-        relatives = _relatives(relative, parts) if relative else {}
-        references = {folder: Reference(relatives[folder], parts[folder]) for folder in relatives}
-        weights = {folder: judged_weights(part) for folder, part in parts.items()}
-        tokens = {} if is_one_file(output) else _special_tokens(parts)
-        sound_tokens = {} if is_one_file(output) else _special_tokens(relatives)
+        model = open_input(config.model, output, problems)
+        parts = parts_to_write(model, weights_only)
+        reference = open_input(config.reference, output, problems) if config.reference else None
+        reference_parts = _matching_parts(reference, parts) if reference else {}
+        references = {folder: Reference(part, parts[folder]) for folder, part in reference_parts.items()}
+        weights = {folder: weights_to_check(part) for folder, part in parts.items()}
+        tokens = {} if weights_only else _special_tokens(parts)
+        reference_tokens = {} if weights_only else _special_tokens(reference_parts)
 
     healed = {folder: Healed(weights[folder], references.get(folder)) for folder in parts}
     damaged = {folder: each for folder, each in healed.items() if each.bounds}
-    draft = draft_folder(model, bare=is_one_file(output), edited=damaged)
-    facts: Json = {"healed": [], "changes": [], "restored": []}
+    plan = plan_folder(model, weights_only=weights_only, edited=damaged)
+    plan.plans = list(map(_with_reference, plan.plans))
+    report: Json = {"healed": [], "changes": [], "restored": []}
     for folder, part in parts.items():
-        _report_values(part, healed[folder], facts)
+        _report_values(part, healed[folder], report)
     for folder, own in tokens.items():
-        facts["restored"] += _restore_tokens(own, sound_tokens.get(folder), f"{folder}/".lstrip("/"), draft.files)
-    return write_model(output, model, draft, facts, relative)
+        for edit in _token_edits(own, reference_tokens.get(folder)):
+            placed = replace(edit, file=path_in(folder, edit.file))
+            placed.apply(plan.files)
+            report["restored"].append(asdict(placed))
+    return write_model(output, plan, hub_pins(model, reference), report)
 
 
-def _relatives(reference: Model, parts: dict[str, Model]) -> dict[str, Model]:
+def _matching_parts(reference: Model, parts: dict[str, Model]) -> dict[str, Model]:
     theirs = reference.parts()
     if not theirs.keys() & parts.keys():
-        mend = "Give a pipeline for a pipeline, and one model's folder for one model."
-        raise InputError(f"{reference.name} is not laid out like the model to heal.", mend)
+        fix = "Give a pipeline for a pipeline, and one model's folder for one model."
+        raise InputError(f"{reference.name} is not laid out like the model to heal.", fix)
     return {folder: theirs[folder] for folder in parts if folder in theirs}
 
 
-def _report_values(model: Model, healed: Healed, facts: Json) -> None:
+def _special_tokens(parts: dict[str, Model]) -> dict[str, SpecialTokens]:
+    return {folder: SpecialTokens(part) for folder, part in parts.items()}
+
+
+def _with_reference(plan: WritePlan) -> WritePlan:
+    """Counts the reference as an input if values come from it, so that a change to it is noticed."""
+    if isinstance(plan.weights, Healed) and plan.weights.reference:
+        return replace(plan, inputs=(*plan.inputs, plan.weights.reference.model))
+    return plan
+
+
+def _report_values(model: Model, healed: Healed, report: Json) -> None:
     if healed.bounds and healed.base is not model.stored:
         warn(f"{model.name} is FP8. It is written with its scales applied, since a repair may not fit its block.")
     for name in healed.bounds:
         counts, changes = healed.report(name)
-        facts["healed"].append({"model": model.name, **counts})
-        facts["changes"] += [{"model": model.name, **change} for change in changes]
-        if counts["zeroed"] > max(1, MANY * counts["values"]):
-            warn(f"{counts['zeroed']:,} values of {name} become zero. That many may leave the model poor.")
+        report["healed"].append({"model": model.name, **counts})
+        report["changes"] += [{"model": model.name, **change} for change in changes]
+        if counts["zeroed"] > max(1, MANY_ZEROS * counts["values"]):
+            warn(f"{counts['zeroed']:,} values of {name} become zero. With that many, the model may work poorly.")
 
 
-def _special_tokens(parts: dict[str, Model]) -> dict[str, SpecialTokens]:
-    return {folder: SpecialTokens(part, token_rows(part)) for folder, part in parts.items()}
-
-
-def _restore_tokens(own: SpecialTokens, theirs: SpecialTokens | None, prefix: str, files: Files) -> list[Json]:
-    """Edits `files`, and warns of what stays wrong."""
-    model = own.model
-    left = [finding.cause for finding in (*row_findings(model, own), *headless_findings(model))]
-    restored = []
+def _token_edits(own: SpecialTokens, reference: SpecialTokens | None) -> list[SettingEdit]:
+    """Returns the edits that restore the special tokens, and warns about what stays wrong."""
+    unhealed = [*vocabulary_findings(own.model, own.tokens), *missing_head_findings(own.model)]
+    edits = []
     for role in ROLES:
-        if fault := own.fault(role):
-            edits = own.restored(role, theirs) if theirs else []
-            left += [] if edits else [fault[1]]
-            restored += edits
-    for edit in restored:
-        files[prefix + edit.file] = as_file(json.loads(content(files[prefix + edit.file])) | {edit.key: edit.new})
-    for cause in left:
-        warn(f"Not healed in {model.name}: {cause}")
-    return [asdict(edit) | {"file": prefix + edit.file} for edit in restored]
+        if finding := own.finding(role):
+            repairs = own.edits_to_match(reference, role) if reference else []
+            edits += repairs
+            if not repairs:
+                unhealed.append(finding)
+    for finding in unhealed:
+        warn(f"Not healed in {own.model.name}: {finding.cause}")
+    return edits

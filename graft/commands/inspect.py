@@ -1,31 +1,53 @@
-"""`graft inspect`: what models are, what is wrong with them, and whether they fit together."""
+"""`graft inspect`: says what models are, what is wrong with them, and whether they can be merged."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Annotated
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
-from graft.core.config import Config, as_list
+from graft.core.config import Config, ModelRef, as_list
 from graft.core.errors import InputError, Problems
 from graft.core.storage import Json
-from graft.export.diffusion import suggest_export
-from graft.models.checks.findings import Finding, as_findings
+from graft.export.diffusion import recognise, suggest_export
+from graft.models.checks import Finding, as_findings, weights_to_check
 from graft.models.checks.special_tokens import SpecialTokens
-from graft.models.checks.structure import describe, row_findings, tie_findings, token_rows
-from graft.models.checks.values import examine_values
+from graft.models.checks.structure import embedding_count, tie_findings, vocabulary_findings
+from graft.models.checks.values import check_values
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.shards import NoModel, is_one_of_several, joined_name
+from graft.models.tensor_names import is_recomputed
+from graft.models.writing.plan import own_config
+
+_UNREADABLE = ("file", "checksum")
+_UNMERGEABLE = (*_UNREADABLE, "merge", "non-finite", "absurd")
 
 
 class InspectConfig(Config):
-    models: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
+    """What to inspect.
+
+    Attributes:
+        models: One model, or several to compare.
+        quick: Read only headers, configs and tokenizers, and no values.
+    """
+
+    models: Annotated[list[ModelRef], BeforeValidator(as_list), Field(min_length=1)]
     quick: bool = False
 
 
 def inspect(config: InspectConfig) -> Json:
-    """Returns `models` and `findings`, and for several models `mergeable` and `distances`."""
+    """Describes and checks models. It writes nothing.
+
+    Returns:
+        A description of each of the `models`, and the `findings`, each with its `model`, `kind`, `cause`, `mend` and
+        `tensor`. For several models also `mergeable` and, unless `quick`, the `distances` between each pair.
+
+    Raises:
+        InputError: A name is not a model at all. A damaged model gives findings instead.
+    """
     models: list[Model] = []
     with Problems() as problems:
         for reference in config.models:
@@ -33,36 +55,32 @@ def inspect(config: InspectConfig) -> Json:
                 models += _open_parts(reference)
         _check_not_shards(models)
     findings: list[Finding] = []
-    facts = [{"model": model.name} | _examine(model, config.quick, findings) for model in models]
-    unreadable = {finding.model for finding in findings if finding.kind in ("file", "checksum")}
+    result: Json = {"models": [{"model": model.name} | _examine(model, config.quick, findings) for model in models]}
+    unreadable = {finding.model for finding in findings if finding.kind in _UNREADABLE}
     readable = [model for model in models if model.name not in unreadable]
 
-    result: Json = {"models": facts}
-    if not (compared := len(config.models) > 1):
+    if len(config.models) == 1:
         suggest_export(config.models[0], {name for model in readable for name in model.stored.tensors})
-    for group in () if config.quick else [readable] if compared else [[model] for model in readable]:
-        found, distances = examine_values(group)
-        findings += found
-        if compared:
-            pairs = ((a, b, distances[i, k]) for k, b in enumerate(group) for i, a in enumerate(group[:k]))
-            result["distances"] = [
-                {"models": [a.name, b.name], "distance": round(float(d), 6) if math.isfinite(d) else None}
-                for a, b, d in pairs
-            ]
-    if compared:
+        if not config.quick:
+            for part in readable:
+                findings += check_values([part])[0]
+    else:
+        if not config.quick:
+            found, distances = check_values(readable)
+            findings += found
+            result["distances"] = _list_pairs(readable, distances)
         if not unreadable:
-            findings += _obstacles_to_merging(config.models)
-        stoppers = ("file", "checksum", "merge", "non-finite", "absurd")
-        result["mergeable"] = not any(finding.kind in stoppers for finding in findings)
+            findings += _merge_findings(config.models)
+        result["mergeable"] = not any(finding.kind in _UNMERGEABLE for finding in findings)
     return result | {"findings": [asdict(finding) for finding in dict.fromkeys(findings)]}
 
 
 def _open_parts(reference: str) -> list[Model]:
-    """Refuses only what is no model at all. Damage is for `_examine` to find, and so is a pipeline's empty part."""
+    """Opens a model or a pipeline's models. It refuses only what is no model at all: `_examine` reports damage."""
     model = open_model(reference)
     try:
         if not model.is_pipeline:
-            describe(model)
+            weights_to_check(model)
     except NoModel:
         raise
     except InputError:
@@ -71,44 +89,70 @@ def _open_parts(reference: str) -> list[Model]:
 
 
 def _check_not_shards(models: list[Model]) -> None:
-    """As `folder/*` names them. That they cannot be merged is no answer to someone who wants them joined."""
+    """Refuses the shards of one model, as `folder/*` names them. Their owner wants them joined, not merged."""
     shards = {model.entry for model in models if model.entry and is_one_of_several(model.entry.name)}
     if len(shards) > 1 and len({(shard.parent, joined_name(shard.name)) for shard in shards}) == 1:
         raise InputError("These are shards of one model.", f"Name their folder, {shards.pop().parent}.")
 
 
 def _examine(model: Model, quick: bool, findings: list[Finding]) -> Json:
-    """Everything but the values."""
-    facts: Json = {}
+    """Returns the model's description, and adds the findings about everything but bad values."""
+    description: Json = {}
     with as_findings(findings, model.name, "file"):
-        facts = describe(model)
-    if not facts:
-        return facts
-    mend = "`graft reshard` writes a clean copy. Or delete the files that are out of date."
-    findings += [Finding(model.name, "stale-index", doubt, mend) for doubt in model.doubts]
+        description = _describe(model)
+    if not description:
+        return description
+    fix = "`graft reshard` writes a clean copy. Or delete the files that are out of date."
+    findings += [Finding(model.name, "stale-index", warning, fix) for warning in model.warnings]
     with as_findings(findings, model.name, "tokenizer"):
-        special = SpecialTokens(model, token_rows(model))
-        facts["vocabulary"]["tokens"] = len(special.tokenizer.tokens) if special.tokenizer else None
-        findings += [*row_findings(model, special), *special.findings()]
-    if model.is_training_checkpoint:
-        from graft.weights.training.saved import SavedState
-
-        saved = SavedState(model.folder)
-        facts["training"] = saved.describe()
-        findings += [
-            Finding(model.name, "checksum", fault.cause, fault.mend) for fault in ([] if quick else saved.damage())
-        ]
-    else:
+        special = SpecialTokens(model)
+        description["vocabulary"]["tokens"] = len(special.tokens) if special.tokenizer else None
+        findings += [*vocabulary_findings(model, special.tokens), *special.findings()]
+    if not model.is_training_checkpoint:
         findings += tie_findings(model, quick)
-    return facts
+        return description
+
+    from graft.weights.training.saved import SavedState
+
+    saved = SavedState(model.folder)
+    if not quick:
+        findings += [Finding(model.name, "checksum", error.cause, error.mend) for error in saved.damage()]
+    return description | {"training": saved.describe()}
 
 
-def _obstacles_to_merging(references: list[str]) -> list[Finding]:
-    """What `graft merge` itself would refuse in a plain average of them."""
+def _describe(model: Model) -> Json:
+    stored, config = model.stored, own_config(model)
+    dtypes: Counter[str] = Counter()
+    for tensor in stored.tensors.values():
+        dtypes[tensor.dtype] += tensor.size
+    family = recognise(stored.tensors)
+    names = [*config.architectures, config.diffusers_class, config.model_type, family.name if family else None]
+    return {
+        "architecture": next(map(str, filter(None, names)), None),
+        "parameters": sum(t.size for t in weights_to_check(model).tensors.values() if not is_recomputed(t.name)),
+        "tensors": len(stored.tensors),
+        "dtypes": dict(dtypes.most_common()),
+        "bytes": sum(tensor.nbytes for tensor in stored.tensors.values()),
+        "shards": {file.name: file.size for file in stored.files},
+        "vocabulary": {"rows": embedding_count(model), "tokens": None},
+    }
+
+
+def _list_pairs(models: list[Model], distances: np.ndarray) -> list[Json]:
+    pairs = []
+    for k, second in enumerate(models):
+        for i, first in enumerate(models[:k]):
+            distance = round(float(distances[i, k]), 6) if math.isfinite(distances[i, k]) else None
+            pairs.append({"models": [first.name, second.name], "distance": distance})
+    return pairs
+
+
+def _merge_findings(references: list[str]) -> list[Finding]:
+    """Returns what `graft merge` itself would refuse in a plain average of the models."""
     from graft.commands import merge
 
-    found: list[Finding] = []
+    findings: list[Finding] = []
     models = [{"model": reference, "parameters": {"weight": 1}} for reference in references]
-    with as_findings(found, ", ".join(references), "merge"):
+    with as_findings(findings, ", ".join(references), "merge"):
         merge.check(merge.MergeConfig.model_validate({"merge_method": "linear", "models": models}))
-    return found
+    return findings

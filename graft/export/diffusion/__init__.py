@@ -3,15 +3,15 @@
 from collections.abc import Collection
 
 from graft.core.progress import note
-from graft.export.diffusion.family import Family
+from graft.export.diffusion.family import DiffusionFamily
 from graft.export.diffusion.flux import FLUX
 from graft.export.diffusion.wan import WAN
 
 FAMILIES = (FLUX, WAN)
 
 
-def recognise(names: Collection[str]) -> Family | None:
-    """The family that has these tensors, in either layout."""
+def recognise(names: Collection[str]) -> DiffusionFamily | None:
+    """Returns the family that has these tensors, in either layout."""
     return next((family for family in FAMILIES if family.is_diffusers(names) or family.is_original(names)), None)
 
 

@@ -7,9 +7,10 @@ _BUNDLED = "model.diffusion_model."  # the prefix that ComfyUI saves a denoiser 
 
 
 @dataclass(frozen=True)
-class Family:
-    """`table` maps original modules or tensors to diffusers', with N for a block's number.
+class DiffusionFamily:
+    """A family's tensor names.
 
+    `table` maps original modules or tensors to diffusers', with N for a block's number.
     Several names, with spaces between, are joined along the first axis in that order.
     """
 
@@ -30,5 +31,5 @@ class Family:
 
 
 def within(original: str, diffusers: str, table: dict[str, str]) -> dict[str, str]:
-    """The table with a prefix on each side."""
+    """Returns the table with a prefix on each side."""
     return {original + new: " ".join(diffusers + name for name in old.split()) for new, old in table.items()}

@@ -1,6 +1,6 @@
 """FLUX.1: dev, schnell and their fine-tunes."""
 
-from graft.export.diffusion.family import Family, within
+from graft.export.diffusion.family import DiffusionFamily, within
 
 _EMBEDDER = {"in_layer": "linear_1", "out_layer": "linear_2"}
 _DOUBLE_BLOCK = {
@@ -27,7 +27,7 @@ _SINGLE_BLOCK = {
     "linear2": "proj_out",
 }
 
-FLUX = Family(
+FLUX = DiffusionFamily(
     name="Flux",
     table={
         "img_in": "x_embedder",

@@ -1,6 +1,6 @@
 """Wan 2.1 and 2.2: from text, from images, and VACE."""
 
-from graft.export.diffusion.family import Family, within
+from graft.export.diffusion.family import DiffusionFamily, within
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 _TO_IMAGE = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
@@ -25,7 +25,7 @@ _CONDITIONS = {
     "img_emb.emb_pos": "image_embedder.pos_embed",
 }
 
-WAN = Family(
+WAN = DiffusionFamily(
     name="Wan",
     table={
         "patch_embedding": "patch_embedding",

@@ -1,5 +1,6 @@
-"""A GGUF file's bytes, a few rows at a time."""
+"""Encodes a GGUF file, a few rows at a time."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,15 +10,62 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from graft.core.errors import InputError
 from graft.core.progress import progress, warn
 from graft.core.storage import Json
-from graft.export.gguf.encoding import F16_MAX, Encoding
-from graft.export.gguf.tensors import GgufTensor
-from graft.weights.dtypes import Overflow
+from graft.export.gguf.decoder import GgufTensor
+from graft.weights.dtypes import NUMPY, Overflow, parse_dtype
 
+F16_MAX = 65504.0
+
+_LIMITS = {"F32": math.inf, "F16": 65520.0, "BF16": 2.0**128 - 2.0**119, "Q8_0": 127 * F16_MAX}  # rounded to inf
 _KINDS = gguf.GGUFValueType
 _VALUE_KINDS = {bool: _KINDS.BOOL, int: _KINDS.UINT32, float: _KINDS.FLOAT32, str: _KINDS.STRING, list: _KINDS.ARRAY}
 _HEAL = "Repair the model with `graft heal`, and export the result."
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One of GGUF's element types."""
+
+    name: str
+
+    @property
+    def kind(self) -> gguf.GGMLQuantizationType:
+        return gguf.GGMLQuantizationType[self.name]
+
+    @property
+    def file_type(self) -> int:
+        return int(gguf.LlamaFileType["ALL_F32" if self.name == "F32" else f"MOSTLY_{self.name}"])
+
+    def of(self, shape: tuple[int, ...]) -> "Encoding":
+        """Returns the type of a tensor of this shape, in a file of this type."""
+        if len(shape) == 1:
+            return Encoding("F32")
+        return Encoding("F16") if shape[-1] % gguf.GGML_QUANT_SIZES[self.kind][0] else self
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        values, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return math.prod(shape) // values * size
+
+    def holds(self, magnitude: float) -> bool:
+        return magnitude < _LIMITS[self.name]
+
+    def encode(self, rows: np.ndarray) -> memoryview:
+        with np.errstate(all="ignore"):  # Q8_0 divides by a scale that may be all but zero
+            encoded = gguf.quantize(rows, self.kind) if self.name == "Q8_0" else rows.astype(NUMPY[self.name])
+        return encoded.ravel().view(np.uint8).data
+
+
+def parse_encoding(name: str) -> Encoding:
+    try:
+        dtype = "Q8_0" if name.strip().upper() == "Q8_0" else parse_dtype(name)
+    except InputError:
+        dtype = name
+    if dtype not in _LIMITS:
+        fix = "Use f16, bf16, q8_0 or f32. llama-quantize makes the other types from an f16 or bf16 file."
+        raise InputError(f"`{name}` is not a type that graft writes to GGUF.", fix)
+    return Encoding(dtype)
 
 
 @dataclass(frozen=True)
@@ -36,7 +84,7 @@ class GgufFile:
         return len(self._header) + self.tensor_bytes
 
     def contents(self) -> Iterator[tuple[int, memoryview]]:
-        """The file's bytes in order, with their offsets."""
+        """Yields the file's bytes in order, with their offsets."""
         with progress("export", self.size, "bytes") as bar:
             for data in self._pieces():
                 yield int(bar.done), data
@@ -53,7 +101,7 @@ class GgufFile:
 
     @cached_property
     def _header(self) -> bytes:
-        """From the library, which writes only to a local file, and only whole tensors."""
+        """Only the header comes from the gguf library, which needs a local file and whole tensors."""
         general = {"general.file_type": self.encoding.file_type, "general.quantization_version": 2}
         with tempfile.TemporaryDirectory() as folder:
             writer = gguf.GGUFWriter(path := Path(folder, "header"), self.architecture)

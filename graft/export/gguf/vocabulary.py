@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF's keys. One that llama.cpp would cut differently is refused."""
+"""Describes a tokenizer in GGUF's keys. One that llama.cpp would apply differently is refused."""
 
 import json
 import re
@@ -8,39 +8,76 @@ from gguf import TokenType
 from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json
-from graft.export.gguf.pre_tokenizers import splitter_keys
 from graft.models.folder import Model
-from graft.models.tokenizer.chat import read_templates
+from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.reader import Tokenizer, load_tokenizer
-from graft.models.tokenizer.roles import special_tokens
 from graft.models.tokenizer.token_strings import BYTE_PIECE
 
 _CONTROL_SHAPED = re.compile(r"<\|.+\|>")
 _STOPS_ANYWAY = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
 _STOP_KEYS = ("eot_token_id", "eom_token_id")
 
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 
-def vocabulary_keys(model: Model, rows: int) -> Json:
-    """There is one token for each of the embedding's `rows`."""
-    codec = load_tokenizer(model)
-    if (size := max(codec.size, codec.start + 1, *(index + 1 for index in codec.stop_ids))) > rows:
-        cause = f"{model.name} has {size:,} token ids but {rows:,} embedding rows."
+
+def _split(pattern: str) -> list[Json]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _BYTES | {"use_regex": False}]
+
+
+# Each name's steps, and whether a word that is a token skips the merges.
+_BYTE_LEVEL: dict[str, tuple[list[Json], bool]] = {
+    "gpt-2": ([_BYTES], False),
+    "smollm": ([{"type": "Digits", "individual_digits": True}, _BYTES], False),
+    "llama-bpe": (_split(_LLAMA3), True),
+    "smaug-bpe": (_split(_LLAMA3), False),  # Llama 3's, as older libraries saved it
+    "qwen2": ([{"type": "NFC"}, *_split(_LLAMA3.replace("{1,3}", ""))], False),
+    "tekken": (_split(_TEKKEN), True),
+}
+
+_SPACES: Json = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_METASPACE: Json = {"type": "Metaspace", "replacement": "▁", "split": False}
+_SCHEMES = {"first": True, "always": True, "never": False}
+# The spellings of SentencePiece, and whether each puts a space before the text.
+_SENTENCEPIECE: list[tuple[list[Json], bool]] = [
+    ([{"type": "Prepend", "prepend": "▁"}, _SPACES], True),
+    ([_SPACES], False),
+    *(([_METASPACE | {"prepend_scheme": scheme}], adds) for scheme, adds in _SCHEMES.items()),
+    *(([_SPACES, _METASPACE | {"prepend_scheme": scheme}], adds) for scheme, adds in _SCHEMES.items()),
+]
+
+
+def vocabulary_keys(model: Model, vocab_size: int) -> Json:
+    """Returns the tokenizer's keys, with one token for each of the `vocab_size` embeddings."""
+    tokenizer = load_tokenizer(model)
+    size = max(tokenizer.size, tokenizer.start + 1, *(index + 1 for index in tokenizer.stop_ids))
+    if size > vocab_size:
+        cause = f"{model.name} has {size:,} token ids but {vocab_size:,} embeddings."
         raise InputError(cause, "Use the tokenizer that belongs to these weights, or add tokens by `graft expand`.")
-    definition = json.loads(codec.backend.to_str())
-    keys = splitter_keys(definition, model.name)
+    definition = json.loads(tokenizer.backend.to_str())
+    keys = _pre_tokenizer_keys(definition, model.name)
     if keys["pre"] == "tekken":
-        warn(f"llama.cpp cuts words with combining marks, as in Hindi, unlike the tokenizer of {model.name}.")
-    tokens, kinds = _tokens(definition, rows)
+        warn(f"llama.cpp splits words with combining marks, as in Hindi, unlike the tokenizer of {model.name}.")
+    tokens, kinds = _tokens(definition, vocab_size)
     merges = definition["model"]["merges"]
     keys |= {"scores": _scores(tokens, merges)} if keys["model"] == "llama" else {"merges": list(map(" ".join, merges))}
     keys |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
-    keys |= _special_ids(model, codec, definition) | _stop_ids(model, codec, tokens)
+    keys |= _special_ids(model, tokenizer, definition) | _stop_ids(model, tokenizer, tokens)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(model)
 
 
-def _tokens(definition: Json, rows: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(definition: Json, vocab_size: int) -> tuple[list[str], list[TokenType]]:
     settings = definition["model"]
-    tokens, kinds = [f"[PAD{index}]" for index in range(rows)], [TokenType.UNUSED] * rows
+    tokens, kinds = [f"[PAD{index}]" for index in range(vocab_size)], [TokenType.UNUSED] * vocab_size
     for text, index in settings["vocab"].items():
         tokens[index], kinds[index] = text, TokenType.NORMAL
     for added in definition["added_tokens"]:
@@ -57,32 +94,69 @@ def _tokens(definition: Json, rows: int) -> tuple[list[str], list[TokenType]]:
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
-    """llama.cpp makes the best-scoring token first, so minus the rank of a token's first merge keeps the order."""
+    """Scores each token by minus the rank of its first merge, since llama.cpp makes the best-scoring token first."""
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     return [-float(ranks.get(token, len(merges))) for token in tokens]
 
 
-def _special_ids(model: Model, codec: Tokenizer, definition: Json) -> Json:
-    roles = special_tokens(model)
+def _special_ids(model: Model, tokenizer: Tokenizer, definition: Json) -> Json:
+    roles = TokenizerFiles(model).special_tokens
     named = {"unknown": roles.get("unk_token") or definition["model"]["unk_token"], "padding": roles.get("pad_token")}
-    ids = {f"{role}_token_id": codec.backend.token_to_id(text) for role, text in named.items() if text}
+    ids = {f"{role}_token_id": tokenizer.backend.token_to_id(text) for role, text in named.items() if text}
     return {
-        "bos_token_id": codec.start,  # without one, llama.cpp takes token 11
-        "eos_token_id": codec.eos,
-        "add_bos_token": codec.adds_bos,
-        "add_eos_token": codec.backend.encode("").ids[codec.adds_bos :] == [codec.eos],
+        "bos_token_id": tokenizer.start,  # without one, llama.cpp takes token 11
+        "eos_token_id": tokenizer.eos,
+        "add_bos_token": tokenizer.adds_bos,
+        "add_eos_token": tokenizer.backend.encode("").ids[tokenizer.adds_bos :] == [tokenizer.eos],
         **{key: index for key, index in ids.items() if index is not None},
     }
 
 
-def _stop_ids(model: Model, codec: Tokenizer, tokens: list[str]) -> Json:
-    """GGUF has room for two beside EOS, and llama.cpp knows some more by their spelling."""
-    others = [index for index in sorted(codec.stop_ids - {codec.eos}) if tokens[index] not in _STOPS_ANYWAY]
+def _stop_ids(model: Model, tokenizer: Tokenizer, tokens: list[str]) -> Json:
+    """Lists the stop tokens. GGUF has room for two beside EOS, and llama.cpp knows some more by their text."""
+    others = [index for index in sorted(tokenizer.stop_ids - {tokenizer.eos}) if tokens[index] not in _STOPS_ANYWAY]
     if lost := others[len(_STOP_KEYS) :]:
         warn(f"GGUF cannot list every stop token of {model.name}. Left out: {', '.join(tokens[i] for i in lost)}")
     return dict(zip(_STOP_KEYS, others, strict=False))
 
 
 def _templates(model: Model) -> Json:
-    key = "tokenizer.chat_template"
-    return {key if name == "default" else f"{key}.{name}": text for name, text in read_templates(model).items()}
+    key, templates = "tokenizer.chat_template", TokenizerFiles(model).chat_templates
+    return {key if name == "default" else f"{key}.{name}": text for name, text in templates.items()}
+
+
+def _pre_tokenizer_keys(definition: Json, model: str) -> Json:
+    """Names the built-in tokenizer of llama.cpp that splits text as this tokenizer.json does.
+
+    llama.cpp's converter tells by the ids of a sample text, which new tokens change. This goes by structure.
+    """
+    settings = definition["model"]
+    steps = _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
+    if settings["type"] == "BPE" and settings["merges"] and not _marks_word_parts(settings):
+        for name, known in _BYTE_LEVEL.items():
+            if (steps, settings["ignore_merges"]) == known:
+                return {"model": "gpt2", "pre": name}
+        for known_steps, adds_space in _SENTENCEPIECE:
+            if steps == known_steps and _has_every_byte(settings) and not settings["ignore_merges"]:
+                return {"model": "llama", "pre": "default", "add_space_prefix": adds_space}
+    found = ", ".join([*(step["type"] for step in steps), settings["type"]])
+    raise InputError(
+        f"The tokenizer of {model} ({found}) is none that graft can match in llama.cpp, and a guess gives wrong ids.",
+        "Use its base model's own tokenizer: Llama's, Mistral's, Qwen's, SmolLM2's or GPT-2's, with any new tokens.",
+    )
+
+
+def _steps(step: Json | None) -> list[Json]:
+    if step is None:
+        return []
+    if step["type"] == "Sequence":
+        return [part for inner in step.get("normalizers") or step.get("pretokenizers", []) for part in _steps(inner)]
+    return [{key: value for key, value in step.items() if key != "trim_offsets"}]
+
+
+def _marks_word_parts(settings: Json) -> bool:
+    return bool(settings["continuing_subword_prefix"] or settings["end_of_word_suffix"])
+
+
+def _has_every_byte(settings: Json) -> bool:
+    return settings["byte_fallback"] and all(f"<0x{byte:02X}>" in settings["vocab"] for byte in range(256))

@@ -1,4 +1,4 @@
-"""A repository on the Hub that graft is to write to: whether it may, and whose the files there are."""
+"""Checks whether graft may write to a repository on the Hub, and which of the files there are its own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +9,11 @@ from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, is_
 from huggingface_hub.utils import validate_repo_id
 
 from graft.core.errors import GraftError, InputError, JobError
+from graft.core.records import RecordFormat
 from graft.core.storage import Json, locate, read_json
 from graft.weights.hub import file as hub_file
 
-FORMAT = 1
+EXPORTS_RECORD = RecordFormat("record of exports", version=1)
 RECORD = "graft_export.json"
 TITLE = "graft export"  # starts the title of each commit, which tells whose a file is
 STARTING_FILES = {".gitattributes", "README.md"}  # of a repository made on the web site
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Contents:
+    """What a repository holds at one commit."""
+
     commit: str
     private: bool
     by_graft: dict[str, bool]  # for each file, whether graft was the last to change it
@@ -48,13 +51,13 @@ def check_repository(name: str) -> Contents | None:
         raise InputError(f"hf://{name} cannot be written while HF_HUB_OFFLINE is set.", "Unset it.")
     if not get_token():
         raise InputError(f"Writing to hf://{name} needs a token.", _LOG_IN)
-    with explaining(name):
+    with translate_hub_errors(name):
         try:
             contents = read_contents(name)
         except errors.RepositoryNotFoundError:
             _check_may_create(name)
             return None
-        retrying(lambda: HfApi().auth_check(name, write=True))
+        with_retries(lambda: HfApi().auth_check(name, write=True))
     if not contents.exports and (others := sorted(contents.by_graft.keys() - STARTING_FILES)):
         raise InputError(
             f"hf://{name} holds files that graft did not write, such as {others[0]}.", "Choose a new repository."
@@ -65,7 +68,7 @@ def check_repository(name: str) -> Contents | None:
 
 
 def _check_may_create(name: str) -> None:
-    user = retrying(lambda: whoami(cache=True))  # the Hub allows few of these
+    user = with_retries(lambda: whoami(cache=True))  # the Hub allows few of these
     owners = [user["name"], *(org["name"] for org in user.get("orgs", []) if org.get("roleInOrg") != "read")]
     role = user.get("auth", {}).get("accessToken", {}).get("role")
     if role == "read":
@@ -76,25 +79,32 @@ def _check_may_create(name: str) -> None:
 
 def read_contents(name: str) -> Contents:
     api = HfApi()
-    facts = retrying(lambda: api.model_info(name, timeout=hub_file.TIMEOUT_SECONDS))
-    tree = retrying(lambda: list(api.list_repo_tree(name, recursive=True, expand=True, revision=facts.sha)))
+    info = with_retries(lambda: api.model_info(name, timeout=hub_file.TIMEOUT_SECONDS))
+    tree = with_retries(lambda: list(api.list_repo_tree(name, recursive=True, expand=True, revision=info.sha)))
     files = (entry for entry in tree if isinstance(entry, RepoFile))
     by_graft = {file.path: bool(file.last_commit and file.last_commit.title.startswith(TITLE)) for file in files}
-    record: Json = {"format": FORMAT, "exports": {}}
+    record: Json = {"exports": {}}
     if by_graft.get(RECORD):
-        record = read_json(locate(str(api.hf_hub_download(name, RECORD, revision=facts.sha))))
-    if record.get("format") != FORMAT:
-        cause = f"{RECORD} in hf://{name} has format {record.get('format')}, and this graft reads {FORMAT}."
-        raise InputError(cause, "Upgrade graft.")
-    return Contents(str(facts.sha), bool(facts.private), by_graft, record["exports"])
+        stored = read_json(locate(str(api.hf_hub_download(name, RECORD, revision=info.sha))))
+        record = EXPORTS_RECORD.migrate(stored, f"{RECORD} in hf://{name}")
+    return Contents(str(info.sha), bool(info.private), by_graft, record["exports"])
 
 
-def retrying(request: Callable[[], T]) -> T:
+def with_retries(request: Callable[[], T]) -> T:
+    """Sends a request, and again if it fails or gets no answer.
+
+    Most of HfApi's calls take no time limit, so the shared client has one for as long as the request lasts.
+    """
+
     def limited() -> T:
-        get_session().timeout = SILENCE_SECONDS  # most of these calls take no limit, and would wait for ever
-        return request()
+        session = get_session()
+        earlier, session.timeout = session.timeout, SILENCE_SECONDS
+        try:
+            return request()
+        finally:
+            session.timeout = earlier
 
-    return hub_file.retrying(limited, hub_file.WAITS)
+    return hub_file.retry_request(limited)
 
 
 def public_refusal(name: str) -> InputError:
@@ -103,16 +113,17 @@ def public_refusal(name: str) -> InputError:
 
 
 @contextmanager
-def explaining(name: str) -> Iterator[None]:
+def translate_hub_errors(name: str) -> Iterator[None]:
+    """Turns the errors of the Hub's library into graft's."""
     try:
         yield
     except GraftError:
         raise
     except Exception as raised:  # Xet's and LFS's errors have nothing narrower in common
         error = raised.__cause__ if isinstance(raised, RuntimeError) and raised.__cause__ else raised
-        reason = hub_file.reason_for(error)
+        reason = hub_file.describe_error(error)
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 402, 403):
-            mend = f"{_LOG_IN} If it has that right, check the account's storage limit."
-            raise InputError(f"The Hub refuses to write to hf://{name}: {reason}.", mend) from None
-        mend = "Check the connection, then run the same command to resume."
-        raise JobError(f"hf://{name} could not be written: {reason}.", mend) from None
+            fix = f"{_LOG_IN} If it has that right, check the account's storage limit."
+            raise InputError(f"The Hub refuses to write to hf://{name}: {reason}.", fix) from None
+        fix = "Check the connection, then run the same command to resume."
+        raise JobError(f"hf://{name} could not be written: {reason}.", fix) from None

@@ -7,34 +7,46 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants
 from huggingface_hub.errors import BadRequestError
 from upath import UPath
 
 from graft.core.errors import InputError
+from graft.core.fingerprint import digest
+from graft.core.output import Output
 from graft.core.progress import note, warn
-from graft.core.storage import Json, is_local, list_tree
+from graft.core.sizes import format_size
+from graft.core.storage import Json, is_local, list_tree, locate, remove_tree
 from graft.export.hub.repository import (
-    FORMAT,
+    EXPORTS_RECORD,
     RECORD,
     STARTING_FILES,
     TITLE,
     Contents,
     check_repository,
-    explaining,
     public_refusal,
     read_contents,
-    retrying,
+    translate_hub_errors,
+    with_retries,
 )
+from graft.export.plan import ExportPlan
+from graft.models.writing.side_files import CARD
 
 MAX_FILE_BYTES = 500_000_000_000
 
-_FACTS = ("format", "dtype", "bytes", "advice")  # of a result, which the record keeps. It holds no local path.
+_RECORDED_KEYS = ("format", "dtype", "bytes", "advice")  # of a result. The record holds no local path
+_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".gguf")
+
+
+def check_file_size(plan: ExportPlan) -> None:
+    if plan.largest_file > MAX_FILE_BYTES:
+        cause = f"A file would have {format_size(plan.largest_file)}, and the Hub takes {format_size(MAX_FILE_BYTES)}."
+        raise InputError(cause, "Choose a smaller --dtype, or --format hf, which is sharded.")
 
 
 @dataclass(frozen=True)
 class Upload:
-    """A repository holds one export under each `label`. `job` is a digest of its settings."""
+    """One export in a repository, which holds one under each `label`. `job` is a digest of the export's settings."""
 
     repository: str
     label: str
@@ -43,45 +55,68 @@ class Upload:
     def reserve(self) -> None:
         """Creates the repository, which is the only sure test of the right to."""
         if (contents := check_repository(self.repository)) is None:
-            with explaining(self.repository):
-                retrying(lambda: HfApi().create_repo(self.repository, private=True, exist_ok=True))
+            with translate_hub_errors(self.repository):
+                with_retries(lambda: HfApi().create_repo(self.repository, private=True, exist_ok=True))
             contents = check_repository(self.repository)
         if contents and contents.exports.get(self.label, {}).get("job", self.job) != self.job:
             cause = f"hf://{self.repository} holds an export ({self.label}) of another model, or with other settings."
             raise InputError(cause, "Undo the change, or choose a new repository.")
 
-    def finished(self, source: str) -> Json | None:
-        """The result, if this version of the source is there already. Else checks that its files may be replaced."""
-        with explaining(self.repository):
+    def export_through(self, output: Output, plan: ExportPlan) -> Json:
+        """Writes the export to `output`, and uploads it from there."""
+        uploaded = self._finished(plan.source)
+        result = plan.write(output)
+        if not uploaded:
+            self._send(output.path, plan, result)
+        return result | {"hub": f"hf://{self.repository}"}
+
+    def export_directly(self, plan: ExportPlan) -> Json:
+        """Uploads the export. Its files wait in the Hub's cache folder until then, so that a failed upload resumes."""
+        address = f"hf://{self.repository}"
+        waiting = locate(constants.HF_ASSETS_CACHE) / "graft" / digest(self.repository, self.label)
+        if result := self._finished(plan.source):
+            note(f"{address} is already written.")
+        else:
+            name = self.repository.partition("/")[2].removesuffix(".gguf").removesuffix(".safetensors")
+            output = Output(waiting / digest(self.job, plan.source) / name, "export")
+            note(f"Writing to {output.path} first.")
+            result = self._send(output.path, plan, plan.write(output))
+        remove_tree(waiting)
+        return result | {"model": address, "hub": address}
+
+    def _finished(self, source: str) -> Json | None:
+        """Returns the result if this version of the source is there already, or checks that it may be replaced."""
+        with translate_hub_errors(self.repository):
             contents = read_contents(self.repository)
         earlier = contents.exports.get(self.label, {"source": None, "files": []})
         if earlier["source"] == source and contents.by_graft.keys() >= set(earlier["files"]):
-            return {key: earlier[key] for key in (*_FACTS, "files")}
+            return {key: earlier[key] for key in (*_RECORDED_KEYS, "files")}
         self._writable(contents, earlier["files"])
         return None
 
-    def send(self, folder: UPath, source: str, result: Json) -> Json:
-        """The library tries each transfer again by itself, but not the commit."""
+    def _send(self, folder: UPath, plan: ExportPlan, result: Json) -> Json:
+        """Uploads the export's own files, and a model card. The library retries each transfer, but not the commit."""
         note(f"Uploading to hf://{self.repository}.")
-        facts = {key: result[key] for key in _FACTS}
-        entry = {"job": self.job, "source": source, **facts}
-        names = list_tree(folder).keys() - {RECORD}
-        with explaining(self.repository):
+        recorded = {key: result[key] for key in _RECORDED_KEYS}
+        entry = {"job": self.job, "source": plan.source, **recorded}
+        weights = {name for name in result["files"] if name.endswith(_WEIGHT_SUFFIXES)}
+        names = list_tree(folder).keys() & {*weights, *plan.side_files, CARD}
+        with translate_hub_errors(self.repository):
             try:
-                sent = retrying(lambda: self._commit(folder, names, entry))
+                sent = with_retries(lambda: self._commit(folder, names, entry))
             except ValueError as error:
                 if not isinstance(error.__cause__, BadRequestError):  # as the library reports a bad model card
                     raise
                 warn(f"README.md is left out, since the Hub refuses it. {' '.join(str(error).split())}")
-                sent = retrying(lambda: self._commit(folder, names - {"README.md"}, entry))
-        return facts | {"files": sent}
+                sent = with_retries(lambda: self._commit(folder, names - {CARD}, entry))
+        return recorded | {"files": sent}
 
     def _commit(self, folder: UPath, wanted: set[str], entry: Json) -> list[str]:
         contents = read_contents(self.repository)
         names = self._writable(contents, sorted(wanted))
         stale = [name for name in self._own(contents) if name not in names]
         exports = contents.exports | {self.label: entry | {"files": names}}
-        record = json.dumps({"format": FORMAT, "exports": exports}, indent=2).encode()
+        record = json.dumps(EXPORTS_RECORD.versioned({"exports": exports}), indent=2).encode()
         with ExitStack() as files:
             HfApi().create_commit(
                 self.repository,
@@ -105,7 +140,7 @@ class Upload:
         if clashes := sorted(taken - STARTING_FILES):
             cause = f"{clashes[0]} in hf://{self.repository} is not as this export left it."
             raise InputError(cause, "Delete it there, or choose a new repository.")
-        if "README.md" in taken:
+        if CARD in taken:
             warn(f"hf://{self.repository} keeps its own README.md.")
         return [name for name in names if name not in taken]
 

@@ -1,98 +1,136 @@
-"""The first, last and padding tokens, which up to four files each name."""
+"""Checks and restores the bos, eos and pad tokens, which up to four files each name."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from graft.core.storage import Json
-from graft.models.checks.findings import Finding
+from graft.models.checks import Finding
+from graft.models.checks.structure import embedding_count
+from graft.models.config import CONFIG_FILE, TEXT_SECTION
 from graft.models.folder import Model
 from graft.models.tokenizer.compare import TokenizerGroup, group_tokenizers
-from graft.models.tokenizer.roles import ROLES, as_ids
+from graft.models.tokenizer.files import (
+    GENERATION_CONFIG,
+    ROLES,
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER_CONFIG,
+    TokenizerFiles,
+    Tokens,
+    as_ids,
+    token_text,
+)
+from graft.models.writing.side_files import Files, content, json_file
 
 # Generation goes by the first of these that names a token, so the others are compared with that one.
-BY_ID = ("generation_config.json", "config.json")
-BY_TEXT = ("tokenizer_config.json", "special_tokens_map.json")
+BY_ID = (GENERATION_CONFIG, CONFIG_FILE)
+BY_TEXT = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP)
 
-_MEND = "Make the files agree, or run `graft heal` with the model that this one came from as --reference."
+_FIX = "Make the files agree, or run `graft heal` with the model that this one came from as --reference."
 
 
 @dataclass(frozen=True)
-class Restored:
+class SettingEdit:
+    """A change to one key of one file. The fields are keys of `graft heal --json`."""
+
     file: str
-    key: str
+    key: str  # as text_config.eos_token_id, if it is in a wrapper's text decoder
     old: Any
     new: Any
 
+    def apply(self, files: Files) -> None:
+        settings = json.loads(content(files[self.file]))
+        section, _, key = self.key.rpartition(".")
+        (settings[section] if section else settings)[key] = self.new
+        files[self.file] = json_file(settings)
+
 
 class SpecialTokens:
-    def __init__(self, model: Model, rows: int | None) -> None:
-        self.model, self.rows = model, rows
-        self.tokenizer: TokenizerGroup | None = next(iter(group_tokenizers([model] * model.owns_folder)), None)
-        self.files: dict[str, Json] = {name: model.json(name) for name in (*BY_ID, *BY_TEXT) if model.owns_folder}
+    """What each of a model's files says about its special tokens."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.embedding_count = model, embedding_count(model)
+        self.tokenizer: TokenizerGroup | None = None
+        self.settings: dict[str, Json] = {}
+        if model.owns_folder:
+            files, config = TokenizerFiles(model), model.config_as_stored
+            self.tokenizer = next(iter(group_tokenizers([model])), None)
+            stated = {key: value for key, value in config.values.items() if value is not None}
+            self.settings = {
+                GENERATION_CONFIG: files.generation_config,
+                CONFIG_FILE: config.text.values | stated,  # a wrapper's own ids win over its decoder's
+                TOKENIZER_CONFIG: files.tokenizer_config,
+                SPECIAL_TOKENS_MAP: files.special_tokens_map,
+            }
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.tokenizer.tokens if self.tokenizer else []
 
     def findings(self) -> Iterator[Finding]:
-        for role in ROLES:
-            if fault := self.fault(role):
-                yield Finding(self.model.name, *fault, _MEND)
+        yield from filter(None, map(self.finding, ROLES))
 
-    def fault(self, role: str) -> tuple[str, str] | None:
-        """A finding's kind and cause."""
-        named = self.named(role)
+    def finding(self, role: str) -> Finding | None:
+        """Returns what is wrong with one role's token, if anything."""
+        named, count = self.ids_by_file(role), self.embedding_count
         for file, ids in named.items():
             if ids == [None]:
-                return (
-                    "special-tokens",
-                    f"{file} names {self._text(file, role)!r} as {role}, which the vocabulary lacks.",
-                )
-            if beyond := [i for i in ids if self.rows and i is not None and i >= self.rows]:
-                return (
-                    "token-ids",
-                    f"{file} gives {role} the id {beyond[0]}, beyond the embedding's {self.rows:,} rows.",
-                )
+                cause = f"{file} names {self._text(file, role)!r} as {role}, which the vocabulary lacks."
+                return Finding(self.model.name, "special-tokens", cause, _FIX)
+            if beyond := [i for i in ids if count and i is not None and i >= count]:
+                cause = f"{file} gives {role} the id {beyond[0]}, beyond the embedding's {count:,} rows."
+                return Finding(self.model.name, "token-ids", cause, _FIX)
         leading = set(next(iter(named.values()), ()))
         if all(leading & set(ids) for ids in named.values()):
             return None
         said = "; ".join(f"{' or '.join(map(self._shown, ids))} in {file}" for file, ids in named.items())
-        return "special-tokens", f"The files disagree on the {role} token: {said}."
+        return Finding(self.model.name, "special-tokens", f"The files disagree on the {role} token: {said}.", _FIX)
 
-    def named(self, role: str) -> dict[str, list[int | None]]:
-        """The ids that each file gives the role, if it gives any. A token that the vocabulary lacks is None."""
+    def ids_by_file(self, role: str) -> dict[str, list[int | None]]:
+        """Returns the ids that each file gives the role, if any. A token that the vocabulary lacks is None."""
         named: dict[str, list[int | None]] = {}
-        for file, settings in self.files.items():
+        for file, settings in self.settings.items():
             if file in BY_ID:
                 named[file] = [i for i in as_ids(settings.get(f"{role}_token_id")) if type(i) is int and i >= 0]
             elif self.tokenizer and (text := self._text(file, role)):
                 named[file] = [self.tokenizer.ids.get(text)]
         return {file: ids for file, ids in named.items() if ids}
 
-    def restored(self, role: str, reference: "SpecialTokens") -> list[Restored]:
-        """The edits that give each file the reference's tokens, if those are sound and this model has them."""
-        theirs = {file: [self._own_id(reference, i) for i in ids] for file, ids in reference.named(role).items()}
-        usable = all(i is not None and i < (self.rows or i + 1) for ids in theirs.values() for i in ids)
-        if not theirs or not usable or reference.fault(role):
+    def edits_to_match(self, reference: "SpecialTokens", role: str) -> list[SettingEdit]:
+        """Returns the edits that give each file the reference's tokens, if those are right and this model has them."""
+        theirs = {file: [self._own_id(reference, i) for i in ids] for file, ids in reference.ids_by_file(role).items()}
+        usable = all(self._has_embedding(index) for ids in theirs.values() for index in ids)
+        if not theirs or not usable or reference.finding(role):
             return []
         edits = []
-        for file, ids in self.named(role).items():
-            kin = [theirs[name] for name in (file, *(BY_ID if file in BY_ID else BY_TEXT), *theirs) if name in theirs]
-            if file in BY_ID and kin[0] != ids:
-                new = kin[0] if len(kin[0]) > 1 else kin[0][0]
-                edits.append(Restored(file, f"{role}_token_id", self.files[file][f"{role}_token_id"], new))
-            elif file in BY_TEXT and self.tokenizer and kin[0][:1] != ids:
-                old, text = self.files[file][f"{role}_token"], self.tokenizer.token(kin[0][0])
-                edits.append(
-                    Restored(file, f"{role}_token", old, old | {"content": text} if isinstance(old, dict) else text)
-                )
+        for file, ids in self.ids_by_file(role).items():
+            closest_files = (file, *(BY_ID if file in BY_ID else BY_TEXT), *theirs)
+            wanted = next(theirs[name] for name in closest_files if name in theirs)
+            if file in BY_ID and wanted != ids:
+                key, new = f"{role}_token_id", wanted if len(wanted) > 1 else wanted[0]
+                edits.append(SettingEdit(file, self._key_path(file, key), self.settings[file][key], new))
+            elif file in BY_TEXT and self.tokenizer and wanted[:1] != ids:
+                key, text = f"{role}_token", self.tokenizer.token(wanted[0])
+                old = self.settings[file][key]
+                edits.append(SettingEdit(file, key, old, old | {"content": text} if isinstance(old, dict) else text))
         return edits
 
+    def _has_embedding(self, index: int | None) -> bool:
+        return index is not None and (not self.embedding_count or index < self.embedding_count)
+
+    def _key_path(self, file: str, key: str) -> str:
+        is_in_decoder = file == CONFIG_FILE and self.model.config_as_stored.values.get(key) is None
+        return f"{TEXT_SECTION}.{key}" if is_in_decoder else key
+
     def _own_id(self, reference: "SpecialTokens", index: int | None) -> int | None:
+        """Returns this model's id for the reference's token."""
         if not (self.tokenizer and reference.tokenizer):
             return index
         return self.tokenizer.ids.get(reference.tokenizer.token(index) or "")
 
     def _text(self, file: str, role: str) -> str | None:
-        token = self.files[file].get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
+        text = token_text(self.settings[file].get(f"{role}_token"))
         return text if isinstance(text, str) else None
 
     def _shown(self, index: int | None) -> str:

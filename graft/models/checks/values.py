@@ -1,4 +1,4 @@
-"""Reads every value of one or several models: which are bad, and how far apart the models are."""
+"""Reads every value of one or several models, to find bad values and to measure how far apart the models are."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,13 @@ import numpy as np
 
 from graft.core.progress import progress
 from graft.models import tensor_names
-from graft.models.checks.findings import Finding, as_findings
-from graft.models.checks.scan import Scan, can_be_bad, judged_weights, place_in, scan, widened
-from graft.models.checks.structure import own_config
+from graft.models.checks import Finding, as_findings, index_in, weights_to_check
 from graft.models.folder import Model
-from graft.models.health import ABSURD_RATIO, LEAST_SCALE
+from graft.models.health import TensorStats, as_float64, is_checkable, scan, squared_distances
 from graft.models.writing.copying import THREADS
+from graft.models.writing.plan import own_config
+from graft.weights.header import Tensor
+from graft.weights.reader import Checkpoint
 
 F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
 AT_ONCE = 256  # tensors, whose results wait in memory
@@ -28,55 +29,74 @@ _KINDS = {
 }
 
 
+@dataclass(frozen=True)
+class _Subject:
+    """A model whose values are checked."""
+
+    name: str
+    model_type: str | None
+    weights: Checkpoint
+
+
 @dataclass
-class _Verdict:
+class _TensorResult:
     findings: list[Finding] = field(default_factory=list)
-    sound: dict[int, Scan] = field(default_factory=dict)  # by model
+    healthy: dict[int, TensorStats] = field(default_factory=dict)  # by model
     nbytes: int = 0
 
 
-def examine_values(models: Sequence[Model]) -> tuple[list[Finding], np.ndarray]:
-    """The findings, and each pair's relative distance as a merge estimates it: NaN if they share no tensor."""
-    tensors = [t for model in models for t in judged_weights(model).tensors.values() if can_be_bad(t)]
+def check_values(models: Sequence[Model]) -> tuple[list[Finding], np.ndarray]:
+    """Returns the findings, and each pair's relative distance as a merge estimates it: NaN if they share no tensor."""
+    subjects = [_Subject(model.name, own_config(model).model_type, weights_to_check(model)) for model in models]
+    tensors = [tensor for subject in subjects for tensor in subject.weights.tensors.values() if is_checkable(tensor)]
     names = list(dict.fromkeys(tensor.name for tensor in tensors))
-    families = [own_config(model).get("model_type") for model in models]
     findings, sums = [], np.zeros((2, len(models), len(models)))
     with progress("read", sum(t.nbytes for t in tensors), "bytes") as bar, ThreadPoolExecutor(THREADS) as pool:
         for first in range(0, len(names), AT_ONCE):
-            for verdict in pool.map(partial(_judge, models, families), names[first : first + AT_ONCE]):
-                findings += verdict.findings
-                if len(verdict.sound) > 1:
-                    _add_distances(sums, verdict.sound)
-                bar.advance(verdict.nbytes)
+            for result in pool.map(partial(_check_tensor, subjects), names[first : first + AT_ONCE]):
+                findings += result.findings
+                if len(result.healthy) > 1:
+                    _add_distances(sums, result.healthy)
+                bar.advance(result.nbytes)
     with np.errstate(invalid="ignore"):
         return findings, np.sqrt(sums[0] / sums[1])
 
 
-def _judge(models: Sequence[Model], families: Sequence[object], name: str) -> _Verdict:
-    """Only models of one family are a measure for each other: a sound norm is 0.3 in one, and 400 in another."""
-    verdict, scans = _Verdict(), {}
-    for index, model in enumerate(models):
-        if (tensor := (weights := judged_weights(model)).tensors.get(name)) and can_be_bad(tensor):
-            verdict.nbytes += tensor.nbytes
-            with as_findings(verdict.findings, model.name, "file"):
-                scans[index] = scan(weights, name)
-    for index, own in scans.items():
-        kin = (other for k, other in scans.items() if k != index and families[k] == families[index])
-        related = [other for other in kin if tensor_names.shapes_agree(name, own.tensor.shape, other.tensor.shape)]
-        bound = np.inf if own.peak <= ABSURD_RATIO * LEAST_SCALE else own.bound(related)
-        if own.is_sound(bound):
-            verdict.sound[index] = own
-        if not own.is_sound(bound) or own.peak >= F16_OVERFLOW:
-            verdict.findings += _look_closer(models[index], own, bound)
-    return verdict
+def _check_tensor(subjects: Sequence[_Subject], name: str) -> _TensorResult:
+    """Checks one tensor in each model.
+
+    Only models of one type are a measure for each other: a healthy norm is 0.3 in one type, and 400 in another.
+    """
+    result, stats = _TensorResult(), {}
+    for index, subject in enumerate(subjects):
+        tensor = subject.weights.tensors.get(name)
+        if tensor and is_checkable(tensor):
+            result.nbytes += tensor.nbytes
+            with as_findings(result.findings, subject.name, "file"):
+                stats[index] = scan(subject.weights, name)
+    for index, own in stats.items():
+        relatives = [
+            other
+            for k, other in stats.items()
+            if k != index
+            and subjects[k].model_type == subjects[index].model_type
+            and tensor_names.shapes_agree(name, own.tensor.shape, other.tensor.shape)
+        ]
+        fault = own.fault(relatives)
+        if not fault:
+            result.healthy[index] = own
+        if fault or own.peak >= F16_OVERFLOW:
+            result.findings += _count_bad_values(subjects[index], own.tensor, fault.bound if fault else np.inf)
+    return result
 
 
-def _look_closer(model: Model, scanned: Scan, bound: float) -> Iterator[Finding]:
-    tensor = scanned.tensor
+def _count_bad_values(subject: _Subject, tensor: Tensor, bound: float) -> Iterator[Finding]:
+    """Reads a suspect tensor again, to count each kind of bad value and find the first."""
     counts: Counter[str] = Counter()
     firsts: dict[str, tuple[int, float]] = {}
-    for start, values in judged_weights(model).blocks(tensor.name):
-        sizes = np.abs(values := widened(values))
+    for start, block in subject.weights.blocks(tensor.name):
+        values = as_float64(block)
+        sizes = np.abs(values)
         finite = np.isfinite(sizes)
         masks = ~finite, finite & (sizes > bound), finite & (sizes <= bound) & (sizes >= F16_OVERFLOW)
         for kind, mask in zip(_KINDS, masks, strict=True):
@@ -84,19 +104,16 @@ def _look_closer(model: Model, scanned: Scan, bound: float) -> Iterator[Finding]
                 counts[kind] += count
                 firsts.setdefault(kind, (start + int(mask.argmax()), float(values[mask.argmax()])))
     for kind, (position, value) in firsts.items():
-        (quality, mend), count = _KINDS[kind], counts[kind]
+        (quality, fix), count = _KINDS[kind], counts[kind]
         amount = f"{count:,} values that are {quality}, first" if count > 1 else f"a value that is {quality}:"
-        cause = f"{tensor.name} holds {amount} {value:g} at {place_in(tensor, position)}."
-        overflows = kind == "absurd" and abs(value) >= F16_OVERFLOW
-        yield Finding(model.name, kind, cause + " It would overflow float16." * overflows, mend, tensor.name)
+        cause = f"{tensor.name} holds {amount} {value:g} at {index_in(tensor, position)}."
+        if kind == "absurd" and abs(value) >= F16_OVERFLOW:
+            cause += " It would overflow float16."
+        yield Finding(subject.name, kind, cause, fix, tensor.name)
 
 
-def _add_distances(sums: np.ndarray, scans: dict[int, Scan]) -> None:
-    from graft.merge.engine.health import InputStats
-
-    for shape in {each.tensor.shape for each in scans.values()}:
-        alike = {index: each for index, each in scans.items() if each.tensor.shape == shape}
-        survey = InputStats(
-            np.array([each.peak for each in alike.values()]), np.stack([each.sample for each in alike.values()])
-        )
-        sums[np.ix_([0, 1], list(alike), list(alike))] += survey.distances(int(np.prod(shape)))
+def _add_distances(sums: np.ndarray, stats: dict[int, TensorStats]) -> None:
+    for shape in {each.tensor.shape for each in stats.values()}:
+        samples = {index: each.sample for index, each in stats.items() if each.tensor.shape == shape}
+        distances = squared_distances(np.stack(list(samples.values())), int(np.prod(shape)))
+        sums[np.ix_([0, 1], list(samples), list(samples))] += distances

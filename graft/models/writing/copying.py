@@ -1,29 +1,31 @@
-"""Fills shards from drafts, a few megabytes at a time, and records how far it is so that a restart goes on."""
+"""Copies tensors into shards, a few megabytes at a time, and records its progress so that a restart can resume."""
 
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from upath import UPath
 
-from graft.core.errors import InputError
 from graft.core.progress import note, progress
+from graft.core.records import RecordFormat
 from graft.core.sizes import format_size
-from graft.core.storage import is_file, read_json, write_json
-from graft.models.writing.draft import Draft, Span
+from graft.models.writing.folder import start_folder
+from graft.models.writing.plan import Span, TensorCopy, WritePlan
 from graft.weights.dtypes import BITS, cast
 from graft.weights.header import Tensor
 from graft.weights.reader import BLOCK_VALUES, Checkpoint
 from graft.weights.writer import Writer
 
-FORMAT = 1
+PROGRESS_RECORD = RecordFormat("record of written bytes", version=1)
 BATCH_BYTES = 256 << 20  # between records
 THREADS = min(4, os.cpu_count() or 1)
 
 
 class Block(NamedTuple):
+    """A few megabytes of one output tensor."""
+
     weights: Checkpoint
     span: Span
     writer: Writer
@@ -35,7 +37,7 @@ class Block(NamedTuple):
         return (self.span.stop - self.span.start) * BITS[self.tensor.dtype] // 8
 
     def read(self) -> np.ndarray:
-        """Its bytes in the output."""
+        """Returns the block's bytes in the output's dtype."""
         if self.weights.tensors[self.span.name].dtype == self.tensor.dtype:
             return self.weights.read_bytes(*self.span)
         return cast(self.weights.read_flat(*self.span), self.tensor.dtype, self.span.name).view(np.uint8)
@@ -46,49 +48,57 @@ class Block(NamedTuple):
         return self.nbytes
 
 
-def blocks(draft: Draft, writer: Writer) -> Iterator[Block]:
-    for copy in draft.copies:
+def blocks(plan: WritePlan, writer: Writer) -> Iterator[Block]:
+    for copy in plan.copies:
         position = 0
         for name, first, last in copy.spans:
             for start in range(first, last, BLOCK_VALUES):
                 span = Span(name, start, min(last, start + BLOCK_VALUES))
-                yield Block(draft.weights, span, writer, copy.tensor, position + start - first)
+                yield Block(plan.weights, span, writer, copy.tensor, position + start - first)
             position += last - first
 
 
-def fill(drafts: Sequence[Draft], writers: Sequence[Writer], journal: UPath) -> None:
-    """Writes every value. The shards get their names when the caller finishes the writers."""
-    total = sum(copy.tensor.nbytes for draft in drafts for copy in draft.copies)
-    done = _recorded(journal) if all(writer.can_resume() for writer in writers) else 0
+def copy_tensors(weights: Checkpoint, names: Iterable[str], writer: Writer) -> None:
+    """Copies the named tensors into a writer that has them too, and casts them if its dtype differs."""
+    tensors = {name: tensor for _, header in writer.shards.values() for name, tensor in header.tensors.items()}
+    for block in blocks(WritePlan(weights, [TensorCopy.whole(tensors[name]) for name in names]), writer):
+        block.write()
+
+
+def copy_weights(out: UPath, plans: Sequence[WritePlan], writers: Sequence[Writer], record: UPath) -> None:
+    """Starts the folder `out` and writes every value, from wherever `record` says that an earlier attempt stopped."""
+    total = sum(tensor.nbytes for plan in plans for tensor in plan.tensors)
+    can_resume = all(writer.can_resume() for writer in writers)
+    done = PROGRESS_RECORD.read(record).get("bytes", 0) if can_resume else 0
     if done:
         note(f"Resuming: {format_size(done)} of {format_size(total)} are written.")
 
-    def record(written: int) -> None:
+    def save_progress(written: int) -> None:
         for writer in writers:
             writer.sync()
-        write_json(journal, {"format": FORMAT, "bytes": written})
+        PROGRESS_RECORD.write(record, {"bytes": written})
 
-    write_json(journal, {"format": FORMAT, "bytes": done})
-    for writer in writers:
-        writer.create()
-    every = (block for pair in zip(drafts, writers, strict=True) for block in blocks(*pair))
-    # A thread of its own waits for the disk, while the others go on.
+    PROGRESS_RECORD.write(record, {"bytes": done})
+    start_folder(out, writers)
+    all_blocks = (block for plan, writer in zip(plans, writers, strict=True) for block in blocks(plan, writer))
+    # One more thread waits for the disk, while the others go on copying.
     with progress("write", total, "bytes", done) as bar, ThreadPoolExecutor(THREADS + 1) as pool:
-        recording = pool.submit(lambda: None)
-        for batch in _batches(every, done):
+        saving: Future[None] = pool.submit(lambda: None)
+        for batch in _batches(all_blocks, done):
             for size in pool.map(Block.write, batch):
                 bar.advance(size)
-            if recording.done():
-                recording.result()
-                recording = pool.submit(record, int(bar.done))
-        recording.result()
-    record(total)
+            if saving.done():
+                saving.result()
+                saving = pool.submit(save_progress, int(bar.done))
+        saving.result()
+    save_progress(total)
 
 
-def _batches(every: Iterator[Block], skipped: int) -> Iterator[list[Block]]:
+def _batches(all_blocks: Iterator[Block], skipped: int) -> Iterator[list[Block]]:
+    """Groups the blocks that come after the first `skipped` bytes."""
     batch: list[Block] = []
     position, end = 0, skipped + BATCH_BYTES
-    for block in every:
+    for block in all_blocks:
         position += block.nbytes
         if position > skipped:
             batch.append(block)
@@ -96,10 +106,3 @@ def _batches(every: Iterator[Block], skipped: int) -> Iterator[list[Block]]:
             yield batch
             batch, end = [], position + BATCH_BYTES
     yield batch
-
-
-def _recorded(journal: UPath) -> int:
-    record = read_json(journal) if is_file(journal) else {"format": FORMAT, "bytes": 0}
-    if record.get("format") != FORMAT:
-        raise InputError(f"{journal} has format {record.get('format')}; this graft reads {FORMAT}.", "Upgrade graft.")
-    return record["bytes"]

@@ -1,14 +1,15 @@
-"""Writes drafts to an output folder or to one file. Neither looks complete before it is, and both resume."""
+"""Runs a write plan as a job, into an output folder or one file. Neither looks complete before it is. Both resume."""
 
-import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from pydantic import BaseModel
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
+from graft.core.fingerprint import Change, Fingerprint, can_keep_work, combine, compare, digest
 from graft.core.output import Output
 from graft.core.progress import note
 from graft.core.storage import (
@@ -22,28 +23,41 @@ from graft.core.storage import (
     replace_file,
     require_room,
     translate_storage_errors,
-    write_whole,
 )
-from graft.models.folder import SIDE_FILES, Model
+from graft.models.fingerprint import fingerprint_model
+from graft.models.folder import Model
 from graft.models.lookup import open_model
-from graft.models.shards import PIPELINE_INDEX, joined_name
-from graft.models.writing.copying import blocks, fill
-from graft.models.writing.draft import Draft, FolderDraft
-from graft.models.writing.side_files import Files, content
+from graft.models.shards import joined_name
+from graft.models.writing import version_1
+from graft.models.writing.copying import blocks, copy_weights
+from graft.models.writing.folder import file_digest, finish_folder, shard_sizes
+from graft.models.writing.plan import FolderPlan, WritePlan
+from graft.models.writing.side_files import is_for_readers
 from graft.weights.dtypes import Overflow
-from graft.weights.reader import PICKLED_SUFFIXES, digest
+from graft.weights.reader import PICKLED_SUFFIXES
 from graft.weights.remote.compose import Piece, compose
 from graft.weights.sources import open_source
 from graft.weights.writer import Writer
 
 SUFFIX = ".safetensors"
+PROGRESS_FILE = "written.json"
 
 
-def safetensors_output(out: Location, command: str, settings: Json) -> Output:
-    output = Output(out, command, settings)
+@dataclass(frozen=True)
+class Input:
+    """What a job reads, for comparison with what an earlier attempt read."""
+
+    name: str
+    fingerprint: Fingerprint
+    digest_in_version_1: Callable[[], str | None]  # what that version of the job record holds in its place
+
+
+def safetensors_output(out: Location, command: str, config: BaseModel) -> Output:
+    """Returns the output of a command that writes safetensors, and refuses a name that suggests another format."""
+    output = Output(out, command, config)
     if output.path.name.endswith((".gguf", *PICKLED_SUFFIXES)):
-        mend = f"Name a folder or a {SUFFIX} file. For GGUF, use `graft export --format gguf`."
-        raise InputError(f"{command} writes only safetensors, and {output.path.name} would say otherwise.", mend)
+        cause = f"{command} writes only safetensors, but {output.path.name} is named like another format."
+        raise InputError(cause, f"Name a folder or a {SUFFIX} file. For GGUF, use `graft export --format gguf`.")
     return output
 
 
@@ -51,147 +65,161 @@ def is_one_file(output: Output) -> bool:
     return output.path.name.endswith((SUFFIX, ".gguf"))
 
 
-def reopen(reference: str, output: Output, problems: Problems) -> Model:
+def open_input(reference: str, output: Output, problems: Problems) -> Model:
     """Checks the output, and opens the model at the Hub commit that an earlier attempt read, if there was one."""
-    record: Json = {}
+    pins: Json = {}
     with problems.checking():
-        place = workspace_for(output.path, output.command, output.settings) if is_one_file(output) else output
-        place.check()
-        record = place.record
-    return open_model(record.get("remembered", {}).get("pins", {}).get(reference, reference))
+        job = workspace_for(output.path, output) if is_one_file(output) else output
+        job.check()
+        pins = job.remembered.get("pins", {})
+    return open_model(pins.get(reference, reference))
 
 
-def write_model(
-    output: Output, model: Model, folder: FolderDraft, facts: Json | None = None, also_read: Model | None = None
-) -> Json:
-    """Writes a folder, or only the weights if the output's name is a file's."""
-    pins = {each.name: each.pinned for each in (model, also_read) if each and each.on_hub}
+def hub_pins(*models: Model | None) -> Json:
+    """Returns the commit of each model that is on the Hub, for `open_input` to find."""
+    return {model.name: model.pinned for model in models if model and model.on_hub}
+
+
+def write_model(output: Output, folder: FolderPlan, pins: Json, details: Json | None = None) -> Json:
+    """Writes a folder, or only the weights if the output is named like a file. The result includes `details`."""
     if is_one_file(output):
-        return write_file(output.path, output.command, output.settings, folder.drafts[0], pins) | (facts or {})
-    return write_folder(output, folder, facts, pins=pins)
+        return write_file(output.path, output, folder.plans[0], pins) | (details or {})
+    return write_folder(output, folder, pins, details)
 
 
-def write_folder(output: Output, folder: FolderDraft, facts: Json | None = None, pins: Json | None = None) -> Json:
-    """Returns the job's result, which holds `facts`."""
-    writers = [draft.writer(output.path) for draft in folder.drafts]
-    source = _identity(folder.drafts, writers, folder.files)
+def write_folder(output: Output, folder: FolderPlan, pins: Json, details: Json | None = None) -> Json:
+    """Writes a folder, unless it is finished already. Returns the job's result, which includes `details`."""
+    writers = [plan.writer(output.path) for plan in folder.plans]
+    source = _input_of(folder, writers)
     output.check()
     if output.result and all(is_file(output.path / name) for name in output.result["files"]):
-        pin(output, source)
+        check_input(output, source, finished=True)
         return output.result
-    check_room(output, _size(writers))
-    # Loaders know a folder by its config, and a pipeline by its index.
-    names = sorted(folder.files, key=lambda name: (name == PIPELINE_INDEX, name.rpartition("/")[2] == "config.json"))
+    shards = shard_sizes(output.path, writers)
+    check_room(output, sum(shards.values()))
     with undone_by_overflow(output, writers), output.claim():
-        output.remember("pins", lambda: pins or {})
-        pin(output, source)
+        output.remember("pins", lambda: pins)
+        pin_input(output, source)
         output.reopen()
-        fill(folder.drafts, writers, output.private / "written.json")
-        for writer in writers:
-            writer.finish()
-        for name in names:
-            write_whole(output.path / name, content(folder.files[name]))
-        return output.finish(_result(output.path, folder.drafts, writers, names) | (facts or {}))
+        copy_weights(output.path, folder.plans, writers, output.private / PROGRESS_FILE)
+        files = finish_folder(output.path, writers, folder.files)
+        return output.finish(_result(output.path, folder.plans, shards, files) | (details or {}))
 
 
-def write_file(out: UPath, command: str, settings: Json, draft: Draft, pins: Json | None = None) -> Json:
-    """One safetensors file. No record stays beside it, so a file that is there already is compared instead."""
-    draft = replace(draft, stem=out.name[: -len(SUFFIX)], folder="", count=1)
-    workspace = workspace_for(out, command, settings)
-    writer = draft.writer(workspace.path)
-    if is_file(out) and _holds(out, draft, writer):
+def write_file(out: UPath, job: Output, plan: WritePlan, pins: Json) -> Json:
+    """Writes one safetensors file. No record stays beside it, so a file that is there already is compared instead."""
+    plan = replace(plan, stem=out.name.removesuffix(SUFFIX), folder="", count=1)
+    workspace = workspace_for(out, job)
+    writer = plan.writer(workspace.path)
+    shards = shard_sizes(workspace.path, [writer])
+    result = _result(out, [plan], shards, list(shards))
+    if is_file(out) and _holds(out, plan, writer):
         note(f"{out} is already written.")
         remove_tree(workspace.path)  # of a run that was killed at its very end
-        return _result(out, [draft], [writer])
+        return result
     if any(name != out.name and joined_name(name) == out.name for name in list_names(out.parent)):
         cause = f"{out} would lie beside shards of the same name, and loaders would differ on which to read."
         raise InputError(cause, "Choose another name or folder.")
-    check_file(out, workspace)
-    check_room(workspace, _size([writer]))
-    with undone_by_overflow(workspace, [writer]), whole_file(out, workspace):
-        workspace.remember("pins", lambda: pins or {})
-        pin(workspace, _identity([draft], [writer]))
-        fill([draft], [writer], workspace.private / "written.json")
-        writer.finish()
-    return _result(out, [draft], [writer])
+    with undone_by_overflow(workspace, [writer]), whole_file(out, workspace, result["bytes"], pins):
+        pin_input(workspace, _input_of(FolderPlan([plan]), [writer]))
+        copy_weights(workspace.path, [plan], [writer], workspace.private / PROGRESS_FILE)
+        finish_folder(workspace.path, [writer], {})
+    return result
 
 
-def workspace_for(out: UPath, command: str, settings: Json) -> Output:
-    """The hidden folder beside the file `out`, in which it is written."""
-    return Output(out.parent / f".{out.name}.graft", command, settings)
-
-
-def check_file(out: UPath, workspace: Output) -> None:
-    if is_file(out) or is_folder(out):
-        raise InputError(f"{out} exists, and graft overwrites nothing.", "Choose another name, or delete it.")
-    workspace.check()
+def workspace_for(out: UPath, job: Output) -> Output:
+    """Returns the hidden folder beside the file `out`, in which `job` writes it."""
+    return Output(out.parent / f".{out.name}.graft", job.command, job.config)
 
 
 @contextmanager
-def whole_file(out: UPath, workspace: Output) -> Iterator[None]:
-    """Claims the workspace. The block leaves a file named as `out` in it, which then moves into place."""
+def whole_file(out: UPath, workspace: Output, size: int, pins: Json) -> Iterator[None]:
+    """Claims the workspace. The block writes a file with the name of `out` in it, which then moves into place."""
+    _check_absent(out)
+    workspace.check()
+    check_room(workspace, size)
     with workspace.claim():
+        workspace.remember("pins", lambda: pins)
         yield
-        check_file(out, workspace)
+        _check_absent(out)
         written = workspace.path / out.name
         if is_local(out):
             replace_file(written.path, out.path)
         else:
             with translate_storage_errors(out):
-                size = written.fs.size(written.path)
                 compose(out, [Piece(written.path, size, 0, size)], workspace.private)
     remove_tree(workspace.path)
 
 
-def _holds(out: UPath, draft: Draft, writer: Writer) -> bool:
-    file, [(start, header)] = open_source(out), writer.shards.values()
-    if file.size != header.file_size or file.read_bytes(0, len(start)) != start:
-        return False
-    places = ((block, writer.place(block.tensor.name, block.start)[1]) for block in blocks(draft, writer))
-    return all(file.read_bytes(at, at + block.nbytes) == block.read().tobytes() for block, at in places)
+def check_input(output: Output, now: Input, finished: bool) -> bool:
+    """Refuses an input that has changed. Returns False if it may have, so that unfinished work must start again."""
+    stored = output.remembered.get("input")
+    change = Change.SAME if stored is None else compare(stored, now.fingerprint, now.digest_in_version_1)
+    return can_keep_work({now.name: change}, output.path, finished=finished)
 
 
-def _identity(drafts: Sequence[Draft], writers: Sequence[Writer], files: Files | None = None) -> str:
-    headers = (start.hex() for writer in writers for start, _ in writer.shards.values())
-    needed = (file for name, file in (files or {}).items() if name.rpartition("/")[2] in ("config.json", *SIDE_FILES))
-    hashes = (hashlib.sha256(content(file)).hexdigest() for file in needed)
-    return digest(*(draft.weights.fingerprint for draft in drafts), *headers, *hashes)
+def pin_input(output: Output, now: Input) -> None:
+    """Remembers the input of a claimed output, so that the output never mixes two versions of it."""
+    if not check_input(output, now, finished=False):
+        remove_tree(output.private / PROGRESS_FILE)
+    output.replace("input", now.fingerprint.to_json())
 
 
-def _size(writers: Sequence[Writer]) -> int:
-    return sum(header.file_size for writer in writers for _, header in writer.shards.values())
-
-
-def pin(output: Output, source: str) -> None:
-    """So that no output mixes two versions of its input, of which `source` is a digest."""
+def pin(output: Output, source: str) -> None:  # TRANSITIONAL
     if output.remember("input", lambda: source) != source:
-        cause = f"The input has changed since {output.path} was started."
-        raise InputError(cause, "Choose another output, or delete this one.")
+        raise InputError(f"The input has changed since {output.path} was started.", "Choose another output.")
 
 
 def check_room(output: Output, needed: int) -> None:
+    """Checks the free space before a new job. One that resumes has taken some of it already."""
     if not output.record:
         require_room(output.path, needed)
 
 
 @contextmanager
 def undone_by_overflow(output: Output, writers: Sequence[Writer] = ()) -> Iterator[None]:
-    """Such a job can never finish, so it leaves the place free for one with another type."""
+    """Removes a job whose cast overflows. It can never finish, and one with another dtype needs its place."""
     try:
         yield
     except Overflow:
         for writer in writers:
             writer.discard()
         remove_tree(output.private)
-        for folder in [*(writer.out for writer in writers), output.path] if is_local(output.path) else ():
-            with suppress(OSError):
-                os.rmdir(folder.path)
+        if is_local(output.path):
+            for folder in [*(writer.out for writer in writers), output.path]:
+                with suppress(OSError):
+                    os.rmdir(folder.path)
         raise
 
 
-def _result(out: UPath, drafts: Sequence[Draft], writers: Sequence[Writer], others: Sequence[str] = ()) -> Json:
-    pairs = list(zip(drafts, writers, strict=True))
-    shards = {f"{d.folder}/{n}".lstrip("/"): h.file_size for d, w in pairs for n, (_, h) in w.shards.items()}
-    indexes = [f"{draft.folder}/{writer.index}".lstrip("/") for draft, writer in pairs if len(writer.shards) > 1]
-    tensors, files = sum(len(draft.copies) for draft in drafts), [*shards, *indexes, *others]
+def _check_absent(out: UPath) -> None:
+    if is_file(out) or is_folder(out):
+        raise InputError(f"{out} exists, and graft overwrites nothing.", "Choose another name, or delete it.")
+
+
+def _holds(out: UPath, plan: WritePlan, writer: Writer) -> bool:
+    """Tells whether the file has exactly the bytes that the plan would write."""
+    file, [(start, header)] = open_source(out), writer.shards.values()
+    if file.size != header.file_size or file.read_bytes(0, len(start)) != start:
+        return False
+    places = ((block, writer.place(block.tensor.name, block.start)[1]) for block in blocks(plan, writer))
+    return all(file.read_bytes(at, at + block.nbytes) == block.read().tobytes() for block, at in places)
+
+
+def _input_of(folder: FolderPlan, writers: Sequence[Writer]) -> Input:
+    """Fingerprints the weights, the layout of the new shards, and the side files that a loader reads."""
+    models = [model for plan in folder.plans for model in plan.inputs]
+    headers = [start.hex() for writer in writers for start, _ in writer.shards.values()]
+    files = [name + file_digest(file) for name, file in folder.files.items() if not is_for_readers(name)]
+
+    def digest_in_version_1() -> str:
+        weights = (plan.weights.fingerprint for plan in folder.plans)
+        return digest(*weights, *headers, *map(file_digest, version_1.pinned_files(folder).values()))
+
+    fingerprint = combine(*map(fingerprint_model, models), digest(*headers, *files))
+    return Input((folder.source or models[0]).name, fingerprint, digest_in_version_1)
+
+
+def _result(out: UPath, plans: Sequence[WritePlan], shards: dict[str, int], files: list[str]) -> Json:
+    tensors = sum(len(plan.copies) for plan in plans)
     return {"model": str(out), "tensors": tensors, "bytes": sum(shards.values()), "shards": shards, "files": files}

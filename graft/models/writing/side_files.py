@@ -1,94 +1,200 @@
-"""The files that go along with a model's weights when they are written anew."""
+"""The one rule for side files: which files beside a model's weights are copied to a model that is made from it.
+
+Only what a loader reads is copied, together with licences. Everything else stays behind, so that an access token or a
+corpus that lies beside a model is never published with it.
+"""
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import PurePosixPath
 
 from upath import UPath
 
+from graft.core.errors import JobError
 from graft.core.progress import note, warn
 from graft.core.storage import Json, is_file
-from graft.models import tensor_names
-from graft.models.config import portable_config
-from graft.models.folder import SIDE_FILES, Model
+from graft.models.config import CONFIG_FILE
+from graft.models.folder import Model
+from graft.models.shards import PIPELINE_INDEX, is_usual, joined_name
 from graft.models.small_files import read_small_file
-from graft.weights.dtypes import CONFIG_NAMES
-from graft.weights.reader import Checkpoint
+from graft.models.tokenizer.files import TokenizerFiles, is_tokenizer_file
 
-LARGEST_FILE = 200_000_000
+Files = dict[str, UPath | bytes]  # a file to copy or its contents, by its path in the output
 
-Files = dict[str, UPath | bytes]  # by their paths in the output
+CARD, MODULES = "README.md", "modules.json"
+NAMES_SHOWN = 12
 
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data|ot|tflite|partial)"
-    r"|.*(model|optimizer)[^/]*\.bin|.*\.index(\.\w+)?\.json|(.*/)?(adapter_config|graft_optimizer)\.json"
+_SETTINGS = re.compile(
+    r"(generation|processor|preprocessor|video_preprocessor|audio_tokenizer|scheduler|sentence_\w+)_config\.json"
+    r"|(quant|quantize|quantization|hf_quant)_config\.json|config_sentence_transformers\.json|modules\.json"
 )
-_TEXT = re.compile(r"[^/]*\.(json|jinja|md|model|txt)|LICENSE|NOTICE")
+_LICENCE = re.compile(
+    r"(\w+[-_])?(LICEN[CS]E|NOTICE|COPYING|USE_POLICY|TERMS_OF_USE)(?![-_]KEY)"
+    r"([-_][a-z\d]+(\.\d+)?)*(\.(txt|md|rst|pdf|apache|mit))?",
+    re.IGNORECASE,
+)
+# These describe one particular model, and would be wrong for another. params.json is Mistral's own config.
+_DESCRIPTIONS = (CARD, "params.json")
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*\)|.*)|import\s+(\.)([\w.]+))", re.M)
 
 
-def side_files(model: Model, parts: Collection[str] = ()) -> Files:
-    """Everything but other weights, and the folders that hold them. The folders in `parts` are left to the caller."""
+def side_files(model: Model, *, unchanged: bool = False, tokenizer: bool = True) -> Files:
+    """Returns the files to copy from `model`, and prints a note that lists the rest. Call it once for each job.
+
+    config.json is never among them, nor are a pipeline's parts that hold weights, which are models of their own.
+
+    Args:
+        unchanged: The output is the same model, so its model card is copied too.
+        tokenizer: False leaves out the tokenizer's files, for a caller that supplies its own.
+    """
     if not model.owns_folder:
         return {}
-    sizes = {name: size for name, size in model.tree().items() if name.partition("/")[0] not in parts}
-    others = {name.partition("/")[0] for name in sizes if _WEIGHTS.fullmatch(name)}
-    others |= {name for name, size in sizes.items() if size > LARGEST_FILE}
-    if not parts and "config.json" not in sizes:  # bare shards may lie among anything
-        others |= {name.partition("/")[0] for name in sizes if not _TEXT.fullmatch(name)}
-    read = set() if parts else {file.name for file in model.stored.files}
-    if left := sorted(name for name in others - read if not name.endswith(".json")):
-        note(f"Not carried over from {model.name}: {', '.join(left[:12])}{' and more' * (len(left) > 12)}.")
-    kept = [name for name in sizes if name not in others and name.partition("/")[0] not in others]
-    model.fetch(kept)
-    # With an adapter, `file` may lead to another folder.
-    files: Files = {name: model.file(name) for name in sorted({*kept, *SIDE_FILES}) if is_file(model.file(name))}
-    if absent := sorted(set(kept) - {*files, *SIDE_FILES}):
-        note(f"Not carried over from {model.name}, as they are not in the Hub cache: {', '.join(absent)}.")
-    return files
+    parts = model.parts() if model.is_pipeline else {}
+    # An adapter may bring a tokenizer, whose files are not in its base's tree.
+    brought = TokenizerFiles(model).names
+    tree = {name for name in (*model.tree(), *brought) if name.partition("/")[0] not in parts}
+    needed = _loader_files(model, tree)
+    if model.is_pipeline:
+        needed |= {PIPELINE_INDEX, *_pipeline_code(model, tree)}
+        for folder in model.json(PIPELINE_INDEX):
+            needed |= _loader_files(model, tree, f"{folder}/")
+    texts = {name for name in tree if _LICENCE.fullmatch(name) or (unchanged and name in _DESCRIPTIONS)}
+    _note_left_behind(model, tree, needed | texts)
+    if not tokenizer:
+        needed = {name for name in needed if not is_tokenizer_file(name)}
+    _fetch(model, needed)
+    return dict(sorted(_at_hand(model, needed | texts).items()))
+
+
+def licence_files(models: Iterable[Model]) -> Files:
+    """Returns the licences and notices of several models. Each text is kept once; a second LICENSE is LICENSE-2."""
+    files: dict[str, bytes] = {}
+    for model in models:
+        names = filter(_LICENCE.fullmatch, model.tree()) if model.owns_folder else ()
+        for name, file in sorted(_at_hand(model, list(names)).items()):
+            if (text := content(file)) not in files.values():
+                path = PurePosixPath(name)
+                numbered = (f"{path.stem}-{number}{path.suffix}" for number in count(2))
+                files[next(n for n in numbered if n not in files) if name in files else name] = text
+    return dict(files)
+
+
+def is_for_readers(path: str) -> bool:
+    """Tells whether a side file is a text for people, which no loader reads."""
+    name = path.rpartition("/")[2]
+    return name == CARD or bool(_LICENCE.fullmatch(name))
 
 
 def content(file: UPath | bytes) -> bytes:
     return file if isinstance(file, bytes) else read_small_file(file)
 
 
-def as_file(settings: Json) -> bytes:
+def json_file(settings: Json) -> bytes:
     return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
-def rewritten_config(model: Model, weights: Checkpoint, dtype: str | None) -> Json | None:
-    """The config for `weights`, cast to `dtype`, or None if the model's file describes them as it is."""
-    scales_applied = dtype or weights.tensors.keys() != model.stored.tensors.keys()
-    config = dict(model.raw_config if scales_applied else model.stored_config)
-    if is_falsely_tied(config, weights):
-        warn(f"{model.name} ties its head to its embedding, but they differ. Writing `tie_word_embeddings: false`.")
-        config["tie_word_embeddings"] = False
-    if dtype and "_class_name" not in config:  # diffusers records no type
-        config = portable_config(_with_inner_dtypes(config, CONFIG_NAMES[dtype]), dtype)
-    is_right = config == model.json("config.json") and "transformers_weights" not in config
-    return None if is_right else portable_config(config)
+def _loader_files(model: Model, tree: Collection[str], prefix: str = "") -> set[str]:
+    """Returns what loaders read in the folder `prefix`, apart from the config and the weights."""
+    here = {name.removeprefix(prefix) for name in tree if name.startswith(prefix)}
+    found = {prefix + name for name in here if is_tokenizer_file(name) or _SETTINGS.fullmatch(name)}
+    configs = [name for name in (prefix + CONFIG_FILE, *found) if name in tree and name.endswith("config.json")]
+    classes = [name for config in configs for name in _auto_classes(_settings(model, config))]
+    modules = _settings(model, prefix + MODULES) if MODULES in here else []
+    for module in modules if isinstance(modules, list) else []:
+        if isinstance(module, dict):
+            classes.append(str(module.get("type")))
+            if folder := PurePosixPath(str(module.get("path") or "")).parts:
+                found |= _module_files(model, tree, f"{prefix}{'/'.join(folder)}/")
+    # "org/name--file.Class" is code in another repository, and matches no file here.
+    sources = (prefix + name.rpartition(".")[0].replace(".", "/") + ".py" for name in classes)
+    return found | _with_relative_imports(model, tree, sources)
 
 
-def _with_inner_dtypes(config: Json, name: str) -> Json:
-    """A model of several parts has a config for each."""
-    inner = {key: _with_inner_dtypes(value, name) for key, value in config.items() if _is_config(key, value)}
-    return config | inner | {key: name for key in ("dtype", "torch_dtype") if config.get(key)}
+def _module_files(model: Model, tree: Collection[str], prefix: str) -> set[str]:
+    """Returns the files of one sentence-transformers module, with its weights and the modules inside it."""
+    names = [PurePosixPath(name) for name in tree if name.startswith(prefix)]
+    own = {str(path) for path in names if path.name.endswith("config.json") or is_usual(path.name)}
+    inner = {f"{PurePosixPath(name).parent}/" for name in own} | {prefix}
+    return own.union(*(_loader_files(model, tree, folder) for folder in inner))
 
 
-def _is_config(key: str, value: object) -> bool:
-    return key.endswith("_config") and key != "quantization_config" and isinstance(value, dict)
+def _pipeline_code(model: Model, tree: Collection[str]) -> set[str]:
+    """Returns the files that a custom pipeline names as [file, class], for itself and for its parts."""
+    entries = {key: value[0] for key, value in model.json(PIPELINE_INDEX).items() if isinstance(value, list) and value}
+    sources = (f"{file}.py" if key == "_class_name" else f"{key}/{file}.py" for key, file in entries.items())
+    return _with_relative_imports(model, tree, sources)
 
 
-def is_falsely_tied(config: Json, weights: Checkpoint) -> bool:
-    """Whether the config ties a stored head to an embedding that differs from it. transformers 4 then loses one."""
-    head = next(filter(tensor_names.is_head, weights.tensors), None)
-    embeddings = list(filter(tensor_names.is_embedding, weights.tensors))
-    if config.get("tie_word_embeddings") is not True or not head or not embeddings:
-        return False
-    return not any(_are_equal(weights, head, embedding) for embedding in embeddings)
+def _auto_classes(settings: object) -> Iterator[str]:
+    """Yields each "file.Class" of an auto_map. A tokenizer has a pair of them, of which one may be null."""
+    auto_map = settings.get("auto_map") if isinstance(settings, dict) else None
+    for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
+        yield from (name for name in (entry if isinstance(entry, list) else [entry]) if isinstance(name, str))
 
 
-def _are_equal(weights: Checkpoint, one: str, other: str) -> bool:
-    return weights.tensors[one].shape == weights.tensors[other].shape and all(
-        a.tobytes() == b.astype(a.dtype, copy=False).tobytes()
-        for (_, a), (_, b) in zip(weights.blocks(one), weights.blocks(other), strict=True)
-    )
+def _with_relative_imports(model: Model, tree: Collection[str], sources: Iterable[str]) -> set[str]:
+    """Returns the Python files with all that they import from beside them. The code is only read as text."""
+    found: set[str] = set()
+    waiting = list(sources)
+    while waiting:
+        if (name := waiting.pop()) in tree and name not in found:
+            found.add(name)
+            for module in _relative_imports(name, _read(model, name).decode(errors="replace")):
+                waiting += [f"{module}.py", str(module / "__init__.py")]
+    return found
+
+
+def _relative_imports(name: str, code: str) -> Iterator[PurePosixPath]:
+    """Yields the paths, without a suffix, that the file's relative imports may stand for."""
+    for match in _RELATIVE_IMPORT.finditer(code):
+        dots, module = match[1] or match[4], match[2] or match[5] or ""
+        path = PurePosixPath(*PurePosixPath(name).parts[: -len(dots)])
+        for part in filter(None, module.split(".")):
+            path /= part
+            yield path
+        yield from (path / member for member in re.findall(r"\w+", re.sub(r"#.*", "", match[3] or "")))
+
+
+def _settings(model: Model, name: str) -> object:
+    """Parses a JSON file. One that is damaged names no other files, and is copied as it is."""
+    try:
+        return json.loads(_read(model, name))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _read(model: Model, name: str) -> bytes:
+    _fetch(model, [name])
+    return read_small_file(model.file(name)) if is_file(model.file(name)) else b""
+
+
+def _fetch(model: Model, names: Collection[str]) -> None:
+    if model.on_hub:
+        model.fetch(sorted(model.tree().keys() & names))
+
+
+def _at_hand(model: Model, names: Collection[str]) -> dict[str, UPath]:
+    """Returns the named files that can be read, and warns about the others."""
+    with suppress(JobError):  # a model that is in the Hub cache but for its licence needs no network
+        _fetch(model, names)
+    files = {name: model.file(name) for name in names if is_file(model.file(name))}
+    if absent := sorted(name for name in names if name not in files and not is_tokenizer_file(name)):
+        warn(f"These files of {model.name} could not be fetched from the Hub, so copy them yourself: {_listed(absent)}")
+    return files
+
+
+def _note_left_behind(model: Model, tree: set[str], copied: set[str]) -> None:
+    """Lists the files that stay behind. A folder of which nothing is copied is listed as a whole."""
+    weights = set() if model.is_pipeline else {joined_name(file.name) for file in model.stored.files}
+    rest = {name for name in tree - copied - {CONFIG_FILE} if joined_name(name) not in weights}
+    opened = {name.partition("/")[0] for name in copied}
+    if left := sorted({name if name.partition("/")[0] in opened else name.partition("/")[0] for name in rest}):
+        note(f"Not copied from {model.name}: {_listed(left)}")
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return f"{', '.join(names[:NAMES_SHOWN])}{more}."

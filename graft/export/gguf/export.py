@@ -1,0 +1,111 @@
+"""Exports one GGUF file for llama.cpp, alone or in an output folder. The file gets its name once it is complete."""
+
+from dataclasses import replace
+
+from upath import UPath
+
+from graft.core.errors import Problems
+from graft.core.fingerprint import combine, digest
+from graft.core.output import Output
+from graft.core.progress import note
+from graft.core.storage import Json, is_file, remove_tree
+from graft.export.gguf.decoder import architecture_name, decoder_keys, decoder_tensors, read_exportable, rope_divisors
+from graft.export.gguf.file import Encoding, GgufFile, parse_encoding
+from graft.export.gguf.vocabulary import vocabulary_keys
+from graft.export.plan import ExportPlan, export_details, main_dtype
+from graft.models.fingerprint import fingerprint_model
+from graft.models.folder import Model
+from graft.models.writing.destinations import (
+    Input,
+    check_input,
+    check_room,
+    hub_pins,
+    is_one_file,
+    undone_by_overflow,
+    whole_file,
+    workspace_for,
+)
+from graft.models.writing.folder import open_partial
+from graft.weights.dtypes import Overflow
+from graft.weights.sources import open_source
+
+_TEXT_ONLY = "The file holds only the text decoder, so it reads no images. The vision tower is left out."
+
+
+def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
+    """Plans the export. Of a multimodal model it takes the text decoder."""
+    with Problems() as problems:
+        with problems.checking():
+            encoding = parse_encoding(dtype) if dtype else None
+        architecture = read_exportable(model)
+        with problems.checking():
+            keys = decoder_keys(architecture) | vocabulary_keys(model, architecture.vocab_size)
+        tensors = decoder_tensors(model, architecture)
+    if not encoding:
+        stored = (model.weights.tensors.get(tensor.source) for tensor in tensors)
+        encoding = Encoding(main_dtype(filter(None, stored)).replace("F64", "F32"))
+    file = GgufFile(architecture_name(architecture), keys, tensors, encoding)
+    settings = digest(encoding.name, repr(keys), repr(rope_divisors(architecture)))
+    details = export_details("gguf", encoding.name, [_TEXT_ONLY] if model.config.is_wrapper else [])
+
+    def write(output: Output) -> Json:
+        stem = output.path.name.removesuffix(".gguf")
+        named = replace(file, keys={"general.name": stem.encode(errors="replace").decode(), **keys})
+        path = output.path if is_one_file(output) else output.path / f"{stem}-{file.encoding.name}.gguf"
+        result = {"model": str(path), "files": [path.name], "bytes": named.size, **details}
+        if is_one_file(output):
+            _write_alone(output, named, model)
+            return result
+        return _write_in_folder(output, path, named, model, settings, result)
+
+    return ExportPlan(digest(model.weights.fingerprint, settings), file.tensor_bytes, write)
+
+
+def _write_in_folder(output: Output, path: UPath, file: GgufFile, model: Model, settings: str, result: Json) -> Json:
+    def digest_in_version_1() -> str | None:
+        """That digest cannot be computed from an Architecture, but an input that gives the same bytes is the same."""
+        return output.remembered["input"] if _holds(path, file) else None
+
+    source = Input(model.name, combine(fingerprint_model(model), settings), digest_in_version_1)
+    output.check()
+    if output.result and is_file(path):
+        check_input(output, source, finished=True)
+        return output.result
+    check_room(output, file.size)
+    with undone_by_overflow(output), output.claim():
+        output.remember("pins", lambda: hub_pins(model))
+        output.reopen()
+        _fill(path, file)
+        output.replace("input", source.fingerprint.to_json())  # each attempt writes all, so none mixes two inputs
+        return output.finish(result)
+
+
+def _write_alone(output: Output, file: GgufFile, model: Model) -> None:
+    """Writes a file with no record beside it. A file that is there already is compared instead."""
+    path, workspace = output.path, workspace_for(output.path, output)
+    if is_file(path) and _holds(path, file):
+        note(f"{path} is already written.")
+        remove_tree(workspace.path)
+        return
+    with undone_by_overflow(workspace), whole_file(path, workspace, file.size, hub_pins(model)):
+        _fill(workspace.path / path.name, file)
+
+
+def _fill(path: UPath, file: GgufFile) -> None:
+    partial = open_partial(path, file.size)
+    try:
+        for offset, data in file.contents():
+            partial.write(path.name, offset, data)
+    except Overflow:
+        partial.discard()
+        raise
+    partial.sync()
+    partial.finish()
+
+
+def _holds(path: UPath, file: GgufFile) -> bool:
+    """Tells whether `path` has exactly the file's bytes."""
+    stored = open_source(path)
+    return stored.size == file.size and all(
+        stored.read_bytes(offset, offset + len(data)) == bytes(data) for offset, data in file.contents()
+    )

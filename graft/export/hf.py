@@ -1,0 +1,55 @@
+"""Exports a folder that transformers or diffusers loads."""
+
+import json
+
+from graft.core.errors import InputError
+from graft.core.fingerprint import digest
+from graft.core.output import Output, read_record
+from graft.core.storage import Json
+from graft.export.plan import ExportPlan, export_details, largest_file, main_dtype
+from graft.models import optimizer_state
+from graft.models.config import CONFIG_FILE, ModelConfig
+from graft.models.folder import Model
+from graft.models.lookup import open_model
+from graft.models.writing.destinations import hub_pins, write_folder
+from graft.models.writing.folder import file_digest
+from graft.models.writing.plan import plan_folder
+from graft.models.writing.side_files import content, json_file
+from graft.weights.dtypes import parse_dtype
+from graft.weights.training import is_training_checkpoint
+
+
+def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan:
+    """Plans the export. `with_optimizer` adds the optimizer's state, from which a run can restart."""
+    dtype = parse_dtype(dtype) if dtype else None
+    if with_optimizer and not optimizer_state.has_moments(model):
+        model = _last_checkpoint(model) or model
+    folder = plan_folder(model, dtype)
+    if CONFIG_FILE in folder.files:
+        config = ModelConfig(json.loads(content(folder.files[CONFIG_FILE])))
+        folder.files[CONFIG_FILE] = json_file(config.to_json())
+    elif not model.is_pipeline:
+        cause = f"{model.name} has no config.json, without which no library can load it."
+        raise InputError(cause, "Name the model's folder. To join or split bare shards, use `graft reshard`.")
+    details = export_details("hf", main_dtype(tensor for plan in folder.plans for tensor in plan.tensors))
+    if with_optimizer:
+        optimizer, record = optimizer_state.draft_moments(model, dtype)
+        folder.plans.append(optimizer)
+        folder.files[optimizer_state.RECORD] = json_file(record)
+    files = (name + file_digest(file) for name, file in folder.files.items())
+    source = digest(*(plan.weights.fingerprint for plan in folder.plans), *files)
+
+    def write(output: Output) -> Json:
+        return write_folder(output, folder, hub_pins(model), details)
+
+    return ExportPlan(source, largest_file(folder.plans), write, folder.files.keys())
+
+
+def _last_checkpoint(model: Model) -> Model | None:
+    """Returns the checkpoint behind a finished run's model. It has the weights unrounded, and the optimizer's state."""
+    run = model.folder.parent
+    record = read_record(run) if model.pinned == str(run / "model") else {}
+    if record.get("command") != "train" or "result" not in record:
+        return None
+    last = run / "checkpoints" / str(record["result"]["steps"])
+    return open_model(last) if is_training_checkpoint(last) else None

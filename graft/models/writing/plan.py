@@ -1,0 +1,158 @@
+"""Plans for copying a model: each output tensor, where its values come from, and the files around them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from upath import UPath
+
+from graft.core.errors import InputError, Problems
+from graft.core.progress import warn
+from graft.core.storage import is_file, read_json
+from graft.models import tensor_names
+from graft.models.adapted import WithAdapter
+from graft.models.config import CONFIG_FILE, ModelConfig
+from graft.models.folder import Model
+from graft.models.shards import stem_for
+from graft.models.tying import is_falsely_tied
+from graft.models.writing.side_files import Files, json_file, side_files
+from graft.weights.dtypes import NUMPY, is_float
+from graft.weights.header import Tensor
+from graft.weights.reader import Checkpoint
+from graft.weights.writer import DEFAULT_SHARD_SIZE, Writer
+
+
+class Span(NamedTuple):
+    """Values `start` to `stop` of a flattened tensor."""
+
+    name: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class TensorCopy:
+    """An output tensor. Its values are its spans, one after the other, cast to its dtype."""
+
+    tensor: Tensor
+    spans: tuple[Span, ...]
+
+    @staticmethod
+    def whole(tensor: Tensor) -> "TensorCopy":
+        """Copies all of the source's tensor of the same name."""
+        return TensorCopy(tensor, (Span(tensor.name, 0, tensor.size),))
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    """One set of shards. With `count` there are that many, and otherwise as many as `max_shard_size` needs."""
+
+    weights: Checkpoint
+    copies: list[TensorCopy]
+    stem: str = "model"
+    folder: str = ""  # within the output
+    max_shard_size: int = DEFAULT_SHARD_SIZE
+    count: int | None = None
+    inputs: tuple[Model, ...] = ()  # the models that `weights` reads
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [copy.tensor for copy in self.copies]
+
+    def writer(self, out: UPath) -> Writer:
+        metadata = self.weights.metadata
+        return Writer(out / self.folder, self.tensors, self.max_shard_size, self.count, self.stem, metadata)
+
+
+@dataclass
+class FolderPlan:
+    """A whole output folder: a set of shards for each model in it, and its other files, configs included."""
+
+    plans: list[WritePlan]
+    files: Files = field(default_factory=dict)
+    source: Model | None = None  # whose files they are
+
+
+def plan_folder(
+    model: Model,
+    dtype: str | None = None,
+    count: int | None = None,
+    max_shard_size: int | None = None,
+    weights_only: bool = False,
+    edited: Mapping[str, Checkpoint] | None = None,
+) -> FolderPlan:
+    """Plans a copy of a model or of a whole pipeline, with new shards and perhaps a new dtype.
+
+    `edited` has weights to write in place of a part's own, by the part's folder.
+    """
+    parts = parts_to_write(model, weights_only)
+    whole = FolderPlan([], side_files(model, unchanged=True) if model.is_pipeline else {}, model)
+    with Problems() as problems:
+        for folder, part in parts.items():
+            with problems.checking():
+                weights = (edited or {}).get(folder) or (part.weights_as(dtype) if dtype else part.stored)
+                if count and count > len(weights.tensors):
+                    cause = f"{part.name} has {len(weights.tensors)} tensors, too few for {count} shards."
+                    raise InputError(cause, "Ask for fewer shards. A tensor is never split.")
+                plan = plan_weights(part, weights, dtype)
+                size = max_shard_size or DEFAULT_SHARD_SIZE
+                whole.plans.append(replace(plan, folder=folder, max_shard_size=size, count=count))
+                if not weights_only:
+                    files = _files_of(part, weights, dtype)
+                    whole.files |= {path_in(folder, name): files[name] for name in sorted(files)}
+    return whole
+
+
+def parts_to_write(model: Model, weights_only: bool) -> dict[str, Model]:
+    """Returns the models to write, by folder. A pipeline is refused if the output is one file."""
+    parts = model.parts()
+    if weights_only and model.is_pipeline:
+        names = ", ".join(part.name for part in parts.values())
+        fix = f"Write a folder, name one of its models ({names}), or use `graft export --format single-file`."
+        raise InputError(f"{model.name} is a pipeline of several models, and one file holds one.", fix)
+    return parts
+
+
+def plan_weights(model: Model, weights: Checkpoint, dtype: str | None = None) -> WritePlan:
+    """Plans a copy of all the `weights`, in shards that the model's library will find."""
+    tensors = _cast(weights.tensors.values(), dtype) if dtype else weights.tensors.values()
+    stem = stem_for([file.name for file in weights.files], own_config(model).values)
+    return WritePlan(weights, list(map(TensorCopy.whole, tensors)), stem, inputs=(model,))
+
+
+def own_config(model: Model) -> ModelConfig:
+    """Returns the config of the stored tensors. A lone file has none, even if it lies beside one."""
+    return model.config_as_stored if model.owns_folder else ModelConfig({})
+
+
+def path_in(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def _files_of(model: Model, weights: Checkpoint, dtype: str | None) -> Files:
+    """Returns the side files and the config. config.json keeps its bytes if it still describes the output."""
+    files = side_files(model, unchanged=not isinstance(model, WithAdapter))
+    if not model.owns_folder or not is_file(stored := model.file(CONFIG_FILE)):
+        return files
+    scales_applied = dtype or weights.tensors.keys() != model.stored.tensors.keys()
+    config = model.config if scales_applied else model.config_as_stored
+    if is_falsely_tied(config, weights):
+        warn(f"{model.name} ties its head to its embedding, but they differ. Writing `tie_word_embeddings: false`.")
+        config = config.with_tied(False)
+    if dtype and not config.diffusers_class:
+        config = replace(config, values=config.with_dtype(dtype).to_json())
+    is_right = config.values == read_json(stored) and not config.weights_file
+    return files | {CONFIG_FILE: stored if is_right else json_file(config.to_json())}
+
+
+def _cast(tensors: Iterable[Tensor], dtype: str) -> list[Tensor]:
+    """Gives floats the new dtype. Mask constants such as -1e9, packed floats and their scales keep theirs."""
+    tensors = list(tensors)
+    packed = {t.dtype for t in tensors if is_float(t.dtype) and (t.dtype not in NUMPY or t.dtype == "F8_E8M0")}
+    if packed:
+        warn(f"Tensors stored as {' or '.join(sorted(packed))} cannot be cast, and are copied as they are.")
+
+    def can_cast(tensor: Tensor) -> bool:
+        return is_float(tensor.dtype) and tensor.dtype not in packed and not tensor_names.is_mask_value(tensor.name)
+
+    return [replace(tensor, dtype=dtype) if can_cast(tensor) else tensor for tensor in tensors]
