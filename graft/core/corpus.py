@@ -1,30 +1,41 @@
-"""Documents from text files. A JSONL or Parquet row is one document, and so is a `.txt` file."""
+"""Reads documents from text files. A JSONL or Parquet record is one document, and so is a `.txt` file."""
 
-import bz2
-import gzip
 import io
 import json
 import lzma
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import IO, Any
 
 from backports import zstd
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.globs import is_pattern, matches
 from graft.core.progress import Bar
-from graft.core.storage import Location, is_folder, locate, require_file
-from graft.core.streams import BLOCK_BYTES, open_stream
+from graft.core.storage import (
+    Location,
+    is_folder,
+    is_pattern,
+    locate,
+    matches,
+    refuse_lfs_pointer,
+    require_file,
+    translate_storage_errors,
+)
 
+BLOCK_BYTES = 4 << 20
 MAX_DOCUMENT_CHARACTERS = 100_000_000
 _TOO_LONG = "is over the limit of 100 million characters for one document"
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zst": zstd.open}
+_FIX_RECORD = "Correct or remove that record."
+_COMPRESSED = ("gz", "bz2", "xz", "zst")  # not zip, of which fsspec reads only the first member
 
 
 def find_files(pattern: Location) -> list[UPath]:
-    """The files that a path or glob names, in a fixed order. Those on the Hub are pinned to a commit."""
+    """Lists the files that a path or glob names, in a fixed order. Those on the Hub are pinned to a commit."""
     path = locate(pattern)
     if path.protocol == "hf":
         pattern = path = _at_commit(path)
@@ -48,7 +59,7 @@ def _at_commit(path: UPath) -> UPath:
         commit = HfApi().repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
     except Exception as error:  # the HTTP client's errors share no base with the Hub's
         raise InputError(
-            f"The Hub did not give {path}: {str(error).splitlines()[0]}",
+            f"{path} could not be found on the Hub: {str(error).splitlines()[0]}",
             "Write it as hf://datasets/org/name/file, and check the connection. Gated data needs `hf auth login`.",
         ) from None
     return path.with_segments(f"hf://{place.repo_type}s/{place.repo_id}@{commit}/{place.path_in_repo}")
@@ -65,6 +76,7 @@ def check_corpus(pattern: Location, text_field: str = "text") -> list[UPath]:
 
 
 def read_corpus(pattern: Location, text_field: str = "text") -> Iterator[str]:
+    """Streams the documents of every file that a path or glob names."""
     for file in find_files(pattern):
         yield from read_documents(file, text_field)
 
@@ -83,21 +95,56 @@ def read_documents(path: UPath, text_field: str = "text", bar: Bar | None = None
 
 
 def format_of(path: UPath) -> tuple[Callable[[IO[bytes], Location, str], Iterator[str]], Callable[..., Any]]:
-    """The file's reader, which takes a stream, a name for its messages and the text field; and its decompressor."""
+    """Returns the file's reader and its decompressor. A reader takes a stream, a name and the text field."""
     stem, _, kind = path.name.lower().rpartition(".")
-    decompress = _DECOMPRESSORS.get(kind)
-    if decompress:
+    decompress: Callable[..., Any] = nullcontext
+    if kind in _COMPRESSED:
+        decompress = partial(compr[infer_compression(path.name)], mode="rb")
         kind = stem.rpartition(".")[2]
     if kind not in _READERS:
         raise InputError(
             f"{path} is not a kind of corpus that graft reads.",
             "Use .txt, .jsonl or .parquet, plain or as .gz, .bz2, .xz or .zst.",
         )
-    return _READERS[kind], decompress or nullcontext
+    return _READERS[kind], decompress
+
+
+@contextmanager
+def open_stream(path: UPath, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+    """Opens a file's stored bytes. A decompression error in the block blames the file, not the connection."""
+    try:
+        with translate_storage_errors(path):
+            # gcsfs's default cache ignores the block size, and reads up to 128 MiB ahead.
+            file = path.fs.open(path.path, "rb", block_size=block_bytes, cache_type="readahead")
+        with file, io.BufferedReader(_TranslatingFile(file, path), min(block_bytes, 1 << 16)) as stream:
+            refuse_lfs_pointer(path, stream.peek())
+            yield stream
+    except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:
+        raise InputError(f"{path} cannot be read: {error}.", "Check it, or download it again.") from None
+
+
+class _TranslatingFile(io.RawIOBase):
+    """Translates storage errors as they happen, below any decompressor, whose errors are OSErrors too."""
+
+    def __init__(self, file: Any, path: UPath) -> None:
+        self.file, self.path = file, path
+
+    def readinto(self, buffer: Any) -> int:
+        with translate_storage_errors(self.path):
+            return self.file.readinto(buffer)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(offset, whence)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
 
 def _decoded(file: IO[bytes]) -> IO[str]:
-    """Bad bytes come through as surrogates, so that `_check_utf8` can name their line."""
+    """Decodes UTF-8. Bad bytes become surrogates, so that `_check_utf8` can name their line."""
     return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -121,32 +168,32 @@ def read_plain_text(file: IO[bytes], path: Location, text_field: str) -> Iterato
         yield text
 
 
-def _jsonl(file: IO[bytes], path: Location, text_field: str) -> Iterator[str]:
-    mend, name = f'Write one object on each line, such as {{"{text_field}": "..."}}.', str(path)
+def _read_jsonl(file: IO[bytes], path: Location, text_field: str) -> Iterator[str]:
+    fix, name = f'Write one object on each line, such as {{"{text_field}": "..."}}.', str(path)
     with _decoded(file) as decoded:
         for number, line in enumerate(iter(lambda: decoded.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), start=1):
             where = f"{name}, line {number}"
             if len(line) > MAX_DOCUMENT_CHARACTERS:
-                raise InputError(f"{where} {_TOO_LONG}.", mend)
+                raise InputError(f"{where} {_TOO_LONG}.", fix)
             if line.isspace():
                 continue
             _check_utf8(line, path, number)
             if line.startswith("["):
-                raise InputError(f"{where} starts a JSON array, not an object.", mend)
+                raise InputError(f"{where} starts a JSON array, not an object.", fix)
             try:
-                row = json.loads(line)
+                record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 cause = f"{error.msg} (column {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else error
-                raise InputError(f"{where} is not JSON: {cause}.", mend) from None
-            if not isinstance(row, dict):
-                raise InputError(f"{where} is not a JSON object.", mend)
-            yield _field(row, text_field, where)
+                raise InputError(f"{where} is not JSON: {cause}.", fix) from None
+            if not isinstance(record, dict):
+                raise InputError(f"{where} is not a JSON object.", fix)
+            yield _field(record, text_field, where)
 
 
 def read_parquet(
     file: IO[bytes], path: Location, text_field: str, choose: Callable[[range], list[int]] = list
 ) -> Iterator[str]:
-    """`choose` picks among the row groups."""
+    """Yields the text of each record in the row groups that `choose` picks."""
     from pyarrow import ArrowException, parquet
 
     name, number = str(path), 0
@@ -158,29 +205,29 @@ def read_parquet(
         for batch in table.iter_batches(batch_size=256, row_groups=groups, columns=[text_field], use_threads=False):
             for value in batch.column(0):
                 number += 1
-                yield _field({text_field: value.as_py()}, text_field, f"{name}, row {number}")
+                yield _field({text_field: value.as_py()}, text_field, f"{name}, record {number}")
     except UnicodeDecodeError:
-        raise InputError(f"{path}, row {number} is not UTF-8 text.", "Mend or remove that row.") from None
+        raise InputError(f"{path}, record {number} is not UTF-8 text.", _FIX_RECORD) from None
     except ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}", "Download it again.") from None
 
 
-def _field(row: dict[str, Any], text_field: str, where: str) -> str:
-    if text_field not in row:
-        mend = f"Set text_field to one of: {', '.join(row)}." if row else "Mend or remove that row."
-        raise InputError(f"{where} has no `{text_field}`.", mend)
-    text = row[text_field]
+def _field(record: dict[str, Any], text_field: str, where: str) -> str:
+    if text_field not in record:
+        fix = f"Set text_field to one of: {', '.join(record)}." if record else _FIX_RECORD
+        raise InputError(f"{where} has no `{text_field}`.", fix)
+    text = record[text_field]
     if not isinstance(text, str):
-        raise InputError(f"{where}: `{text_field}` is {text!r:.40}, not text.", "Mend or remove that row.")
+        raise InputError(f"{where}: `{text_field}` is {text!r:.40}, not text.", _FIX_RECORD)
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise InputError(f"{where} holds half of a surrogate pair.", "Mend or remove that row.") from None
+        raise InputError(f"{where} holds half of a surrogate pair.", _FIX_RECORD) from None
     return text
 
 
 _READERS: dict[str, Callable[[IO[bytes], Location, str], Iterator[str]]] = {
-    **dict.fromkeys(["jsonl", "ndjson", "json"], _jsonl),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], _read_jsonl),
     **dict.fromkeys(["txt", "text", "md"], read_plain_text),
     "parquet": read_parquet,
 }

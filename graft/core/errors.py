@@ -1,4 +1,4 @@
-"""The errors that users see. Each gives a cause and a mend, and has an exit code."""
+"""The errors that users see. Each gives a cause and a fix, and has an exit code."""
 
 import errno
 from collections.abc import Iterator
@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class GraftError(Exception):
+    """An error with a `cause`, and with its fix in `mend`."""
+
     exit_code = 3
 
     def __init__(self, cause: str, mend: str) -> None:
@@ -23,12 +25,14 @@ class InputError(GraftError):
 
 
 class JobError(GraftError):
-    """The job failed on its way; the same command resumes it."""
+    """The job failed while running. The same command resumes it."""
 
     @staticmethod
     def from_os_error(error: OSError) -> "JobError":
-        cause = "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "A file or network failed"
-        return JobError(f"{cause}: {error}.", "Mend that, then run the same command to resume.")
+        cause = (
+            "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "A file or network operation failed"
+        )
+        return JobError(f"{cause}: {error}.", "Fix that, then run the same command to resume.")
 
 
 class TransientError(JobError):
@@ -43,9 +47,9 @@ class InputErrors(InputError):
     """Several problems, reported together."""
 
     def __init__(self, errors: list[InputError]) -> None:
-        super().__init__(f"{len(errors)} problems", "Mend each of them.")
+        super().__init__(f"{len(errors)} problems", "Fix each of them.")
         self.errors = errors
-        self.args = (errors,)  # so that it crosses from a worker whole
+        self.args = (errors,)  # so that it survives pickling
 
     def __str__(self) -> str:
         return f"{self.cause}\n" + "\n".join(f"- {error}" for error in self.errors)
@@ -69,6 +73,7 @@ class Problems:
 
     @contextmanager
     def checking(self, where: str = "") -> Iterator[None]:
+        """Collects the input errors that the block raises, with `where` before each cause."""
         try:
             yield
         except InputError as raised:
@@ -84,5 +89,6 @@ class Problems:
                 raise raised
         elif raised:
             return
-        if errors := list(self.errors.values()):
+        errors = list(self.errors.values())
+        if errors:
             raise errors[0] if len(errors) == 1 else InputErrors(errors)

@@ -1,4 +1,7 @@
-"""How to add an optional package. graft is on no index, so `graftlm[gcs]` could fetch a stranger's package."""
+"""Commands that install an optional package.
+
+They name the package itself: graft is on no index, so `graftlm[gcs]` could fetch a stranger's package.
+"""
 
 import sys
 from importlib.metadata import version
@@ -6,14 +9,14 @@ from importlib.util import find_spec
 
 
 def install_command(*packages: str) -> str:
-    """For the environment that is running, which need not be the shell's. Those that uv makes have no pip."""
+    """Returns the command that installs into the running environment. One that uv made has no pip."""
     python = _quoted(sys.executable)
     installer = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
     return " ".join([installer, *map(_quoted, packages)])
 
 
 def jax_install_command(extra: str) -> str:
-    """A plug-in must match the JAX that is installed."""
+    """Returns the command that installs a JAX plug-in in the version of the installed JAX."""
     return install_command(f"jax[{extra}]=={version('jax')}")
 
 

@@ -109,7 +109,7 @@ def combine(*parts: Fingerprint | str) -> Fingerprint:
 def compare(stored: Any, now: Fingerprint, version_1: Callable[[], Any] | None = None) -> Change:
     """Compares a stored fingerprint with the present one.
 
-    Version 1 of the job record holds each command's own digest instead. `version_1` computes that for the present input.
+    Version 1 of the job record holds each command's own digest instead, which `version_1` computes anew.
     """
     earlier = Fingerprint.from_json(stored)
     if earlier is None:
@@ -143,17 +143,15 @@ def can_keep_work(changes: Mapping[str, Change], folder: UPath, *, finished: boo
 
 
 def _hash_whole(path: UPath) -> str:
-    from graft.core.streams import open_stream
-
     hasher = xxhash.xxh3_128()
-    with open_stream(path) as file:
+    with translate_storage_errors(path), path.fs.open(path.path, "rb", cache_type="none") as file:
         while block := file.read(_BLOCK_BYTES):
             hasher.update(block)
     return hasher.hexdigest()
 
 
 def _hash_samples(path: UPath, size: int) -> str:
-    """Hashes evenly spaced blocks, from the first to the last. A remote file has only those two, as requests are slow."""
+    """Hashes evenly spaced blocks, from the first to the last. A remote file gives only those two."""
     count = _SAMPLES if is_local(path) else 2
     hasher = xxhash.xxh3_128()
     with translate_storage_errors(path), path.fs.open(path.path, "rb", cache_type="none") as file:

@@ -39,7 +39,7 @@ class TakenOver(JobError):
 def hold(private: UPath) -> AbstractContextManager[Callable[[], None] | None]:
     """Holds the folder that contains `private`. In a bucket, it yields a function that raises if the lease is lost.
 
-    A lost lease ends graft's own process at once. In a Python caller's, the work raises `TakenOver` at its next progress.
+    A lost lease ends graft's own process at once. In any other, the next progress report raises `TakenOver`.
     """
     return _lock(private) if is_local(private) else _lease(private)
 
@@ -114,7 +114,7 @@ def _lease(private: UPath) -> Iterator[Callable[[], None]]:
         if lost.is_set():
             raise _taken_over(private.parent)
 
-    renewer = threading.Thread(target=renew, daemon=True)
+    renewer = threading.Thread(target=renew, name="graft-lease", daemon=True)
     try:
         with FileLock(local_lock):
             _create(private, path, lease)

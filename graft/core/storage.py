@@ -1,10 +1,10 @@
 """Files on a disk or in a bucket, by the operations that both have."""
 
+import glob
 import json
 import logging
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +17,7 @@ from upath import UPath
 
 from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.extras import install_command
+from graft.core.retry import Backoff, http_status, retry
 from graft.core.sizes import format_size
 
 Json = dict[str, Any]
@@ -25,8 +26,10 @@ Location = str | os.PathLike[str] | UPath
 MAX_JSON_BYTES = 200_000_000
 
 _BUCKETS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}  # the package that reaches each
-_BAD_REQUESTS = ("Bad Request: ", "Bucket is requester pays", "Parameter validation failed")  # as those word them
-_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
+# gcsfs and s3fs raise these as a plain OSError or ValueError, with no status, so only the text tells them apart.
+_FORBIDDEN = "Forbidden"
+_BAD_REQUESTS = ("Bad Request: ", "Bucket is requester pays", "Parameter validation failed")
+_REPLACE_BACKOFF = Backoff(attempts=10, first=0.01, longest=1.5)
 
 
 def silence_client_logs() -> None:
@@ -35,7 +38,7 @@ def silence_client_logs() -> None:
 
 
 def locate(location: Location) -> UPath:
-    """A URL as it is, or a path made absolute from the working directory."""
+    """Returns a URL as it is, and makes a path absolute from the working directory."""
     if isinstance(location, UPath) and location.protocol not in _BUCKETS:
         return location
     text = str(location) if isinstance(location, UPath) else os.fspath(location)
@@ -50,7 +53,9 @@ def locate(location: Location) -> UPath:
         scheme = "gs" if protocol == "gcs" else protocol  # the only spelling that Orbax knows
         return UPath(f"{scheme}://{rest}", use_listings_cache=False)  # other hosts write there too
     if protocol not in ("hf", "http", "https"):
-        raise InputError(f"{text} is not a place that graft can reach.", "Use a path, gs://BUCKET/ or s3://BUCKET/.")
+        raise InputError(
+            f"{text} is not a kind of location that graft supports.", "Use a path, gs://BUCKET/ or s3://BUCKET/."
+        )
     return UPath(text)
 
 
@@ -64,7 +69,7 @@ def is_bucket(path: UPath) -> bool:
 
 @contextmanager
 def translate_storage_errors(path: UPath) -> Iterator[None]:
-    """Explains what a remote store's client raises once its own retries are spent."""
+    """Turns the errors of a remote store's client into graft's. The client has already retried."""
     try:
         yield
     except (GraftError, FileNotFoundError, FileExistsError):
@@ -73,32 +78,32 @@ def translate_storage_errors(path: UPath) -> Iterator[None]:
         if is_local(path):
             raise
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        denied = isinstance(error, PermissionError) or reason.startswith("Forbidden")
-        if denied or getattr(error, "code", None) == 401 or "Credentials" in type(error).__name__:
+        denied = isinstance(error, PermissionError) or reason.startswith(_FORBIDDEN)
+        if denied or http_status(error) == 401 or "Credentials" in type(error).__name__:
             _reread_login(path)
-            mend = "Check the name, and sign in (`gcloud auth application-default login`, or `aws configure`)."
-            mend += " On a cloud machine, give its service account access to the bucket."
-            raise InputError(f"Access to {path} was refused: {reason}.", mend) from None
+            fix = "Check the name, and sign in (`gcloud auth application-default login`, or `aws configure`)."
+            fix += " On a cloud machine, give its service account access to the bucket."
+            raise InputError(f"Access to {path} was refused: {reason}.", fix) from None
         if reason.startswith(_BAD_REQUESTS):
             raise InputError(f"{path} cannot be used: {reason}.", "Check the bucket's name and settings.") from None
-        mend = "Check the connection, then run the same command to resume."
-        raise TransientError(f"{path} could not be reached: {reason}.", mend) from error
+        fix = "Check the connection, then run the same command to resume."
+        raise TransientError(f"{path} could not be reached: {reason}.", fix) from error
 
 
 def _reread_login(path: UPath) -> None:
-    """gcsfs reads gcloud's login once. It may lapse within a day, and a controller must then find the new one."""
+    """Makes gcsfs read gcloud's login again. A login may expire within a day, and a controller runs for longer."""
     with suppress(Exception):
         if path.protocol == "gs" and path.fs.credentials.method == "google_default":
             path.fs.credentials.connect("google_default")
 
 
 def is_file(path: UPath) -> bool:
-    """Unlike `UPath.is_file`, this does not take a failed request for a missing file."""
+    """Tells whether a file exists. Unlike `UPath.is_file`, it raises if the request fails."""
     return path.is_file() if is_local(path) else _remote_kind(path) == "file"
 
 
 def is_folder(path: UPath) -> bool:
-    """In a bucket, a folder exists while some file lies under it."""
+    """Tells whether a folder exists. In a bucket, it does while some file is under it."""
     return path.is_dir() if is_local(path) else _remote_kind(path) == "directory"
 
 
@@ -111,7 +116,7 @@ def _remote_kind(path: UPath) -> str | None:
 
 
 def bucket_exists(folder: UPath) -> bool:
-    """Asks for the files under `folder`, since one who may use those may yet be refused the bucket's own record."""
+    """Tells whether the folder's bucket exists. It lists files, since a user may lack access to bucket metadata."""
     try:
         with translate_storage_errors(folder):
             folder.fs.find(folder.path)
@@ -121,7 +126,7 @@ def bucket_exists(folder: UPath) -> bool:
 
 
 def list_names(folder: UPath) -> set[str]:
-    """What a folder holds; nothing if it does not exist."""
+    """Returns the names in a folder, or none if it does not exist."""
     try:
         if is_local(folder):
             return set(os.listdir(folder.path))
@@ -134,7 +139,7 @@ def list_names(folder: UPath) -> set[str]:
 
 
 def list_tree(folder: UPath, depth: int = 3) -> dict[str, int]:
-    """The sizes of the files under a folder, by relative path. Links are followed, and hidden names skipped."""
+    """Returns the sizes of the files under a folder, by relative path. It follows links and skips hidden names."""
     sizes = {}
     for name in sorted(name for name in list_names(folder) if not name.startswith(".")):
         if is_file(path := folder / name):
@@ -143,6 +148,31 @@ def list_tree(folder: UPath, depth: int = 3) -> dict[str, int]:
         elif depth > 1 and name != "lost+found":
             sizes |= {f"{name}/{inner}": size for inner, size in list_tree(path, depth - 1).items()}
     return sizes
+
+
+def is_pattern(location: Location) -> bool:
+    """Tells whether a location is a glob. A name that exists is not one, whatever characters it holds."""
+    if not glob.has_magic(str(location)):
+        return False
+    path = locate(location)
+    return not is_file(path) and not is_folder(path)
+
+
+def matches(pattern: Location) -> dict[str, bool]:
+    """Returns a glob's matches in order, each with whether it is a folder. As in a shell, * skips hidden names."""
+    path = locate(pattern)
+    if not is_local(path):
+        return _remote_matches(path)
+    # Not by `path`, which starts with the working directory, whose name may hold brackets.
+    names = glob.glob(os.path.expanduser(str(pattern).removeprefix("file://")), recursive=True)
+    return {name: os.path.isdir(name) for name in sorted(names)}
+
+
+def _remote_matches(path: UPath) -> dict[str, bool]:
+    with translate_storage_errors(path):
+        found = path.fs.glob(path.path, detail=True)
+    files = {path.with_segments(name): found[name]["type"] == "directory" for name in sorted(found)}
+    return {str(file): kind for file, kind in files.items() if path.name.startswith(".") or file.name[:1] != "."}
 
 
 def require_file(location: Location) -> UPath:
@@ -154,19 +184,21 @@ def require_file(location: Location) -> UPath:
 
 
 def nearest_folder(path: UPath) -> str:
-    """Of a local path that may not exist yet."""
+    """Returns the nearest existing ancestor of a local path, or the path itself."""
     return next(place.path for place in (path, *path.parents) if os.path.exists(place.path))
 
 
 def free_bytes(path: UPath) -> int | None:
-    """None for a bucket, which never fills."""
+    """Returns the free space on the path's disk, or None for a bucket."""
     return shutil.disk_usage(nearest_folder(path)).free if is_local(path) else None
 
 
-def require_room(path: UPath, needed: int, mend: str = "Make room, or write to another disk.") -> None:
-    if (free := free_bytes(path)) is not None and free < needed:
+def require_room(path: UPath, needed: int, fix: str = "Make room, or write to another disk.") -> None:
+    """Raises if the path's disk has less than `needed` bytes free."""
+    free = free_bytes(path)
+    if free is not None and free < needed:
         cause = f"The disk is too full for {path}: it needs {format_size(needed)} and has {format_size(free)}."
-        raise JobError(cause, mend)
+        raise JobError(cause, fix)
 
 
 def read_into(path: UPath, offset: int, buffer: memoryview) -> None:
@@ -193,29 +225,27 @@ def write_whole(path: UPath, data: bytes) -> None:
             path.fs.pipe_file(path.path, data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(draft.path, "wb") as file:
+        with open(temporary.path, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        replace_file(draft.path, path.path)
+        replace_file(temporary.path, path.path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def replace_file(new: str, old: str) -> None:
-    """Windows refuses while either is open anywhere, as it is for a moment in `graft status` or a virus scanner."""
-    for pause in _REPLACE_PAUSES:
-        try:
-            return os.replace(new, old)
-        except PermissionError:
-            time.sleep(pause)
-    os.replace(new, old)
+    """Renames `new` to `old` atomically. It retries, since Windows refuses while any program has either open."""
+    try:
+        os.replace(new, old)
+    except PermissionError:
+        retry(partial(os.replace, new, old), _REPLACE_BACKOFF, when=lambda error: isinstance(error, PermissionError))
 
 
 def remove_tree(path: UPath) -> None:
-    """Only for folders that graft itself made."""
+    """Deletes a folder or a file. Use it only for what graft itself made."""
     # Not by `fs.rm`, which reads brackets and stars in a path as a pattern.
     if not is_local(path):
         with translate_storage_errors(path), ThreadPoolExecutor(16) as pool:
@@ -227,7 +257,7 @@ def remove_tree(path: UPath) -> None:
 
 
 def move_tree(folder: UPath, to: UPath, last: str = "") -> None:
-    """In a bucket this goes file by file, and those whose path starts with `last` go last."""
+    """Moves a folder. In a bucket it moves file by file, and those whose path starts with `last` go last."""
     if is_local(folder):
         os.rename(folder.path, to.path)
         return
@@ -257,9 +287,9 @@ def read_json(path: UPath) -> Json:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.", "Mend it, or download it again.") from None
+        raise InputError(f"{path} is not valid JSON: {error}.", "Correct it, or download it again.") from None
     if not isinstance(value, dict):
-        raise InputError(f"{path} does not hold a JSON object.", "Mend it, or download it again.")
+        raise InputError(f"{path} does not hold a JSON object.", "Correct it, or download it again.")
     return value
 
 

@@ -16,7 +16,7 @@ LOG_EVERY_SECONDS = 15
 
 @dataclass
 class _Clock:
-    """Times a bar from its first advance, so that start-up and compiling do not bend the ETA."""
+    """Times a bar from its first advance, so that start-up and compiling do not distort the ETA."""
 
     opened_at: float
     since: float
@@ -88,7 +88,10 @@ class Display:
     def show(self, event: Event) -> None:
         with self._lock:
             if isinstance(event, Message):
-                self._screen.message(*((f"warning: {event.text}", "yellow") if event.warning else (event.text, "")))
+                if event.warning:
+                    self._screen.message(f"warning: {event.text}", "yellow")
+                else:
+                    self._screen.message(event.text, "")
             elif isinstance(event, Position):
                 now = time.monotonic()
                 clock = self._clocks.setdefault(event.label, _Clock(event.done, now, now))
@@ -97,7 +100,8 @@ class Display:
                     del self._clocks[event.label]
 
     def seconds_left(self, label: str) -> int | None:
-        return clock.left if (clock := self._clocks.get(label)) else None
+        clock = self._clocks.get(label)
+        return clock.left if clock else None
 
 
 show = Display(_Live() if sys.stderr.isatty() else Lines()).show

@@ -41,7 +41,7 @@ _SPELLINGS = (
 
 
 def parse_dtype(name: str) -> str:
-    """The safetensors name for `bfloat16`, `bf16`, `torch.float16` and the like."""
+    """Returns the safetensors name for `bfloat16`, `bf16`, `torch.float16` and the like."""
     if dtype := _SPELLINGS.get(name.strip().lower().removeprefix("torch.")):
         return dtype
     raise InputError(f"`{name}` is not a type for weights.", "Use bfloat16, float16 or float32.")
@@ -56,13 +56,13 @@ class Overflow(InputError):
 
 
 def cast(values: np.ndarray, dtype: str, tensor: str) -> np.ndarray:
-    """Rounds to nearest even. A finite value never becomes an infinity."""
+    """Casts values, rounding to nearest even. Raises `Overflow` if a finite value would become infinite."""
     if values.dtype == NUMPY[dtype]:
         return values
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = values.astype(NUMPY[dtype])
         if not np.isfinite(rounded).all() and (lost := np.isfinite(values) & ~np.isfinite(rounded)).any():
             cause = f"{tensor} holds {float(values[lost][0]):g}, which overflows {CONFIG_NAMES.get(dtype, dtype)}."
-            mend = "Write a type with a wider range, such as bfloat16 or float32. If it is damage, run `graft heal`."
-            raise Overflow(cause, mend)
+            fix = "Write a type with a wider range, such as bfloat16 or float32. If it is damage, run `graft heal`."
+            raise Overflow(cause, fix)
     return rounded

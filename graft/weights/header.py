@@ -96,7 +96,7 @@ def are_counts(numbers: Iterable[Any]) -> bool:
 
 
 def is_shape(shape: Sequence[Any]) -> bool:
-    """Whether NumPy can give an array this shape, even an empty one."""
+    """Tells whether NumPy can give an array this shape, even an empty one."""
     return len(shape) <= 32 and are_counts(shape) and math.prod(filter(None, shape)) < 2**60
 
 
@@ -112,13 +112,14 @@ def _damaged(file: Source, reason: str) -> InputError:
 
 
 def lay_out(tensors: Iterable[Tensor], metadata: dict[str, str]) -> tuple[bytes, Header]:
-    """A file's first bytes, and where its tensors go. Wider types come first, so that all stay aligned."""
+    """Returns a file's first bytes, and where its tensors go. Wider types come first, so that all stay aligned."""
     ordered = sorted(tensors, key=lambda tensor: -BITS[tensor.dtype])
     metadata = {**metadata, "format": "pt"}
     entries: dict[str, Any] = {"__metadata__": metadata}
     position = 0
     for tensor in ordered:
-        span = [position, position := position + tensor.nbytes]
+        span = [position, position + tensor.nbytes]
+        position += tensor.nbytes
         entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,7 +1,7 @@
 """One LoRA update, a few rows at a time: V = W + scale * B @ A.
 
 Hu et al. 2021, arXiv:2106.09685. DoRA (Liu et al. 2024, arXiv:2402.09353) then gives each output's weights
-a learned length.
+a learned norm.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graft.weights.derived import float_rows
-from graft.weights.reader import BLOCK_VALUES, Checkpoint
+from graft.weights.reader import BLOCK_VALUES, Checkpoint, float_rows
 
 # BLAS rounds a row differently in products of different heights, so rows are always multiplied in the same groups.
 GROUP = 16
@@ -24,16 +23,16 @@ class Lora:
     magnitude: str | None  # [outputs]
     scale: float
     transposed: bool  # whether W is stored as [inputs, outputs]
-    _column_lengths: np.ndarray | None = None
+    _column_norms: np.ndarray | None = None
 
     def apply(self, weight: Callable[[range], np.ndarray], rows: range) -> np.ndarray:
-        """These rows of the result. `weight` gives rows of W."""
+        """Computes these rows of the result. `weight` gives rows of W."""
         values = weight(rows) + self._update(rows)
         if self.magnitude and self.transposed:
-            values *= float_rows(self.adapter, self.magnitude).ravel() / self._lengths(weight, values.shape[1])
+            values *= float_rows(self.adapter, self.magnitude).ravel() / self._norms(weight, values.shape[1])
         elif self.magnitude:
-            lengths = np.linalg.norm(values, axis=1, keepdims=True)
-            values *= float_rows(self.adapter, self.magnitude).reshape(-1, 1)[rows.start : rows.stop] / lengths
+            norms = np.linalg.norm(values, axis=1, keepdims=True)
+            values *= float_rows(self.adapter, self.magnitude).reshape(-1, 1)[rows.start : rows.stop] / norms
         return values
 
     @property
@@ -55,12 +54,12 @@ class Lora:
         update *= np.float32(self.scale)
         return update
 
-    def _lengths(self, weight: Callable[[range], np.ndarray], width: int) -> np.ndarray:
-        """Here an output's weights are a column, so their length takes a pass over the whole tensor."""
-        if self._column_lengths is None:
+    def _norms(self, weight: Callable[[range], np.ndarray], width: int) -> np.ndarray:
+        """Returns the norm of each column, for DoRA on a transposed weight. It takes a pass over the tensor."""
+        if self._column_norms is None:
             squares, step = np.zeros(width), max(1, BLOCK_VALUES // width)
             for first in range(0, self._height, step):
                 rows = range(first, min(self._height, first + step))
                 squares += np.square(weight(rows) + self._update(rows)).sum(axis=0, dtype=np.float64)
-            self._column_lengths = np.sqrt(squares).astype(np.float32)
-        return self._column_lengths
+            self._column_norms = np.sqrt(squares).astype(np.float32)
+        return self._column_norms

@@ -76,7 +76,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Stream(io.RawIOBase):
-    """What `zipfile` needs to list the members."""
+    """A seekable view of a source, for `zipfile` to list the members."""
 
     def __init__(self, file: Source) -> None:
         self.file, self.position = file, 0
@@ -168,7 +168,8 @@ def _check_cost(data: bytes) -> None:
         elif code.name.endswith("GET"):
             parts.append(memo[argument])
         elif code.name.endswith("PUT") or code.name == "MEMOIZE":
-            memo[index := len(memo) if argument is None else argument] = parts[-1]
+            index = len(memo) if argument is None else argument
+            memo[index] = parts[-1]
             if index > len(data):
                 raise ValueError("its pickle is damaged")
         else:

@@ -1,5 +1,6 @@
-"""The one reader: any range of any tensor, without loading the rest."""
+"""Reads any range of any tensor, stored or derived, without loading the rest."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ from upath import UPath
 
 from graft.core.errors import InputError, Problems
 from graft.core.fingerprint import digest
-from graft.weights.dtypes import BITS, NUMPY
+from graft.weights.dtypes import BITS, NUMPY, cast
 from graft.weights.header import Header, Tensor, read_header
 from graft.weights.sources import RemoteFile, Source, open_source
 
@@ -19,7 +20,8 @@ PICKLED_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 class Checkpoint:
     """The tensors of a set of shards. It pickles, and is safe across threads.
 
-    `fingerprint` changes when a file does; `origin`, such as a Hub commit, stands for all the files' versions.
+    `fingerprint` is a cheap digest of the files' sizes and dates, or of `origin`, such as a Hub commit.
+    `graft.models.fingerprint` compares models by content.
     """
 
     def __init__(self, files: Iterable[UPath | Source], origin: str = "") -> None:
@@ -28,7 +30,7 @@ class Checkpoint:
         self.metadata: dict[str, str] = {}
         self.fingerprint = digest(*(f"{file.size} {origin or file.version}" for file in self.files))
         self.remote_bytes = sum(file.size for file in self.files if isinstance(file, RemoteFile))
-        self._places: dict[str, tuple[Source, range, int, np.dtype | None]] = {}
+        self._locations: dict[str, tuple[Source, range, int, np.dtype | None]] = {}
         self._strides: dict[str, tuple[int, ...]] = {}
         with ThreadPoolExecutor(8) as pool, Problems() as problems:
             early = {file: pool.submit(_read_any_header, file) for file in self.files if isinstance(file, RemoteFile)}
@@ -38,26 +40,27 @@ class Checkpoint:
 
     def _add(self, file: Source, header: Header) -> None:
         if repeated := sorted(self.tensors.keys() & header.tensors.keys()):
-            cause = f"{repeated[0]} is in both {self._places[repeated[0]][0]} and {file}."
+            cause = f"{repeated[0]} is in both {self._locations[repeated[0]][0]} and {file}."
             raise InputError(cause, "Keep the shards of one model in the folder.")
         self.tensors |= header.tensors
         self.metadata |= header.metadata
         self._strides |= header.strides
         for name, tensor in header.tensors.items():
             span = range(header.offsets[name], header.offsets[name] + tensor.nbytes)
-            self._places[name] = file, span, tensor.size, NUMPY.get(tensor.dtype)
+            self._locations[name] = file, span, tensor.size, NUMPY.get(tensor.dtype)
 
     def weight_map(self) -> dict[str, str]:
         """Returns the name of each tensor's file."""
-        return {tensor: file.name for tensor, (file, *_) in self._places.items()}
+        return {tensor: file.name for tensor, (file, *_) in self._locations.items()}
 
     homes = weight_map
 
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
-        """The bytes of what `read_flat` gives. This also reads the packed types, in runs of whole bytes."""
-        if (dtype := self.tensors[name].dtype) in NUMPY:
+        """Reads the bytes of what `read_flat` gives. It also reads the packed types, in runs of whole bytes."""
+        dtype = self.tensors[name].dtype
+        if dtype in NUMPY:
             return self.read_flat(name, start, stop).view(np.uint8)
-        file, span, *_ = self._places[name]
+        file, span, *_ = self._locations[name]
         data = np.empty((stop - start) * BITS[dtype] // 8, np.uint8)
         file.read(span.start + start * BITS[dtype] // 8, data, span)
         return data
@@ -65,11 +68,11 @@ class Checkpoint:
     def read_flat(
         self, name: str, start: int, stop: int, out: np.ndarray | None = None, *, ahead: bool = True
     ) -> np.ndarray:
-        """Values `start` to `stop` of the flattened tensor in its stored type, into `out` if given.
+        """Reads values `start` to `stop` of the flattened tensor in its stored type, into `out` if given.
 
         With `ahead`, a remote tensor comes in large blocks, which are kept for the reads that follow.
         """
-        file, span, size, kind = self._places[name]
+        file, span, size, kind = self._locations[name]
         if not 0 <= start <= stop <= size:
             raise IndexError(f"{name} has no values {start} to {stop}")
         if kind is None:
@@ -85,8 +88,8 @@ class Checkpoint:
         return out
 
     def _gather(self, name: str, start: int, stop: int) -> np.ndarray:
-        """Torch stores a transposed tensor as it lay in memory."""
-        file, span, _, kind = self._places[name]
+        """Reads values of a strided tensor. Torch stores a transposed tensor as it was in memory."""
+        file, span, _, kind = self._locations[name]
         tensor, strides = self.tensors[name], self._strides[name]
         places = np.dot(strides, np.unravel_index(np.arange(start, stop), tensor.shape))
         values = np.empty(stop - start, kind)
@@ -99,7 +102,7 @@ class Checkpoint:
         return values
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        """A range of rows, or the whole tensor, in its stored type. No other bytes are fetched."""
+        """Reads a range of rows, or the whole tensor, in its stored type. No other bytes are fetched."""
         tensor = self.tensors[name]
         if not tensor.shape:
             return self.read_flat(name, 0, 1, ahead=False).reshape(())
@@ -111,10 +114,60 @@ class Checkpoint:
         return values.reshape(len(wanted), *tensor.shape[1:])
 
     def blocks(self, name: str) -> Iterator[tuple[int, np.ndarray]]:
-        """The flattened tensor as (start, values), a few megabytes at a time."""
+        """Yields the flattened tensor as (start, values), a few megabytes at a time."""
         size = self.tensors[name].size
         for start in range(0, size, BLOCK_VALUES):
             yield start, self.read_flat(name, start, min(size, start + BLOCK_VALUES))
+
+
+class Derived(Checkpoint, ABC):
+    """Tensors that are computed from stored ones as they are read.
+
+    Subclasses edit `tensors`, and list in `computed` those that do not pass through from `base`.
+    """
+
+    def __init__(self, base: Checkpoint) -> None:
+        self.base = base
+        self.files, self.metadata = base.files, base.metadata
+        self.fingerprint, self.remote_bytes = base.fingerprint, base.remote_bytes
+        self.tensors = dict(base.tensors)
+        self.computed: set[str] = set()
+
+    @abstractmethod
+    def compute(self, name: str, rows: range, ahead: bool) -> np.ndarray:
+        """Computes these rows in float32, each flattened. A row must not depend on which rows come with it."""
+
+    def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
+        read = super().read_bytes if name in self.computed else self.base.read_bytes
+        return read(name, start, stop)
+
+    def read_flat(
+        self, name: str, start: int, stop: int, out: np.ndarray | None = None, *, ahead: bool = True
+    ) -> np.ndarray:
+        if name not in self.computed:
+            return self.base.read_flat(name, start, stop, out, ahead=ahead)
+        tensor = self.tensors[name]
+        if not 0 <= start <= stop <= tensor.size:
+            raise IndexError(f"{name} has no values {start} to {stop}")
+        values = np.empty(0, np.float32)
+        if start < stop:
+            first, skip = divmod(start, tensor.row_size)
+            with np.errstate(all="ignore"):  # a stored NaN or inf is for the caller to find
+                rows = self.compute(name, range(first, -(-stop // tensor.row_size)), ahead)
+            values = rows.reshape(-1)[skip : skip + stop - start]
+        values = cast(values, tensor.dtype, name)
+        if out is None:
+            return values
+        out.view(values.dtype).reshape(values.shape)[:] = values
+        return out
+
+
+def float_rows(weights: Checkpoint, name: str, rows: range | None = None, ahead: bool = True) -> np.ndarray:
+    """Reads rows of a tensor, or all of them, as a new float32 matrix."""
+    tensor = weights.tensors[name]
+    rows = range(tensor.shape[0] if tensor.shape else 1) if rows is None else rows
+    values = weights.read_flat(name, rows.start * tensor.row_size, rows.stop * tensor.row_size, ahead=ahead)
+    return values.astype(np.float32, copy=False).reshape(len(rows), tensor.row_size)
 
 
 def _read_any_header(file: Source) -> Header:

@@ -1,4 +1,4 @@
-"""Files that are read by range: on a disk, or far away."""
+"""Files that are read by byte range, on a disk or in a bucket."""
 
 import os
 from abc import ABC, abstractmethod
@@ -55,13 +55,13 @@ class LocalFile(Source):
         read_into(self.path, offset, out.view(np.uint8).data)
 
 
-class _Kept(FileIO):
+class _CachedHandle(FileIO):
     def __del__(self) -> None:
         self.close()
 
 
 def _open_file_limit() -> int:
-    """Enough for one shard of each of a hundred models, unless the system allows few."""
+    """Returns how many files stay open: one shard each of a hundred models, unless the system allows fewer."""
     allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return 128 if allowed < 0 else min(128, allowed // 2 - 16)
 
@@ -71,7 +71,7 @@ _preadv = getattr(os, "preadv", None)  # Windows has none
 
 @lru_cache(_open_file_limit())
 def _open(source: LocalFile) -> FileIO:
-    file = _Kept(source.location)
+    file = _CachedHandle(source.location)
     status = os.fstat(file.fileno())
     if status.st_size != source.size or (_version(status) != source.version and source.machine == gethostname()):
         raise source.changed()
@@ -85,7 +85,7 @@ def _version(status: os.stat_result) -> str:
 class RemoteFile(Source):
     @abstractmethod
     def fetch(self, start: int, stop: int) -> bytes:
-        """One request, with its retries."""
+        """Fetches a byte range in one request, with retries."""
 
     def read(self, offset: int, out: np.ndarray, within: range | None = None) -> None:
         if within:
@@ -113,5 +113,5 @@ def open_source(path: UPath) -> Source:
             raise InputError(f"{path} may not be read.", "Check its permissions.")
         return LocalFile(path.path, status.st_size, _version(status), path, gethostname())
     with translate_storage_errors(path):
-        facts = path.fs.info(path.path)
-    return BucketFile(str(path), facts["size"], str(facts.get("generation") or facts.get("ETag")), path)
+        info = path.fs.info(path.path)
+    return BucketFile(str(path), info["size"], str(info.get("generation") or info.get("ETag")), path)

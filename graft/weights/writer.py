@@ -1,7 +1,9 @@
-"""The one writer: lays out shards from names, shapes and types, then fills them block by block."""
+"""Writes safetensors files: lays out shards from names, shapes and types, then fills them block by block."""
 
+import heapq
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from upath import UPath
@@ -10,12 +12,14 @@ from graft.core.storage import is_file, is_local, locate, remove_tree, replace_f
 from graft.weights.dtypes import BITS, cast
 from graft.weights.header import Tensor, lay_out
 from graft.weights.remote.parts import BucketFiles
-from graft.weights.splitting import DEFAULT_SHARD_SIZE, by_count, by_size
+
+DEFAULT_SHARD_SIZE = 5_000_000_000
 
 
 class Writer:
-    """One host calls `create`; any thread of any host may then `write`, in any order; one host calls `finish`.
+    """Writes the shards of one set of tensors.
 
+    One host calls `create`; any thread of any host may then `write`, in any order; one host calls `finish`.
     Every value must be written, and each copy of the writer must `sync` after its last write. No shard has its name
     until `finish`. What was synced survives a restart with the same layout.
     """
@@ -41,7 +45,7 @@ class Writer:
         self._files = (DiskFiles if is_local(self.out) else BucketFiles)(self.out, sizes)
 
     def can_resume(self) -> bool:
-        """Whether the files of an earlier attempt are still there. Ask before `create`."""
+        """Tells whether the files of an earlier attempt are still there. Ask before `create`."""
         return all(is_file(self.out / name) or self._files.has_begun(name) for name in self.shards)
 
     def create(self) -> None:
@@ -59,12 +63,13 @@ class Writer:
         self.write_bytes(name, start, cast(values, tensor.dtype, name).ravel().view(np.uint8))
 
     def write_bytes(self, name: str, start: int, data: np.ndarray) -> None:
-        """Like `write`, for the bytes of values in the tensor's own type, which may be a packed one."""
+        """Writes the bytes of values in the tensor's own type, which may be a packed one."""
         self._files.write(*self.place(name, start), data.data)
 
     def place(self, name: str, start: int) -> tuple[str, int]:
-        """The shard and the offset of a tensor's value."""
-        header = self.shards[shard := self.shard_of[name]][1]
+        """Returns the shard and the offset of a tensor's value."""
+        shard = self.shard_of[name]
+        header = self.shards[shard][1]
         return shard, header.offsets[name] + start * BITS[header.tensors[name].dtype] // 8
 
     def sync(self) -> None:
@@ -82,6 +87,52 @@ class Writer:
     def discard(self) -> None:
         """Removes the unfinished shards."""
         self._files.discard()
+
+
+def by_size(tensors: Iterable[Tensor], max_shard_size: int) -> list[list[Tensor]]:
+    """Fills shards in order, and never cuts a tensor. An oversized tensor gets a shard of its own."""
+    groups: list[list[Tensor]] = [[]]
+    used = 0
+    for tensor in tensors:
+        if groups[-1] and used + tensor.nbytes > max_shard_size:
+            groups.append([])
+            used = 0
+        groups[-1].append(tensor)
+        used += tensor.nbytes
+    return groups
+
+
+def by_count(tensors: Sequence[Tensor], count: int) -> list[list[Tensor]]:
+    """Splits tensors into `count` shards of about equal size: greedily, largest first, and then rebalanced."""
+    sizes = [tensor.nbytes for tensor in tensors]
+    groups: list[list[int]] = [[] for _ in range(count)]
+    lightest = [(0, 0, shard) for shard in range(count)]
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, held, shard = lightest[0]
+        groups[shard].append(index)
+        heapq.heapreplace(lightest, (load + sizes[index], held + 1, shard))
+    while _rebalance(groups, sizes):
+        pass
+    return [[tensors[index] for index in group] for group in sorted(map(sorted, groups))]
+
+
+def _rebalance(groups: list[list[int]], sizes: list[int]) -> bool:
+    """Moves or swaps one tensor to make the largest shard smaller. Returns whether that was possible."""
+    loads = [sum(sizes[index] for index in group) for group in groups]
+    most = max(loads)
+    heaviest = groups[loads.index(most)]
+    offered = {sizes[index]: index for index in heaviest}.values()  # models have few distinct sizes
+    for load, group in sorted(zip(loads, groups, strict=True)):
+        for given in offered:
+            if 0 < sizes[given] < most - load:
+                heaviest.remove(given)
+                group.append(given)
+                return True
+        for given, taken in itertools.product(offered, {sizes[index]: index for index in group}.values()):
+            if 0 < sizes[given] - sizes[taken] < most - load:
+                heaviest[heaviest.index(given)], group[group.index(taken)] = taken, given
+                return True
+    return False
 
 
 class DiskFiles:

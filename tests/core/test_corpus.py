@@ -116,12 +116,12 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         read(tmp_path, "a.jsonl.gz", gzip.compress(as_jsonl(TEXTS) * 1000 + b"\n" + line + b"\n" + as_jsonl(TEXTS)))
 
 
-def test_a_bad_line_of_plain_text_and_a_bad_parquet_row_are_named(tmp_path):
+def test_a_bad_line_of_plain_text_and_a_bad_parquet_record_are_named(tmp_path):
     with pytest.raises(InputError, match=r"a\.txt, line 3 is not UTF-8"):
         read(tmp_path, "a.txt", "one\r\ntwo\npäivää\n".encode("cp1252"))
-    with pytest.raises(InputError, match=r"a\.parquet, row 301: `text` is None"):
+    with pytest.raises(InputError, match=r"a\.parquet, record 301: `text` is None"):
         read(tmp_path, "a.parquet", as_parquet([*TEXTS * 100, None]))
-    with pytest.raises(InputError, match=r"a\.parquet, row 2 is not UTF-8"):
+    with pytest.raises(InputError, match=r"a\.parquet, record 2 is not UTF-8"):
         read(tmp_path, "a.parquet", as_parquet(pa.array([b"one", b"\xff"]).view(pa.string())))
 
 

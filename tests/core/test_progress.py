@@ -4,7 +4,7 @@ import pytest
 
 from graft.core import terminal
 from graft.core.hosts import THIS_PROCESS, Host
-from graft.core.progress import Message, Position, listen, note, progress, warn
+from graft.core.progress import Message, Position, filtered, listen, note, progress, quiet, warn
 
 
 @pytest.fixture
@@ -57,3 +57,14 @@ def test_on_a_terminal_users_text_stays_text(monkeypatch, capsys):
 def test_this_process_is_one_host_that_yields_each_result_as_it_ends():
     assert THIS_PROCESS.together(lambda host: host) == [Host(0, 1)]
     assert next(THIS_PROCESS.spread(lambda task: 6 // task, [2, 0])) == (0, 3)
+
+
+def test_quiet_shows_only_warnings_and_listeners_still_get_metrics(clock, capsys):
+    events = []
+    with quiet(), filtered(lambda event: events.append(event) or True), progress("train", 2, "steps") as bar:
+        note("hidden")
+        warn("shown")
+        bar.advance(detail="loss 2.5", metrics={"loss": 2.5})
+    note("shown again")
+    assert capsys.readouterr().err == "warning: shown\nshown again\n"
+    assert Position("train", 1, 2, "steps", "loss 2.5", metrics={"loss": 2.5}) in events

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from graft.core import storage
+from graft.core.corpus import open_stream
 from graft.core.errors import InputError, JobError
 from graft.core.storage import (
     is_file,
@@ -20,7 +21,6 @@ from graft.core.storage import (
     write_json,
     write_whole,
 )
-from graft.core.streams import open_stream
 from tests.support.servers.base import Reply
 
 

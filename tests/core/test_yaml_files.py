@@ -2,11 +2,12 @@ import json
 from contextlib import suppress
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft.core.errors import InputError
-from graft.core.yaml_files import override, read_documents, read_yaml
+from graft.core.yaml_files import dump_yaml, override, read_documents, read_yaml
 
 TEXT = "# 설정\nmodel: 모델\ndata:\n  - {path: a.txt, weight: 0.75}\n"
 
@@ -39,7 +40,7 @@ def test_a_config_as_editors_save_it(saved, text, encoding):
 @pytest.mark.parametrize(
     ("text", "value"),
     [
-        *[(word, word) for word in ("no", "on", "2024-01-02", "1:30", "0123456", "1.2.3")],
+        *[(word, word) for word in ("no", "on", "2024-01-02", "1:30", "0123456", "0x1F", ".inf", "1.2.3")],
         *[
             ("3e-4", 3e-4),
             ("!!float 2", 2.0),
@@ -101,6 +102,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for 
         ("model: @trained", "quote"),
         ("model: */x", "quote"),
         ("a: !!python/object/apply:os.getcwd []", "cannot be read"),
+        ("a: {{name}}", "in quotes"),
         ("a: !!bool maybe", "cannot be read"),
         ("a: !!set [1]", "cannot be read"),
         ("a: !!timestamp 2024-01-02", "cannot be read"),
@@ -151,3 +153,22 @@ def test_overrides_change_a_copy_and_only_what_they_name():
 def test_a_bad_override_is_explained(assignment):
     with pytest.raises(InputError, match="--set"):
         override({"data": [{}], "steps": 1}, [assignment])
+
+
+texts = st.text() | st.sampled_from(["no", "1e3", "007", "12:00", "~", "line one \n" * 30, "C:\\a\tb", "“a”\xa0"])
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["b", "a", "no"]), inner),
+    max_leaves=5,
+)
+
+
+@given(values)
+def test_what_is_dumped_reads_back_the_same_in_yaml_1_1(value):
+    assert repr(yaml.safe_load(dump_yaml({"b": value, "a": 1}))) == repr({"b": value, "a": 1})
+
+
+def test_a_dump_is_plain_block_yaml_that_graft_reads_back(saved):
+    settings = {"name": "모델", "models": [{"weight": 1e-5}], "language": "no", "step": "1e3"}
+    assert dump_yaml(settings) == "name: 모델\nmodels:\n- weight: 1.0e-05\nlanguage: 'no'\nstep: '1e3'\n"
+    assert read_yaml(saved(dump_yaml(settings))) == settings

@@ -14,10 +14,10 @@ from huggingface_hub import constants
 from safetensors.numpy import save, save_file
 
 from graft.core.errors import InputError, JobError, TransientError
+from graft.core.retry import Backoff
 from graft.core.storage import write_whole
 from graft.models.lookup import open_model
 from graft.weights.hub import file as hub_file
-from graft.weights.hub import snapshot as hub_module
 from graft.weights.remote import scratch
 from tests.support.servers.base import Reply
 from tests.support.tiny import load_tensors, tiny_model
@@ -29,8 +29,7 @@ VALUES = np.arange(10_000, dtype=np.float32)
 @pytest.fixture(autouse=True)
 def small_blocks_and_no_waits(monkeypatch):
     monkeypatch.setattr(scratch, "BLOCK_BYTES", BLOCK)
-    monkeypatch.setattr(hub_file, "WAITS", (0,) * len(hub_file.WAITS))
-    monkeypatch.setattr(hub_module, "LOOK_UP_WAITS", (0,))
+    monkeypatch.setattr(hub_file, "BACKOFF", Backoff(first=0))
     monkeypatch.setenv("GRAFT_SCRATCH", "1MB")
     scratch._shared.cache_clear()
     yield
@@ -63,7 +62,11 @@ def assert_reads_as(weights, folder):
 def test_a_preflight_fetches_headers_alone_and_quietly(hub, tiny, capfd):
     commit = hub.publish("org/name", tiny)
     model = open_model("org/name")
-    assert (model.pinned, model.raw_config["hidden_size"], len(model.weights.tensors)) == (f"org/name@{commit}", 32, 21)
+    assert (model.pinned, model.config.values["hidden_size"], len(model.weights.tensors)) == (
+        f"org/name@{commit}",
+        32,
+        21,
+    )
     assert model.weights.remote_bytes == (tiny / "model.safetensors").stat().st_size
     assert hub.sent < 3000 and not (model.folder / "model.safetensors").exists()
     assert capfd.readouterr().err == ""
@@ -147,6 +150,20 @@ def test_a_host_with_an_empty_cache_reads_what_another_has_cached(hub, tiny):
     assert_reads_as(pickle.loads(sent), tiny)
 
 
+def test_extra_chat_templates_come_with_the_small_files(hub, tmp_path):
+    folder = tiny_model(tmp_path / "model")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tools.jinja").write_bytes(b"{{ tools }}")
+    hub.publish("org/name", folder)
+    assert open_model("org/name").file("additional_chat_templates/tools.jinja").read_bytes() == b"{{ tools }}"
+
+
+def test_the_hub_library_finds_the_revision_that_graft_cached(hub, tiny):
+    commit = hub.publish("org/name", tiny)
+    open_model("org/name")
+    assert huggingface_hub.resolve_revision("org/name", local_files_only=True).resolved == commit
+
+
 def test_when_the_hub_is_down_the_cache_serves_and_says_so(hub, tiny, monkeypatch, capsys):
     commit = hub.publish("org/name", tiny)
     open_model("org/name")
@@ -160,13 +177,13 @@ def test_when_the_hub_is_down_the_cache_serves_and_says_so(hub, tiny, monkeypatc
         _ = open_model("org/name").weights
 
 
-def test_a_fresh_host_outlasts_an_outage_or_says_that_it_may_pass(hub, tiny, monkeypatch):
+def test_a_fresh_host_outlasts_an_outage_or_reports_it_as_transient(hub, tiny, monkeypatch):
     pinned, answer = f"org/name@{hub.publish('org/name', tiny)}", hub.answer
-    outage = [Reply(503)] * (len(hub_file.WAITS) + 4)
+    outage = [Reply(503)] * (hub_file.BACKOFF.attempts + 3)
     monkeypatch.setattr(hub, "answer", lambda request: outage.pop() if outage else answer(request))
     with pytest.raises(TransientError, match="status 503"):
         open_model(pinned)
-    assert open_model(pinned).raw_config["hidden_size"] == 32
+    assert open_model(pinned).config.values["hidden_size"] == 32
 
 
 @pytest.mark.parametrize("headers", [{}, {"X-Error-Code": "RevisionNotFound"}])

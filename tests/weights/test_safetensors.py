@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import pickle
 import struct
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors import SafetensorError, deserialize
 from safetensors.numpy import save, save_file
@@ -23,8 +24,7 @@ from graft.weights import sources
 from graft.weights.dtypes import NUMPY
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
-from graft.weights.splitting import by_count, by_size
-from graft.weights.writer import Writer
+from graft.weights.writer import Writer, by_count, by_size
 from tests.support.tiny import load_tensors, read_json
 
 shapes = st.lists(st.integers(0, 5), max_size=3).map(tuple)
@@ -113,11 +113,18 @@ list(ThreadPoolExecutor(8).map(read, range(16)))
 
 
 def agrees_with_the_library(opened, data):
+    """Asserts that graft refuses what the library refuses, and reads all else as the library does."""
     try:
-        weights = opened(data)
-    except InputError:
+        theirs = dict(deserialize(data))
+    except SafetensorError:
+        with pytest.raises(InputError):
+            opened(data)
         return
-    theirs = dict(deserialize(data))
+    if any(math.prod(filter(None, entry["shape"])) >= 2**60 for entry in theirs.values()):
+        with pytest.raises(InputError):  # an empty tensor with a shape that NumPy cannot hold
+            opened(data)
+        return
+    weights = opened(data)
     assert {name: weights.read(name).tobytes() for name in weights.tensors} == {
         name: bytes(entry["data"]) for name, entry in theirs.items()
     }
@@ -125,7 +132,9 @@ def agrees_with_the_library(opened, data):
 
 @settings(max_examples=200)
 @given(st.integers(0, len(VALID)), st.integers(0, 3), st.binary(max_size=3) | st.sampled_from([b"9", b"-", b" ", b'"']))
-def test_damaged_bytes_give_a_clean_error_or_the_librarys_answer(opened, at, removed, inserted):
+@example(0, 0, b"")
+@example(len(VALID) - 2, 1, b"9")
+def test_damaged_bytes_are_refused_or_read_as_the_library_does(opened, at, removed, inserted):
     agrees_with_the_library(opened, VALID[:at] + inserted + VALID[at + removed :])
 
 
@@ -138,7 +147,10 @@ oddities = st.recursive(
 
 @settings(max_examples=200)
 @given(st.sampled_from(["dtype", "shape", "data_offsets", "w", "__metadata__"]), oddities, st.integers(0, 1))
-def test_odd_entries_give_a_clean_error_or_the_librarys_answer(opened, key, value, size):
+@example("shape", [], 1)
+@example("shape", [0, 2**62], 0)
+@example("__metadata__", None, 1)
+def test_odd_entries_are_refused_or_read_as_the_library_does(opened, key, value, size):
     header = {"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}
     (header["w"] if key in header["w"] else header)[key] = value
     agrees_with_the_library(opened, packed(header, bytes(size)))

@@ -1,8 +1,7 @@
 """A file on the Hugging Face Hub, read from the Hub cache if it is there, and else by range."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -12,53 +11,54 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, 
 
 from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.progress import warn
+from graft.core.retry import Backoff, is_transient, retry
 from graft.core.storage import locate
 from graft.weights.sources import LocalFile, RemoteFile, Source, open_source
 
 TIMEOUT_SECONDS = 30
-WAITS = (0, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each further try
+LONGEST_PAUSE_SECONDS = 600
+BACKOFF = Backoff(attempts=9, first=0.25, longest=30)
 
 T = TypeVar("T")
 
 
-def is_passing(error: Exception) -> bool:
-    """Whether the same request may work later."""
-    if isinstance(error, HfHubHTTPError):
-        return error.response.status_code in (408, 429) or error.response.status_code >= 500
-    return isinstance(error, httpx.TransportError)
+def retry_request(request: Callable[[], T], attempts: int | None = None) -> T:
+    """Calls the Hub, and retries transient errors. It pauses for at least as long as the Hub asks."""
+    backoff = replace(BACKOFF, attempts=attempts) if attempts else BACKOFF
+    return retry(request, backoff, when=_is_worth_retrying, min_pause=_requested_pause, on_retry=_warn_of_rate_limit)
 
 
-def retrying(request: Callable[[], T], waits: tuple[float, ...]) -> T:
-    for wait in waits:
-        try:
-            return request()
-        except (HfHubHTTPError, httpx.TransportError) as error:
-            if not is_passing(error):
-                raise
-            if (asked := _asked_wait(error)) > 5:
-                warn(f"The Hub asks for a pause of {asked} s. A token (`hf auth login`) raises its limits.")
-            time.sleep(max(wait, asked))
-    return request()
+def _is_worth_retrying(error: BaseException) -> bool:
+    return is_transient(error) and not is_offline_mode()  # offline, the library raises a ConnectionError
 
 
-def _asked_wait(error: Exception) -> int:
+def _requested_pause(error: BaseException) -> int:
     if not isinstance(error, HfHubHTTPError) or error.response.status_code not in (429, 503):
         return 0
-    limit, after = parse_ratelimit_headers(error.response.headers), error.response.headers.get("Retry-After", "")
-    return min(600, int(after) if after.isdecimal() else limit.reset_in_seconds if limit and not limit.remaining else 0)
+    retry_after = error.response.headers.get("Retry-After", "")
+    if retry_after.isdecimal():
+        return min(int(retry_after), LONGEST_PAUSE_SECONDS)
+    limit = parse_ratelimit_headers(error.response.headers)
+    return min(limit.reset_in_seconds, LONGEST_PAUSE_SECONDS) if limit and not limit.remaining else 0
 
 
-def reason_for(error: BaseException) -> str:
+def _warn_of_rate_limit(error: BaseException, pause: float) -> None:
+    if _requested_pause(error) > 5:
+        warn(f"The Hub asks for a pause of {pause:.0f} s. A token (`hf auth login`) raises its limits.")
+
+
+def describe_error(error: BaseException) -> str:
+    """Describes a failed request in one line."""
     if isinstance(error, HfHubHTTPError):  # its own text may show a signed link
         return f"status {error.response.status_code}, {(error.server_message or '')[:300]}".rstrip(",. ")
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def read_failure(what: str, error: Exception) -> GraftError:
-    """Only `TransientError` makes a supervisor try again."""
+    """Turns a Hub error into graft's. A supervisor retries only a `TransientError`."""
     if isinstance(error, GatedRepoError):
         return InputError(f"{what} is gated.", "Accept its terms on the Hub, then run `hf auth login`.")
-    cause = f"{what} could not be read from the Hub: {reason_for(error)}."
+    cause = f"{what} could not be read from the Hub: {describe_error(error)}."
     if isinstance(error, EgressLimitError):
         return JobError(cause, "Raise the account's download allowance, then run the same command to resume.")
     return TransientError(cause, "Check the connection and `hf auth login`, then run the same command to resume.")
@@ -82,7 +82,7 @@ class _CachedFile(LocalFile):
 
 @dataclass(frozen=True, eq=False)
 class _RangedFile(RemoteFile):
-    """The Hub answers with a signed link to another host. The link is kept, because the Hub counts requests."""
+    """A file that is read through a signed link. The link is kept, because the Hub counts requests."""
 
     address: tuple[str, str, str, int]
     url: str
@@ -96,7 +96,7 @@ class _RangedFile(RemoteFile):
             cause = f"{self} is not in the Hub cache, and HF_HUB_OFFLINE is set."
             raise InputError(cause, "Unset it, or download the model first.")
         try:
-            return retrying(lambda: self._get(start, stop), WAITS)
+            return retry_request(lambda: self._get(start, stop))
         except httpx.HTTPError as error:
             raise read_failure(str(self), error) from None
 
@@ -111,10 +111,18 @@ class _RangedFile(RemoteFile):
             if not (kept and response.status_code in (400, 401, 403, 404, 410)):
                 hf_raise_for_status(response)
                 if response.status_code != 206 and stop - start < self.size:
-                    mend = "Fetch the model with `hf download`, and graft will read that copy."
-                    raise JobError(f"The server of {self} does not send ranges.", mend)
+                    fix = "Fetch the model with `hf download`, and graft will read that copy."
+                    raise JobError(f"The server of {self} does not send ranges.", fix)
                 if len(data := response.read()) != stop - start:
                     raise httpx.ReadError("the reply was cut short")
                 return data
         self._links.clear()  # it has expired
         return self._get(start, stop)
+
+
+reason_for = describe_error
+WAITS = None
+
+
+def retrying(request: Callable[[], T], waits: object) -> T:
+    return retry_request(request)

@@ -1,24 +1,28 @@
 """Models on the Hugging Face Hub, by `org/name@revision`. Small files go to the Hub cache; weights need not."""
 
+import fnmatch
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import note, warn
+from graft.core.retry import is_transient
 from graft.core.sizes import format_size
 from graft.core.storage import list_tree, write_whole
 from graft.weights.sources import Source
 
 LOOK_UP_SECONDS = 10
-LOOK_UP_WAITS = (0, 0.5)
+LOOK_UP_ATTEMPTS = 3  # few, since the name may be a mistyped path
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"  # the only small files that are in a subfolder
 
 
 def is_hub_id(reference: str) -> bool:
@@ -46,7 +50,7 @@ class Snapshot:
         return {name: size for name, size in self.tree.items() if "/" not in name}
 
     def within(self, name: str) -> "Snapshot":
-        """One folder of it, as a pipeline has for each model."""
+        """Returns the snapshot of one subfolder, such as a model of a diffusers pipeline."""
         tree = {path.removeprefix(f"{name}/"): size for path, size in self.tree.items() if path.startswith(f"{name}/")}
         inner = Snapshot(self.repository, self.commit, self.folder / name, tree, f"{self.prefix}{name}/")
         inner.download([file for file in inner.sizes if file.endswith(".json")])
@@ -71,7 +75,7 @@ class Snapshot:
             try:
                 hf_hub_download(self.repository, self.prefix + name, revision=self.commit)
             except Exception as error:  # Xet's errors and the library's have nothing narrower in common
-                if _is_the_disks(error):
+                if _is_disk_error(error):
                     raise
                 raise read_failure(f"{self.repository}/{self.prefix}{name}", error) from None
 
@@ -81,7 +85,7 @@ def open_snapshot(reference: str) -> Snapshot:
     from huggingface_hub.errors import HfHubHTTPError
 
     repository, _, revision = reference.partition("@")
-    with _explaining(reference):
+    with _translate_errors(reference):
         try:
             return _open(repository, revision or "main")
         except HfHubHTTPError as error:
@@ -96,36 +100,43 @@ def _open(repository: str, revision: str) -> Snapshot:
 
     commit, offline = _look_up(repository, revision)
     folder = _fetch_small_files(repository, commit, offline)
-    # Only now, so that a failed fetch leaves the cache pointing at a commit that it has.
+    # The ref of the Hub's documented cache layout moves last, so that it never names a commit with missing files.
     if commit not in (revision, _cached_commit(repository, revision)):
         write_whole(_cache(repository) / "refs" / revision, commit.encode())
     try:
         sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=commit)}
-    except errors.CachedRepoTreeNotFoundError:  # another tool filled the cache, and the Hub is out of reach
+    except errors.CachedRepoTreeNotFoundError:  # another tool filled the cache, and the Hub is unreachable
         sizes = list_tree(folder)
-    return Snapshot(repository, commit, folder, sizes)
+    snapshot = Snapshot(repository, commit, folder, sizes)
+    if not offline and not is_offline():
+        snapshot.download(fnmatch.filter(sizes, _CHAT_TEMPLATES))
+    return snapshot
 
 
 def _look_up(repository: str, revision: str) -> tuple[str, bool]:
-    """The revision's commit, and whether only the cache could tell. The library's own look-up has no time limit."""
-    from huggingface_hub import errors, model_info
-    from huggingface_hub.utils import httpx
+    """Returns the revision's commit, and whether it came from the cache because the Hub could not be asked.
 
-    from graft.weights.hub.file import WAITS, is_passing, retrying
+    `huggingface_hub.resolve_revision` has no time limit, and moves the cache's ref before any file has arrived.
+    """
+    from huggingface_hub import model_info
+
+    from graft.weights.hub.file import retry_request
 
     if _COMMIT.fullmatch(revision) and (_cache(repository) / "snapshots" / revision).is_dir():
         return revision, False
     known = _cached_commit(repository, revision)
-    try:
-        waits = WAITS if _COMMIT.fullmatch(revision) else () if known else LOOK_UP_WAITS
-        facts = retrying(lambda: model_info(repository, revision=revision, timeout=LOOK_UP_SECONDS), waits)
-    except (errors.OfflineModeIsEnabled, errors.HfHubHTTPError, httpx.TransportError) as error:
-        if not known or not (is_passing(error) or is_offline()):
-            raise
-        if is_passing(error):
-            warn(f"The Hub cannot be reached, so {repository} is read from the cache, at commit {known[:8]}.")
+    if is_offline() and known:
         return known, True
-    return str(facts.sha), False
+    attempts = 1 if known else LOOK_UP_ATTEMPTS
+    request = partial(model_info, repository, revision=revision, timeout=LOOK_UP_SECONDS)
+    try:
+        info = retry_request(request, None if _COMMIT.fullmatch(revision) else attempts)
+    except Exception as error:
+        if not known or not is_transient(error):
+            raise
+        warn(f"The Hub cannot be reached, so {repository} is read from the cache, at commit {known[:8]}.")
+        return known, True
+    return str(info.sha), False
 
 
 def _fetch_small_files(repository: str, commit: str, offline: bool) -> UPath:
@@ -157,15 +168,22 @@ def _cache(repository: str) -> UPath:
 
 
 def _cached_commit(repository: str, revision: str) -> str | None:
-    ref = _cache(repository) / "refs" / revision
-    return ref.read_text(encoding="ascii").strip() if ref.is_file() else None
+    """Returns the commit that a branch or tag had when it was last cached."""
+    from huggingface_hub import errors, resolve_revision
+
+    if _COMMIT.fullmatch(revision):
+        return None
+    try:
+        return resolve_revision(repository, revision=revision, local_files_only=True).resolved
+    except errors.RevisionResolutionError:
+        return None
 
 
 @contextmanager
-def _explaining(reference: str) -> Iterator[None]:
+def _translate_errors(reference: str) -> Iterator[None]:
     from huggingface_hub import errors
 
-    from graft.weights.hub.file import is_passing, read_failure, reason_for
+    from graft.weights.hub.file import describe_error, read_failure
 
     repository, _, revision = reference.partition("@")
     try:
@@ -176,23 +194,23 @@ def _explaining(reference: str) -> Iterator[None]:
         cause = f"{repository} has no revision `{revision or 'main'}`."
         raise InputError(cause, "Name a branch, tag or commit.") from None
     except Exception as error:
-        if _is_the_disks(error):
+        if _is_disk_error(error):
             raise
         if is_offline():
-            why, mend = "it is not in the Hub cache while HF_HUB_OFFLINE is set", "Check the name, or unset that."
-        elif isinstance(error, errors.HFValidationError | errors.HfHubHTTPError) and not is_passing(error):
-            why, mend = "the Hub shows no such model", "Check the name. A private model needs `hf auth login`."
+            why, fix = "it is not in the Hub cache while HF_HUB_OFFLINE is set", "Check the name, or unset that."
+        elif isinstance(error, errors.HFValidationError | errors.HfHubHTTPError) and not is_transient(error):
+            why, fix = "the Hub shows no such model", "Check the name. A private model needs `hf auth login`."
         elif _COMMIT.fullmatch(revision):  # no mistyped path: a job has pinned it, and a fresh host is asking
             raise read_failure(repository, error) from None
         else:
-            why, mend = f"the Hub cannot be reached ({reason_for(error)})", "Check the name and the connection."
-        raise NotFound(f"{reference} is not a path here, and {why}.", mend) from None
+            why, fix = f"the Hub cannot be reached ({describe_error(error)})", "Check the name and the connection."
+        raise NotFound(f"{reference} is not a path here, and {why}.", fix) from None
 
 
-def _is_the_disks(error: Exception) -> bool:
-    """The library's own errors are OSErrors too, but have no number."""
+def _is_disk_error(error: Exception) -> bool:
+    """Tells whether the local disk failed. The library's own errors are OSErrors too, but have no errno."""
     return isinstance(error, OSError) and bool(error.errno)
 
 
 class NotFound(InputError):
-    """The name may as well be a mistyped path."""
+    """A name is not on the Hub. It may be a mistyped path."""

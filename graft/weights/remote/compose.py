@@ -30,14 +30,14 @@ class Piece(NamedTuple):
         return self.stop - self.start
 
     def cut(self, limit: int) -> Iterator["Piece"]:
-        """The fewest pieces of about equal length, none over `limit`."""
+        """Yields the fewest pieces of about equal length, none over `limit`."""
         count = -(-self.length // limit)
         for start, stop in itertools.pairwise(self.start + self.length * i // count for i in range(count + 1)):
             yield self._replace(start=start, stop=stop)
 
 
 def compose(target: UPath, pieces: Sequence[Piece], workspace: UPath) -> None:
-    """`target` appears whole or not at all. Objects may be left in `workspace`."""
+    """Joins the pieces into `target`, atomically. Temporary objects may be left in `workspace`."""
     with ThreadPoolExecutor(THREADS) as pool:
         if target.protocol == "s3":
             _on_s3(target, pieces, pool)
@@ -46,7 +46,7 @@ def compose(target: UPath, pieces: Sequence[Piece], workspace: UPath) -> None:
 
 
 def _on_gcs(target: UPath, pieces: Sequence[Piece], workspace: UPath, pool: ThreadPoolExecutor) -> None:
-    """GCS joins only whole objects, and few at a time."""
+    """Composes in rounds, since GCS joins only whole objects, and few at a time."""
     fs = target.fs
 
     def whole(piece: Piece) -> str:
@@ -57,7 +57,8 @@ def _on_gcs(target: UPath, pieces: Sequence[Piece], workspace: UPath, pool: Thre
         return path
 
     def joined(sources: list[str]) -> str:
-        fs.merge(path := (workspace / uuid.uuid4().hex).path, sources)
+        path = (workspace / uuid.uuid4().hex).path
+        fs.merge(path, sources)
         return path
 
     pieces = [

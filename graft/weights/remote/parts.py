@@ -16,12 +16,13 @@ from typing import Any
 
 from upath import UPath
 
-from graft.core.errors import InputError, JobError
+from graft.core.errors import JobError
 from graft.core.output import PRIVATE
-from graft.core.storage import is_file, is_folder, read_json, remove_tree, translate_storage_errors, write_json
+from graft.core.records import RecordFormat
+from graft.core.storage import is_file, is_folder, remove_tree, translate_storage_errors
 from graft.weights.remote.compose import THREADS, Piece, compose
 
-FORMAT = 1
+ATTEMPT_RECORD = RecordFormat("record of uploaded parts")
 BUFFER_BYTES = 16 << 20  # the client copies it several times on its way out
 
 
@@ -42,7 +43,7 @@ class BucketFiles:
     def create(self) -> None:
         # From the clock, because the record goes with the parts, and a stale host can outlive both.
         self.attempt = max(time.time_ns(), self._latest_attempt() + 1)
-        write_json(self.folder / "attempt.json", {"format": FORMAT, "attempt": self.attempt})
+        ATTEMPT_RECORD.write(self.folder / "attempt.json", {"attempt": self.attempt})
         for name in self.sizes:
             if is_file(final := self.out / name):  # an earlier attempt got as far as `finish`
                 with translate_storage_errors(final):
@@ -63,7 +64,7 @@ class BucketFiles:
         self._upload(1)
 
     def _upload(self, least: int) -> None:
-        """One thread uploads while the others fill the next buffer. Writes leave the buffer only once stored."""
+        """Uploads the buffer once it holds `least` bytes, while other threads fill it. A failure loses no write."""
         with self.uploading:
             with self.buffering:
                 if self.buffered < least:
@@ -94,12 +95,7 @@ class BucketFiles:
         remove_tree(self.folder)
 
     def _latest_attempt(self) -> int:
-        if not is_file(path := self.folder / "attempt.json"):
-            return 0
-        record = read_json(path)
-        if record.get("format") != FORMAT:
-            raise InputError(f"{path} has format {record.get('format')}; this graft reads {FORMAT}.", "Upgrade graft.")
-        return record["attempt"]
+        return ATTEMPT_RECORD.read(self.folder / "attempt.json").get("attempt", 0)
 
     def _new_part(self, name: str, offset: int) -> UPath:
         self.stamp = max(time.time_ns(), self.stamp + 1)
@@ -122,7 +118,7 @@ class BucketFiles:
 
 
 def uppermost(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, int]]:
-    """What stays visible when each (start, stop) is laid over those before it, as (index, start, stop) in order."""
+    """Resolves overlapping (start, stop) spans, of which later ones win. Returns (index, start, stop) in order."""
     waiting = sorted(range(len(spans)), key=lambda index: -spans[index][0])
     covering: list[int] = []  # a heap of negated indexes
     visible: list[tuple[int, int, int]] = []

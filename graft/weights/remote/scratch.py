@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
@@ -15,8 +15,6 @@ from graft.core.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from multiprocessing.pool import AsyncResult
-
-    from graft.weights.sources import RemoteFile
 
 BLOCK_BYTES = 8 << 20
 BLOCKS_AHEAD = 2
@@ -26,8 +24,20 @@ DEFAULT_BYTES = 32_000_000_000
 Key = tuple[str, str, int, int]  # a file's location and version, and a block's start and stop
 
 
+class Fetchable(Protocol):
+    """A remote file in one version."""
+
+    @property
+    def location(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    def fetch(self, start: int, stop: int) -> bytes: ...
+
+
 def scratch_bytes() -> int:
-    """The room that this process may use for remote weights, in the temporary folder."""
+    """Returns the space that this process may use for remote weights, in the temporary folder."""
     if not (setting := os.environ.get("GRAFT_SCRATCH")):
         return min(DEFAULT_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
     try:
@@ -37,7 +47,7 @@ def scratch_bytes() -> int:
 
 
 class Scratch:
-    """One nameless file, which goes when the process does, cut into slots. The least recently used is reused."""
+    """An LRU cache of blocks, in the slots of one temporary file that ends with the process."""
 
     def __init__(self, size: int) -> None:
         from multiprocessing.pool import ThreadPool  # unlike an executor's, its queue does not delay an exit
@@ -53,7 +63,7 @@ class Scratch:
         self.fetched = self.served = 0
         self.warned = False
 
-    def read_exactly(self, source: "RemoteFile", offset: int, out: memoryview) -> None:
+    def read_exactly(self, source: Fetchable, offset: int, out: memoryview) -> None:
         """Fetches these bytes and no others, and keeps none."""
 
         def fill(at: int) -> None:
@@ -62,8 +72,8 @@ class Scratch:
 
         self.pool.map(fill, range(0, len(out), BLOCK_BYTES), chunksize=1)
 
-    def read(self, source: "RemoteFile", within: range, offset: int, out: memoryview) -> None:
-        """Blocks are counted from the start of `within`, and stay inside it: another host may want what follows."""
+    def read(self, source: Fetchable, within: range, offset: int, out: memoryview) -> None:
+        """Reads through the cache, and prefetches. Blocks stay inside `within`: another host may read the rest."""
         while out:
             skip = (offset - within.start) % BLOCK_BYTES
             starts = range(offset - skip, within.stop, BLOCK_BYTES)[: 1 if skip else 1 + BLOCKS_AHEAD]
@@ -80,12 +90,12 @@ class Scratch:
                 piece[:] = memoryview(arriving.get())[skip : skip + len(piece)]
             offset, out = offset + len(piece), out[len(piece) :]
 
-    def _request(self, source: "RemoteFile", key: Key) -> "AsyncResult[bytes] | None":
+    def _request(self, source: Fetchable, key: Key) -> "AsyncResult[bytes] | None":
         if key not in self.slots and key not in self.pending:
             self.pending[key] = self.pool.apply_async(self._fetch, (source, key))
         return self.pending.get(key)
 
-    def _fetch(self, source: "RemoteFile", key: Key) -> bytes:
+    def _fetch(self, source: Fetchable, key: Key) -> bytes:
         try:
             data = source.fetch(*key[2:])
             with self.lock:
