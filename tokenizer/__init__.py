@@ -1,1 +1,1 @@
-"""Learning new tokens and fitting them into a tokenizer and its model."""
+"""Vocabulary expansion: learn/ chooses new tokens, init/ initializes their embeddings, and expand.py joins the two."""

@@ -1,30 +1,90 @@
-"""`graft expand`: changes a model's vocabulary, and writes the model with rows for the new tokens."""
+"""`graft expand`: changes a model's vocabulary, and writes the model with embeddings for the new tokens."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
 from upath import UPath
 
-from graft.commands.inits import InitKeys, check_init, choose_init
+from graft.core.config import ModelRef
 from graft.core.corpus import check_corpus, find_files, format_of, read_plain_text
 from graft.core.errors import InputError, Problems
+from graft.core.fingerprint import Fingerprint, can_keep_work, combine, compare, digest, fingerprint_files
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.output import Output
+from graft.core.progress import warn
 from graft.core.storage import Json, Location, is_file
-from graft.tokenizer.settings import VocabularyKeys
+from graft.tokenizer.config import InitKeys, VocabularyKeys
 
+# The functions import what they need, so that reading a config stays fast.
 if TYPE_CHECKING:
-    from graft.tokenizer.expansion import Expansion, Inputs
+    from graft.models.decoder import StoredDecoder
+    from graft.models.folder import Model
+    from graft.tokenizer.expand import Expansion, ExpansionTexts
+    from graft.tokenizer.init.embeddings import Init
+
+_INITS_THAT_RUN_THE_MODEL = ("calibrated", "distill")
+_INITS_THAT_READ_THE_CORPUS = (*_INITS_THAT_RUN_THE_MODEL, "focus")
 
 
 class ExpandConfig(VocabularyKeys, InitKeys):
-    model: str
+    """The settings of `graft expand`: the base model, how its vocabulary changes, and how new embeddings start."""
+
+    model: ModelRef
+
+
+def expand(config: ExpandConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Json:
+    """Changes a model's vocabulary, and writes the whole new model.
+
+    Args:
+        config: The base model and the settings.
+        out: A new or empty folder, on a disk or in a bucket. If this expansion is finished there, nothing is redone.
+        hosts: Where the work runs.
+
+    Returns:
+        `model` and `base` (the two models), `added` and `pruned` (numbers of tokens), `first_new_id`, `vocab_size`,
+        `init`, `tokens_per_kilobyte` (before and after, for each text), `curve` (what other values of `add` would
+        give) and `rule` (how `add: auto` chose).
+
+    Raises:
+        InputError: The settings or the inputs are wrong, or `out` was made from others.
+        JobError: The disk is too full, or storage failed.
+    """
+    from graft.models.config import CONFIG_FILE
+    from graft.models.lookup import open_model
+    from graft.models.writing.destinations import check_room
+
+    folder = output(config, out)
+    with Problems() as problems:
+        with problems.checking():
+            folder.check()
+        check(config)
+    texts = _find_texts(config)
+    models = {role: open_model(name) for role, name in (("base", config.model), ("donor", config.donor)) if name}
+    if folder.result and is_file(folder.path / CONFIG_FILE):
+        _require_same_inputs(folder, models, texts)
+        return folder.result
+    check_room(folder, sum(tensor.nbytes for tensor in models["base"].weights.tensors.values()))
+    fingerprints = {"input": _fingerprint_texts(texts)}
+    fingerprints |= {role: _fingerprint_model(model) for role, model in models.items() if not model.on_hub}
+    donor = models["donor"].pinned if "donor" in models else None
+    pinned = config.model_copy(update={"model": models["base"].pinned, "donor": donor})
+    # The folder is claimed only after learning, so that a value of `add` which proves too large can be lowered.
+    [(_, expansion)] = hosts.spread(partial(_choose_vocabulary, texts), [pinned])
+    with folder.claim():
+        folder.reopen()
+        folder.forget()  # an unfinished run is written again from the start
+        for key, fingerprint in fingerprints.items():
+            folder.replace(key, fingerprint.to_json())
+        [(_, written)] = hosts.spread(partial(_write, folder.path, expansion), [pinned])
+        named = {"model": str(folder.path), "base": pinned.model, "added": len(expansion.mapping.new_ids)}
+        return folder.finish(named | written | expansion.report)
 
 
 def check(config: ExpandConfig) -> None:
+    """Checks the settings, texts and models without writing anything. Raises one InputError with every problem."""
     from graft.models.lookup import open_model
-    from graft.tokenizer.base import read_base
-    from graft.tokenizer.expansion import check_model
+    from graft.tokenizer.expand import check_model
+    from graft.tokenizer.learn.base import read_bpe_tokenizer
     from graft.tokenizer.learn.listed import read_word_list
 
     with Problems() as problems:
@@ -41,67 +101,46 @@ def check(config: ExpandConfig) -> None:
             problems.add("`transplant` has no `donor`.", "Name the model whose tokenizer is to be taken.")
         elif config.transplant and config.donor:
             with problems.checking():
-                read_base(open_model(config.donor))
+                read_bpe_tokenizer(open_model(config.donor))
         model = open_model(config.model)
-        check_model(model, config)
-        check_init(config, model)
+        check_model(model, config, config.untie)
+        _check_init(config, model)
 
 
 def output(config: ExpandConfig, out: Location) -> Output:
-    return Output(out, "expand", config.model_dump(mode="json"))
+    """Returns the output folder of this expansion. Nothing is read or written yet."""
+    return Output(out, "expand", config)
 
 
-def expand(config: ExpandConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Json:
+def planned_vocab_size(config: ExpandConfig, vocab_size: int | None = None) -> int:
+    """Returns an upper bound of the expanded model's vocab_size, without reading the corpus or any weights.
+
+    `vocab_size` replaces that of `config.model`, for a stage whose input an earlier stage has yet to write.
+    """
     from graft.models.lookup import open_model
-    from graft.models.writing.destinations import check_room, pin
-    from graft.tokenizer.identity import identify, is_unchanged
+    from graft.tokenizer.expand import max_size_after_extending, max_size_after_transplant
+    from graft.tokenizer.learn.listed import read_word_list
 
-    folder = output(config, out)
-    with Problems() as problems:
-        with problems.checking():
-            folder.check()
-        check(config)
-    inputs, model = _find_inputs(config), open_model(config.model)
-    fingerprint = inputs.fingerprint()
-    sources = {"base": config.model} | ({"donor": config.donor} if config.donor else {})
-    if folder.result and is_file(folder.path / "config.json"):
-        pin(folder, fingerprint)
-        for role, name in sources.items():
-            if (first := folder.record["remembered"].get(role)) and not is_unchanged(open_model(name), first):
-                cause = f"{name} has changed since {folder.path} was made from it."
-                raise InputError(cause, "Choose another output, or delete this one.")
-        return folder.result
-    check_room(folder, sum(tensor.nbytes for tensor in model.weights.tensors.values()))
-    donor = config.donor and open_model(config.donor).pinned
-    pinned = config.model_copy(update={"model": model.pinned, "donor": donor})
-    identities = {role: identify(open_model(name)) for role, name in sources.items()}
-    # The folder is claimed only after learning, so that a budget which proves too large can be lowered.
-    [(_, expansion)] = hosts.spread(partial(_choose, inputs), [pinned])
-    with folder.claim():
-        folder.reopen()
-        folder.forget()  # an unfinished run is written anew
-        pin(folder, fingerprint)
-        for role in identities:
-            folder.remember(role, partial(identities.get, role))
-        [(_, written)] = hosts.spread(partial(_write, folder.path, expansion), [pinned])
-        named = {"model": str(folder.path), "base": pinned.model, "added": len(expansion.change.new_ids)}
-        return folder.finish(named | written | expansion.report)
+    model = open_model(config.model)
+    if config.transplant and config.donor:
+        return max_size_after_transplant(model, open_model(config.donor), vocab_size)
+    return max_size_after_extending(model, config, read_word_list(config.words) if config.words else [], vocab_size)
 
 
 def _check_text(pattern: str, text_field: str, sampled: bool) -> None:
-    """A sample reads a text file by lines, so it may be longer than a document."""
+    """Checks a corpus. A sample reads a text file by lines, so that file may be longer than a document."""
     if not sampled or not all(format_of(file)[0] is read_plain_text for file in find_files(pattern)):
         check_corpus(pattern, text_field)
 
 
-def _find_inputs(config: ExpandConfig) -> "Inputs":
-    from graft.tokenizer.expansion import Inputs
+def _find_texts(config: ExpandConfig) -> "ExpansionTexts":
+    from graft.tokenizer.expand import ExpansionTexts
     from graft.tokenizer.learn.listed import read_word_list
-    from graft.tokenizer.learn.words import Source
+    from graft.tokenizer.learn.words import CorpusFiles
 
-    def source(patterns: list[str], text_field: str = config.text_field, weight: float | None = None) -> Source:
+    def source(patterns: list[str], text_field: str = config.text_field, weight: float | None = None) -> CorpusFiles:
         files = dict.fromkeys(file for pattern in patterns for file in find_files(pattern))
-        return Source(list(files), text_field, weight)
+        return CorpusFiles(list(files), text_field, weight)
 
     entries = [(entry.path, entry.text_field or config.text_field, entry.weight) for entry in config.corpus]
     if any(weight for _, _, weight in entries):
@@ -109,7 +148,7 @@ def _find_inputs(config: ExpandConfig) -> "Inputs":
     else:  # files that read alike are one source, so that a sample can skip some of them whole
         fields = dict.fromkeys(field for _, field, _ in entries)
         corpus = [source([path for path, own, _ in entries if own == field], field) for field in fields]
-    return Inputs(
+    return ExpansionTexts(
         corpus,
         valid=source([config.valid]) if config.valid else None,
         replay=source(config.replay) if config.replay else None,
@@ -117,19 +156,125 @@ def _find_inputs(config: ExpandConfig) -> "Inputs":
     )
 
 
-def _choose(inputs: "Inputs", config: ExpandConfig) -> "Expansion":
+def _fingerprint_texts(texts: "ExpansionTexts") -> Fingerprint:
+    return combine(fingerprint_files(texts.files), "\n".join(texts.words))
+
+
+def _fingerprint_model(model: "Model", earlier: Json | None = None) -> Fingerprint:
+    from graft.models.config import CONFIG_FILE
+    from graft.models.fingerprint import fingerprint_model
+    from graft.models.tokenizer.files import GENERATION_CONFIG, PROCESSOR_CONFIG, TokenizerFiles
+
+    names = [CONFIG_FILE, GENERATION_CONFIG, PROCESSOR_CONFIG, "preprocessor_config.json", *TokenizerFiles(model).names]
+    return fingerprint_model(model, names, sample=False, earlier=earlier)
+
+
+def _require_same_inputs(folder: Output, models: dict[str, "Model"], texts: "ExpansionTexts") -> None:
+    """Refuses a finished output that was made from other texts or models."""
+    from graft.models.fingerprint import compare_model
+    from graft.tokenizer.learn.sampling import file_size
+
+    def version_1() -> str:
+        return digest(*(str(file_size(file)) for file in texts.files), *texts.words)
+
+    changes = {"The input text": compare(folder.remembered.get("input"), _fingerprint_texts(texts), version_1)}
+    for role, model in models.items():
+        earlier = folder.remembered.get(role)
+        if earlier and not model.on_hub:  # the first run's commit stands, wherever the Hub's branch has moved
+            changes[model.name] = compare_model(earlier, _fingerprint_model(model, earlier), model)
+    can_keep_work(changes, folder.path, finished=True)
+
+
+def _choose_vocabulary(texts: "ExpansionTexts", config: ExpandConfig) -> "Expansion":
     from graft.models.lookup import open_model
-    from graft.tokenizer.expansion import extend, transplant
+    from graft.tokenizer.expand import extend, transplant
 
     if config.transplant and config.donor:
-        return transplant(open_model(config.model), open_model(config.donor), config, inputs)
-    return extend(open_model(config.model), config, inputs, config.untie)
+        return transplant(open_model(config.model), open_model(config.donor), config, texts)
+    return extend(open_model(config.model), config, texts, config.untie)
 
 
 def _write(out: UPath, expansion: "Expansion", config: ExpandConfig) -> Json:
     from graft.models.lookup import open_model
-    from graft.tokenizer.expansion import write
+    from graft.tokenizer.expand import write
 
     model = open_model(config.model)
-    name, init = choose_init(config, model)
-    return {"vocab_size": write(model, out, expansion, init, config.untie), "init": name}
+    name, init = _choose_init(config, model)
+    return {"vocab_size": write(model, out, expansion, init, config.untie).vocab_size, "init": name}
+
+
+def _wanted_init(config: ExpandConfig) -> str:
+    """The init that the settings name, or else the best one for them."""
+    if config.init:
+        return config.init
+    if config.donor:
+        return "omp"
+    return "calibrated" if config.corpus and (config.add or config.words) else "mean"
+
+
+def _check_init(config: ExpandConfig, model: "Model") -> None:
+    name = _wanted_init(config)
+    with Problems() as problems:
+        if name in _INITS_THAT_READ_THE_CORPUS and not config.corpus:
+            problems.add(f"The init `{name}` has no `corpus` to read.", "Give one, or set `init` to mean.")
+        if config.init_tokens and name not in _INITS_THAT_RUN_THE_MODEL:
+            cause = f"`init_tokens` has no effect on the init `{name}`, which runs no model."
+            problems.add(cause, "Leave it out, or set `init` to calibrated or distill.")
+        if name == "omp" and not config.donor:
+            problems.add("The init `omp` has no `donor`.", "Name a model whose tokenizer has the new language.")
+        elif name == "omp" and config.donor:
+            with problems.checking():
+                _check_donor(config.donor, model)
+        elif config.donor and not config.transplant:
+            problems.add(f"The init `{name}` has no use for a `donor`.", "Leave it out, or set `init` to omp.")
+        if config.init in _INITS_THAT_RUN_THE_MODEL:
+            _open_to_run(model, name)
+
+
+def _check_donor(reference: str, model: "Model") -> None:
+    from graft.models.lookup import open_model
+    from graft.models.tokenizer.reader import load_backend
+    from graft.tokenizer.init.embeddings import token_tensors
+    from graft.tokenizer.init.omp import anchors
+
+    donor = open_model(reference)
+    token_tensors(donor)
+    anchors(load_backend(model), donor)
+
+
+def _choose_init(config: ExpandConfig, model: "Model") -> tuple[str, "Init"]:
+    """Returns the init that will run, with its name. The default falls back to `mean` if the model cannot be run."""
+    from graft.models.lookup import open_model
+    from graft.tokenizer.init.focus import focus
+    from graft.tokenizer.init.mean import mean
+    from graft.tokenizer.init.omp import omp
+
+    name = _wanted_init(config)
+    if name == "mean":
+        return name, mean
+    if name == "focus":
+        return name, partial(focus, seed=config.seed)
+    if name == "omp":
+        return name, partial(omp, donor=open_model(str(config.donor)))
+    try:
+        stored = _open_to_run(model, name)
+    except InputError as error:  # only the default gets here: `_check_init` has refused an init that was named
+        warn(f"{error.cause} The new embeddings start at `mean` instead, which needs more training.")
+        return "mean", mean
+
+    from graft.trainer.embedding_init.calibrated import calibrated
+    from graft.trainer.embedding_init.distill import distill
+
+    run = distill if name == "distill" else calibrated
+    return name, partial(run, stored=stored, tokens=config.init_tokens, seed=config.seed)
+
+
+def _open_to_run(model: "Model", name: str) -> "StoredDecoder":
+    from graft.models.decoder import open_decoder
+
+    try:
+        return open_decoder(model)
+    except InputError as error:
+        causes = " ".join(problem.cause for problem in getattr(error, "errors", [error]))
+        cause = f"The init `{name}` runs the model, and graft cannot run this one. {causes}"
+        raise InputError(cause, "Set `init` to mean, focus or omp.") from None

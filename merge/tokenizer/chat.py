@@ -1,9 +1,7 @@
 """Chooses the output's chat template, and with it the tokens that end an answer."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
@@ -83,64 +81,65 @@ TEMPLATES: dict[str, tuple[str, str | None]] = {
 
 
 @dataclass(frozen=True)
-class Chat:
-    template: Any = None  # None keeps the tokenizer's own
-    stops: list[str] = field(default_factory=list)  # EOS first; none keeps the tokenizer's own
+class ChatChoice:
+    """The output's chat templates, with the tokens that go with them. What is empty stays as the tokenizer has it."""
+
+    templates: dict[str, str] = field(default_factory=dict)
+    stops: list[str] = field(default_factory=list)  # EOS first
     bos: str | None = None
-    donor: int | None = None  # whose generation settings go with the template
+    model: int | None = None  # the input whose generation settings go with the templates
 
 
-def choose_chat(recipe: MergekitConfig, groups: list[TokenizerGroup], inputs: int, own: TokenizerGroup) -> Chat:
-    """`own` is the output's tokenizer, and the first `inputs` donors vote on `auto`."""
-    if (setting := recipe.chat_template) is None:
-        return Chat()
+def choose_chat(
+    merge: MergekitConfig, groups: list[TokenizerGroup], num_merged: int, own: TokenizerGroup
+) -> ChatChoice:
+    """Follows a merge's `chat_template`. `own` is the output's tokenizer; `num_merged` inputs vote on `auto`."""
+    setting = merge.chat_template
+    if setting is None:
+        return ChatChoice()
     if setting == "auto":
-        return _most_common(groups, inputs, groups[0].chat_template if recipe.base_model else None)
+        return _most_common(groups, num_merged, groups[0].chat_template if merge.base_model else None)
     if setting in TEMPLATES:
         template, stop = TEMPLATES[setting]
-        return Chat(template, list(dict.fromkeys([stop, *own.stops])) if stop else [])
+        return ChatChoice({"default": template}, list(dict.fromkeys([stop, *own.stops])) if stop else [])
     if len(setting) < 20 or "{" not in setting:
         raise InputError(f"There is no chat template `{setting}`.", f"Use auto, {', '.join(TEMPLATES)} or Jinja text.")
     _check_syntax(setting)
-    return Chat(setting, _with_ends(setting, own, groups) if _missed_ends(setting, own, groups) else [])
+    missed = _missed_stops(setting, own, groups)
+    return ChatChoice({"default": setting}, [*missed, *own.stops] if missed else [])
 
 
-def _most_common(groups: list[TokenizerGroup], inputs: int, base_template: Any) -> Chat:
+def _most_common(groups: list[TokenizerGroup], num_merged: int, base_template: str | None) -> ChatChoice:
     def voters(group: TokenizerGroup) -> int:
-        return sum(member < inputs for member in group.members)
+        return sum(member < num_merged for member in group.members)
 
-    speakers = [group for group in groups if group.chat_template and voters(group)]
-    if not speakers:
+    def cannot_stop(group: TokenizerGroup) -> bool:
+        return group.chat_template == base_template and bool(_missed_stops(group.chat_template, group, groups))
+
+    candidates = [group for group in groups if group.chat_template and voters(group)]
+    if not candidates:
         warn("`chat_template: auto` has no effect, since no input has a chat template.")
-        return Chat()
-    # Some base models carry a template that they were never taught to end. The chat models outrank them.
-    untaught = [g for g in speakers if g.chat_template == base_template and _missed_ends(base_template, g, groups)]
-    speakers = [group for group in speakers if group not in untaught] or speakers
+        return ChatChoice()
+    # Some base models carry a template whose turns they were never trained to end. Chat models take priority.
+    candidates = [group for group in candidates if not cannot_stop(group)] or candidates
     votes: Counter[str] = Counter()
-    for group in speakers:
-        votes[str(group.chat_template)] += voters(group)
-    best = max(speakers, key=lambda group: (votes[str(group.chat_template)], voters(group)))
-    bos = best.roles.get("bos") if "bos_token" in str(best.chat_template) else None
-    return Chat(best.chat_template, _with_ends(best.chat_template, best, groups), bos, best.members[0])
+    for group in candidates:
+        votes[group.chat_template] += voters(group)
+    best = max(candidates, key=lambda group: (votes[group.chat_template], voters(group)))
+    bos = best.roles.get("bos") if "bos_token" in best.chat_template else None
+    stops = [*_missed_stops(best.chat_template, best, groups), *best.stops]
+    return ChatChoice(best.chat_templates, stops, bos, best.members[0])
 
 
-def _missed_ends(template: Any, speaker: TokenizerGroup, groups: list[TokenizerGroup]) -> list[str]:
-    """The known stop tokens that the template spells out, if the speaker stops at none of them."""
+def _missed_stops(template: str, tokenizer: TokenizerGroup, groups: list[TokenizerGroup]) -> list[str]:
+    """The known stop tokens that the template contains, if the tokenizer stops at none of them."""
     known = [*(stop for _, stop in TEMPLATES.values() if stop), *(stop for group in groups for stop in group.stops)]
-    ends = [stop for stop in dict.fromkeys(known) if stop in str(template)]
-    return [] if "eos_token" in str(template) or set(ends) & set(speaker.stops) else ends
-
-
-def _with_ends(template: Any, speaker: TokenizerGroup, groups: list[TokenizerGroup]) -> list[str]:
-    return [*_missed_ends(template, speaker, groups), *speaker.stops]
+    used = [stop for stop in dict.fromkeys(known) if stop in template]
+    return [] if "eos_token" in template or set(used) & set(tokenizer.stops) else used
 
 
 def _check_syntax(template: str) -> None:
-    from jinja2 import Environment, TemplateSyntaxError
+    from graft.models.tokenizer.chat import find_syntax_error  # it imports transformers
 
-    try:  # `generation` is transformers' own tag
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
-            re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template)
-        )
-    except TemplateSyntaxError as error:
-        raise InputError(f"`chat_template` is not Jinja: {error.message} (line {error.lineno}).", "Mend it.") from None
+    if error := find_syntax_error(template):
+        raise InputError(f"`chat_template` is not Jinja: {error}.", "Correct the template.")

@@ -1,1 +1,1 @@
-"""The values that new rows start from: one file for each init. Those that run the model are in trainer/embeddings."""
+"""Initializes the embeddings of new tokens. The inits that run the model are in trainer/embedding_init."""

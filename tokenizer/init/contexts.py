@@ -1,4 +1,4 @@
-"""Vectors that are close for tokens which the corpus uses in the same company. No model is run."""
+"""Vectors that are close for tokens which the corpus uses in similar contexts. No model is run."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,9 @@ from scipy import sparse
 from graft.models.tokenizer.reader import Tokenizer
 
 
-def token_stream(codec: Tokenizer, texts: list[str]) -> np.ndarray:
+def token_stream(tokenizer: Tokenizer, texts: list[str]) -> np.ndarray:
     """The texts' ids, one after the other."""
-    groups = (codec.encode(texts[start : start + 256]) for start in range(0, len(texts), 256))
+    groups = (tokenizer.encode(texts[start : start + 256]) for start in range(0, len(texts), 256))
     return np.concatenate([np.zeros(0, np.int32), *(np.array(ids, np.int32) for group in groups for ids in group)])
 
 
@@ -23,20 +23,20 @@ def neighbours(stream: np.ndarray, size: int, distances: Sequence[int]) -> spars
     return counts
 
 
-def skip_gram_vectors(counts: sparse.csr_array, width: int, seed: int) -> np.ndarray:
+def skip_gram_vectors(counts: sparse.csr_array, dimensions: int, seed: int) -> np.ndarray:
     """What skip-gram training converges to: factors of the positive mutual information (Levy and Goldberg, 2014)."""
     pairs, tokens, contexts = counts.tocoo(), counts.sum(axis=1), counts.sum(axis=0) ** 0.75
     information = np.log(pairs.data * contexts.sum() / (tokens[pairs.row] * contexts[pairs.col]))
     matrix = sparse.csr_array((np.maximum(information, 0), (pairs.row, pairs.col)), counts.shape)
-    strengths, directions = _leading_directions(matrix, width, seed)
+    strengths, directions = _leading_directions(matrix, dimensions, seed)
     return matrix @ directions / np.sqrt(strengths)
 
 
-def neighbour_profiles(counts: sparse.csr_array, width: int, seed: int) -> np.ndarray:
+def neighbour_profiles(counts: sparse.csr_array, dimensions: int, seed: int) -> np.ndarray:
     """Each row's distribution, in the few dimensions that best keep Hellinger distances. Rare rows shrink to zero."""
     totals = counts.sum(axis=1)
     roots = (sparse.diags_array(1 / (totals + 3)) @ counts).sqrt()
-    return roots @ _leading_directions(sparse.diags_array(totals**0.25) @ roots, width, seed)[1]
+    return roots @ _leading_directions(sparse.diags_array(totals**0.25) @ roots, dimensions, seed)[1]
 
 
 def _leading_directions(matrix: sparse.csr_array, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -47,7 +47,7 @@ def _leading_directions(matrix: sparse.csr_array, count: int, seed: int) -> tupl
     for _ in range(3):
         basis = np.linalg.qr(matrix.T @ (matrix @ basis))[0]
     scores = (matrix @ basis).astype(np.float64)
-    squares, turn = np.linalg.eigh(scores.T @ scores)
+    squares, eigenvectors = np.linalg.eigh(scores.T @ scores)
     kept = np.flatnonzero(squares > 1e-8 * squares.max(initial=0))[::-1][:count]
-    directions[used, : len(kept)] = basis @ turn[:, kept]
+    directions[used, : len(kept)] = basis @ eigenvectors[:, kept]
     return np.sqrt(squares[kept]).astype(np.float32), directions[:, : len(kept)]

@@ -4,33 +4,32 @@ import numpy as np
 from scipy import sparse
 
 from graft.core.progress import note
-from graft.tokenizer.change import NEW, Change
 from graft.tokenizer.init.contexts import neighbours, skip_gram_vectors, token_stream
+from graft.tokenizer.init.embeddings import EmbeddingMatrices, NewEmbeddings
 from graft.tokenizer.init.mean import mean
-from graft.tokenizer.init.mixing import mixed
-from graft.tokenizer.tables import NewRows, Tables
+from graft.tokenizer.mapping import NEW, VocabMapping
 
-WIDTH = 100
+DIMENSIONS = 100
 WINDOW = 5
-LEAST_USES = 10
+MIN_USES = 10
 BATCH = 256
 
 
-def focus(tables: Tables, change: Change, seed: int) -> NewRows:
-    """row = sparsemax(cosines to the old tokens) @ old rows. A token too rare for a vector gets the mean."""
-    rows = mean(tables, change)
-    ids, vectors = _unit_vectors(change, seed)
-    is_new = change.source[ids] == NEW
+def focus(matrices: EmbeddingMatrices, mapping: VocabMapping, seed: int) -> NewEmbeddings:
+    """Computes sparsemax(cosines to the old tokens) @ old embeddings. A token that is too rare gets the mean."""
+    embeddings = mean(matrices, mapping)
+    ids, vectors = _unit_vectors(mapping, seed)
+    is_new = mapping.source[ids] == NEW
     found = 0 if is_new.all() else int(is_new.sum())
-    note(f"FOCUS relates {found:,} of {len(change.new_ids):,} new tokens to old ones. The rest get the mean.")
+    note(f"FOCUS relates {found:,} of {len(mapping.new_ids):,} new tokens to old ones. The rest get the mean.")
     if found:
         new, old = vectors[is_new], vectors[~is_new]
         batches = [sparse.coo_array(sparsemax(new[i : i + BATCH] @ old.T)) for i in range(0, found, BATCH)]
         near = sparse.vstack(batches).tocoo()
-        shares = sparse.csr_array((near.data, (near.row, change.source[ids[~is_new]][near.col])))
-        for name, table in tables.by_name.items():
-            rows[name][np.searchsorted(change.new_ids, ids[is_new])] = mixed(table, shares)
-    return rows
+        shares = sparse.csr_array((near.data, (near.row, mapping.source[ids[~is_new]][near.col])))
+        for name, matrix in matrices.by_name.items():
+            embeddings[name][np.searchsorted(mapping.new_ids, ids[is_new])] = matrix.weighted_sums(shares)
+    return embeddings
 
 
 def sparsemax(scores: np.ndarray) -> np.ndarray:
@@ -40,11 +39,11 @@ def sparsemax(scores: np.ndarray) -> np.ndarray:
     return np.maximum(scores - thresholds.max(axis=1, keepdims=True), 0)
 
 
-def _unit_vectors(change: Change, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _unit_vectors(mapping: VocabMapping, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The ids that are common enough to have a vector, and their vectors."""
-    stream, size = token_stream(change.new, change.texts), len(change.source)
-    ids = np.flatnonzero(np.bincount(stream, minlength=size) >= LEAST_USES)
+    stream, size = token_stream(mapping.new, mapping.texts), len(mapping.source)
+    ids = np.flatnonzero(np.bincount(stream, minlength=size) >= MIN_USES)
     counts = neighbours(stream, size, range(1, WINDOW + 1))[ids][:, ids]
-    vectors = skip_gram_vectors(counts + counts.T, WIDTH, seed)
+    vectors = skip_gram_vectors(counts + counts.T, DIMENSIONS, seed)
     lengths = np.linalg.norm(vectors, axis=1)
     return ids[lengths > 0], vectors[lengths > 0] / lengths[lengths > 0, None]

@@ -9,41 +9,52 @@ from tokenizers import Tokenizer, models
 from graft.core.errors import InputError
 from graft.core.progress import note, progress
 from graft.models.folder import Model
-from graft.models.tokenizer.reader import read_tokenizer
+from graft.models.tokenizer.reader import load_backend
 from graft.models.tokenizer.token_strings import token_bytes
-from graft.tokenizer.change import Change
+from graft.tokenizer.init.embeddings import (
+    EmbeddingMatrices,
+    EmbeddingMatrix,
+    NewEmbeddings,
+    is_input,
+    read_matrices,
+    vocab_size_of,
+)
 from graft.tokenizer.init.mean import mean, mean_of_sub_tokens
-from graft.tokenizer.init.mixing import mixed
-from graft.tokenizer.tables import NewRows, Table, Tables, read_tables
+from graft.tokenizer.mapping import VocabMapping
 
 ANCHORS_PER_TOKEN = 64
 BATCH = 128
 
 
-def omp(tables: Tables, change: Change, donor: Model) -> NewRows:
-    """A token that the donor lacks is the mean of its pieces there. One that it cannot spell gets the base's mean."""
-    rows, theirs, vocabulary = mean(tables, change), read_tables(donor), _vocabulary(donor)
-    our_anchors, their_anchors = anchors(change.old.backend, donor)
-    spellings = token_bytes(change.new.backend)
-    spelled = [_pieces(spellings.get(index, b""), vocabulary) for index in change.new_ids.tolist()]
-    places = [place for place, pieces in enumerate(spelled) if pieces]
-    whole = sum(len(pieces) == 1 for pieces in spelled)
+def omp(matrices: EmbeddingMatrices, mapping: VocabMapping, donor: Model) -> NewEmbeddings:
+    """Fits each new token as a sparse sum of shared tokens in the donor, and takes that sum in the base.
+
+    A token that the donor lacks is the mean of its pieces there. One that it cannot encode gets the init `mean`.
+    """
+    embeddings, theirs, vocabulary = mean(matrices, mapping), read_matrices(donor), _vocabulary(donor)
+    our_anchors, their_anchors = anchors(mapping.old.backend, donor)
+    new_bytes = token_bytes(mapping.new.backend)
+    encoded = [_pieces(new_bytes.get(index, b""), vocabulary) for index in mapping.new_ids.tolist()]
+    positions = [position for position, pieces in enumerate(encoded) if pieces]
+    whole = sum(len(pieces) == 1 for pieces in encoded)
     note(
-        f"{donor.name} has {whole:,} of {len(spelled):,} new tokens, spells {len(places) - whole:,} more in pieces, "
+        f"{donor.name} has {whole:,} of {len(encoded):,} new tokens, has {len(positions) - whole:,} more in pieces, "
         f"and shares {len(our_anchors):,} old ones. The rest get the mean."
     )
 
     @cache
     def shares(name: str) -> sparse.csr_array:
-        table = theirs.by_name[name]
-        targets = _finite(mean_of_sub_tokens(table, [spelled[place] for place in places]), table, donor)
-        picked, weights = pursue(targets, _finite(table.take(their_anchors), table, donor), ANCHORS_PER_TOKEN)
-        owners = np.repeat(np.arange(len(places)), picked.shape[1])
+        matrix = theirs.by_name[name]
+        targets = _finite(mean_of_sub_tokens(matrix, [encoded[position] for position in positions]), matrix, donor)
+        picked, weights = pursue(targets, _finite(matrix.take(their_anchors), matrix, donor), ANCHORS_PER_TOKEN)
+        owners = np.repeat(np.arange(len(positions)), picked.shape[1])
         return sparse.csr_array((weights.ravel(), (owners, our_anchors[picked].ravel())))
 
-    for name, table in tables.by_name.items() if places else ():
-        rows[name][places] = mixed(table, shares(theirs.embedding if name == tables.embedding else theirs.head))
-    return rows
+    if positions:
+        for name, matrix in matrices.by_name.items():
+            counterpart = theirs.embedding if is_input(name) else theirs.head
+            embeddings[name][positions] = matrix.weighted_sums(shares(counterpart))
+    return embeddings
 
 
 def anchors(base: Tokenizer, donor: Model) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +70,7 @@ def anchors(base: Tokenizer, donor: Model) -> tuple[np.ndarray, np.ndarray]:
 def pursue(targets: np.ndarray, atoms: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Orthogonal matching pursuit: for each target, at most `most` atoms and their least-squares weights."""
     batches = []
-    with progress("Matching the donor's rows", len(targets), "tokens") as bar:
+    with progress("Matching the donor's embeddings", len(targets), "tokens") as bar:
         for start in range(0, len(targets), BATCH):
             batches.append(_pursue(targets[start : start + BATCH], atoms, min(most, *atoms.shape)))
             bar.advance(len(batches[-1][0]))
@@ -69,8 +80,8 @@ def pursue(targets: np.ndarray, atoms: np.ndarray, most: int) -> tuple[np.ndarra
 
 def _pursue(targets_BD: np.ndarray, atoms_AD: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Keeps an orthonormal basis of each target's K picked atoms, so that a refit is one projection."""
-    count, width = targets_BD.shape
-    picked_BK, basis_BKD = np.zeros((count, steps), int), np.zeros((count, steps, width), np.float32)
+    count, hidden_size = targets_BD.shape
+    picked_BK, basis_BKD = np.zeros((count, steps), int), np.zeros((count, steps, hidden_size), np.float32)
     triangle_BKK, left_BD = np.tile(np.eye(steps), (count, 1, 1)), targets_BD.copy()
     for step in range(steps):
         scores_BA = np.abs(left_BD @ atoms_AD.T)
@@ -88,19 +99,19 @@ def _pursue(targets_BD: np.ndarray, atoms_AD: np.ndarray, steps: int) -> tuple[n
 
 
 def _vocabulary(donor: Model) -> dict[bytes, int]:
-    """The donor's ordinary tokens that have a row, by their bytes."""
-    tokenizer = read_tokenizer(donor)
-    tokens = token_bytes(tokenizer)
+    """The donor's ordinary tokens that have an embedding, by their bytes."""
+    tokenizer = load_backend(donor)
+    tokens, vocab_size = token_bytes(tokenizer), vocab_size_of(donor)
     if isinstance(tokenizer.model, models.WordPiece):  # it marks the insides of words, not their starts
         inside = tokenizer.model.continuing_subword_prefix.encode()
         tokens = {
             i: data.removeprefix(inside) if data.startswith(inside) else b" " + data for i, data in tokens.items()
         }
-    return {data: index for index, data in tokens.items() if index < donor.raw_config["vocab_size"]}
+    return {data: index for index, data in tokens.items() if index < vocab_size}
 
 
 def _pieces(data: bytes, vocabulary: dict[bytes, int]) -> list[int]:
-    """The ids that spell `data`, longest first, or none if the vocabulary cannot."""
+    """The ids that encode `data`, longest match first, or none if the vocabulary cannot."""
     ids = []
     while data:
         length = next((length for length in range(len(data), 0, -1) if data[:length] in vocabulary), 0)
@@ -111,7 +122,9 @@ def _pieces(data: bytes, vocabulary: dict[bytes, int]) -> list[int]:
     return ids
 
 
-def _finite(rows: np.ndarray, table: Table, donor: Model) -> np.ndarray:
-    if not np.isfinite(rows := rows.astype(np.float32)).all():
-        raise InputError(f"{table.name} in the donor {donor.name} has non-finite values.", "Mend it with `graft heal`.")
-    return rows
+def _finite(embeddings: np.ndarray, matrix: EmbeddingMatrix, donor: Model) -> np.ndarray:
+    embeddings = embeddings.astype(np.float32)
+    if not np.isfinite(embeddings).all():
+        cause = f"{matrix.name} in the donor {donor.name} has non-finite values."
+        raise InputError(cause, "Repair it with `graft heal`.")
+    return embeddings

@@ -1,1 +1,1 @@
-"""From a corpus or a word list to new tokens, each with the merge that makes it."""
+"""Chooses new tokens: by continued BPE, by SentencePiece, or from a list of words."""

@@ -39,7 +39,7 @@ def _is_script(name: str) -> bool:
         return False
 
 
-class Filter:
+class TokenFilter:
     """Passes a token if every pattern is found in its text, and passes the steps that lead to such tokens.
 
     A step is a wanted character or part of one. A character is wanted if it lies in a match, alone or in a word.
@@ -48,10 +48,10 @@ class Filter:
     def __init__(self, patterns: list[regex.Pattern], words: Iterable[str], byte_level: bool) -> None:
         self.patterns, self.words, self.byte_level = patterns, words, byte_level
 
-    def passes(self, spelling: str) -> bool:
+    def passes(self, string: str) -> bool:
         if not self.patterns:
             return True
-        if not (parts := _FRAGMENTS.fullmatch(self._text(spelling))):
+        if not (parts := _FRAGMENTS.fullmatch(self._text(string))):
             return False
         end, whole, start = parts.groups("")
         if any(fragment not in self._steps for fragment in (end, start) if fragment):
@@ -64,8 +64,8 @@ class Filter:
     def matches_anything(self) -> bool:
         return bool(self._steps)
 
-    def _text(self, spelling: str) -> str:
-        return to_bytes(spelling, self.byte_level).decode(errors="surrogateescape")
+    def _text(self, string: str) -> str:
+        return to_bytes(string, self.byte_level).decode(errors="surrogateescape")
 
     def _found(self, text: str) -> str:
         """What the first pattern finds, if each finds something. A leading space may be left out or written as ▁."""

@@ -13,32 +13,31 @@ from typing import IO, TypeVar
 
 from upath import UPath
 
-from graft.core.corpus import MAX_DOCUMENT_CHARACTERS, format_of, read_documents, read_parquet
+from graft.core.corpus import BLOCK_BYTES, MAX_DOCUMENT_CHARACTERS, format_of, open_stream, read_documents, read_parquet
 from graft.core.progress import progress
 from graft.core.storage import translate_storage_errors
-from graft.core.streams import BLOCK_BYTES, open_stream
 
-FEWEST_PARTS = 32  # files or row groups to draw from, since each may hold text of only one kind
+MIN_PARTS = 32  # files or row groups to draw from, since each may hold text of only one kind
 BLOCKS = 1000
-SMALLEST_BLOCK = 1024
-_LONGEST_LINE = 4 * MAX_DOCUMENT_CHARACTERS + 1  # in bytes; the reader refuses what is cut off here
+MIN_BLOCK_BYTES = 1024
+_MAX_LINE_BYTES = 4 * MAX_DOCUMENT_CHARACTERS + 1  # in bytes; the reader refuses what is cut off here
 
 Part = TypeVar("Part")
 
 
 def sample_documents(files: Sequence[UPath], text_field: str, fraction: float, seed: int) -> Iterator[str]:
-    """Each row, or line of a text file, is in the sample with the probability `fraction`."""
+    """Yields a sample in which each record, or line of a text file, has the probability `fraction`."""
     random = Random(seed)
     files, fraction = _draw(files, fraction, random)
     sizes = [file_size(file) for file in files]
-    block = min(BLOCK_BYTES, max(SMALLEST_BLOCK, int(sum(sizes) * fraction / BLOCKS)))
+    block = min(BLOCK_BYTES, max(MIN_BLOCK_BYTES, int(sum(sizes) * fraction / BLOCKS)))
     with progress("Reading a sample", sum(sizes), "bytes") as bar:
         for file, size in zip(files, sizes, strict=True):
             end = bar.done + size
             read, decompress = format_of(file)
             with open_stream(file, block) as stored, decompress(stored) as stream:
                 if read is read_parquet:
-                    yield from _rows(stream, file, text_field, fraction, random)
+                    yield from _parquet_records(stream, file, text_field, fraction, random)
                 else:
                     for start, lines in _blocks(stream, block, fraction, random):
                         yield from read(io.BytesIO(lines), f"{file} from byte {start}", text_field)
@@ -59,19 +58,19 @@ def file_size(file: UPath) -> int:
 
 def _draw(parts: Sequence[Part], fraction: float, random: Random) -> tuple[list[Part], float]:
     """Some of the parts, and the fraction of those that is still to be taken."""
-    count = min(len(parts), max(FEWEST_PARTS, math.ceil(len(parts) * fraction)))
+    count = min(len(parts), max(MIN_PARTS, math.ceil(len(parts) * fraction)))
     chosen = [parts[index] for index in sorted(random.sample(range(len(parts)), count))]
     return chosen, fraction * len(parts) / max(1, count)
 
 
-def _rows(stream: IO[bytes], file: UPath, text_field: str, fraction: float, random: Random) -> Iterator[str]:
+def _parquet_records(stream: IO[bytes], file: UPath, text_field: str, fraction: float, random: Random) -> Iterator[str]:
     def choose(groups: range) -> list[int]:
         nonlocal fraction
         chosen, fraction = _draw(groups, fraction, random)
         return chosen
 
-    rows = read_parquet(stream, f"The sample of {file}", text_field, choose)
-    return (row for row in rows if random.random() < fraction)
+    records = read_parquet(stream, f"The sample of {file}", text_field, choose)
+    return (record for record in records if random.random() < fraction)
 
 
 def _blocks(stream: IO[bytes], size: int, fraction: float, random: Random) -> Iterator[tuple[int, bytes]]:
@@ -81,10 +80,10 @@ def _blocks(stream: IO[bytes], size: int, fraction: float, random: Random) -> It
             continue
         if stream.tell() < start:
             stream.seek(start - 1)
-            stream.readline(_LONGEST_LINE)
+            stream.readline(_MAX_LINE_BYTES)
         offset = stream.tell()
         if offset < start + size:
-            lines = stream.read(start + size - 1 - offset) + stream.readline(_LONGEST_LINE)
+            lines = stream.read(start + size - 1 - offset) + stream.readline(_MAX_LINE_BYTES)
             if not lines:
                 return
             yield offset, lines

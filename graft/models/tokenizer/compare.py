@@ -74,7 +74,3 @@ def _describe(files: TokenizerFiles, vocabulary: Tokens) -> TokenizerGroup:
     stops = [group.roles.get("eos"), *map(group.token, files.stop_ids)]
     group.stops = list(dict.fromkeys(filter(None, stops)))
     return group
-
-
-def stored_bytes(model: Model, name: str) -> bytes:
-    return TokenizerFiles(model).read(name)

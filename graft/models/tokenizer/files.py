@@ -3,6 +3,7 @@
 This is the cheap reader. It builds no tokenizer and does not import transformers.
 """
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ PROCESSOR_CHAT_TEMPLATE = "chat_template.json"
 CHAT_TEMPLATE_FOLDER = "additional_chat_templates"
 NEW_TOKENS_RECORD = "graft_vocabulary.json"
 GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
 
 TOKENIZER_FILES = (
     TOKENIZER_JSON,
@@ -39,7 +41,13 @@ TOKENIZER_FILES = (
     PROCESSOR_CHAT_TEMPLATE,
     NEW_TOKENS_RECORD,
 )
+# Vocabularies in formats that graft carries along, but cannot read or edit.
+OTHER_FORMATS = re.compile(
+    r"vocab\.txt|(spiece|sentencepiece|sentencepiece\.bpe|spm|tiktoken)\.model|tokenizer\.model\.v\w+"
+    r"|tekken[\w.-]*\.json|[\w.-]+\.(tiktoken|spm)|bpe\.codes|normalizer\.json"
+)
 ROLES = ("bos", "eos", "pad")
+_STANDARD_TOKENS = [f"{role}_token" for role in (*ROLES, "unk", "sep", "cls", "mask")]
 MAX_TOKEN_ID = 1 << 24
 CHAT_TEMPLATE_FIX = f"Correct {CHAT_TEMPLATE}, or `chat_template` in {TOKENIZER_CONFIG}."
 
@@ -48,7 +56,10 @@ Tokens = list[str | None]  # token strings by id; None where no token has the id
 
 def is_tokenizer_file(name: str) -> bool:
     """Whether this path, relative to a model's folder, belongs to the tokenizer."""
-    return name in TOKENIZER_FILES or name.partition("/")[0] == CHAT_TEMPLATE_FOLDER
+    folder, _, inner = name.partition("/")
+    if folder == CHAT_TEMPLATE_FOLDER:
+        return not inner or inner.endswith(".jinja")
+    return name in TOKENIZER_FILES or bool(OTHER_FORMATS.fullmatch(name))
 
 
 class TokenizerFiles:
@@ -69,8 +80,11 @@ class TokenizerFiles:
 
     @cached_property
     def names(self) -> list[str]:
-        """The tokenizer files that the model has, as paths relative to its folder."""
-        return [*filter(self.has, TOKENIZER_FILES), *self._named_template_files.values()]
+        """The tokenizer files that the model has, as paths relative to its folder. Those on the Hub are fetched."""
+        others = sorted(filter(OTHER_FORMATS.fullmatch, self.model.file_names()))
+        if absent := [name for name in others if not self.has(name)]:
+            self.model.fetch(absent)
+        return [*filter(self.has, [*TOKENIZER_FILES, *others]), *self._named_template_files.values()]
 
     @cached_property
     def vocabulary_file(self) -> str | None:
@@ -89,12 +103,14 @@ class TokenizerFiles:
     def generation_config(self) -> Json:
         return self.read_json(GENERATION_CONFIG)
 
-    @cached_property
-    def model_config(self) -> Json:
-        """The keys that config.json states, with those of a wrapper's text decoder below them. No defaults."""
-        config = self.model.json("config.json")
-        text = config.get("text_config")
-        return (text if isinstance(text, dict) else {}) | config
+    @property
+    def _stated_config(self) -> Json:
+        """The keys that config.json states, in a wrapper or its text decoder.
+
+        Defaults are left out: a model type's default ids belong to one tokenizer, which may not be this one.
+        """
+        config = self.model.config
+        return config.text.values | config.values
 
     @cached_property
     def special_tokens(self) -> dict[str, str | None]:
@@ -112,6 +128,21 @@ class TokenizerFiles:
         named = (self.special_tokens.get(f"{medium}_token") for medium in ("image", "audio", "video"))
         return [text for text in named if text]
 
+    @property
+    def model_specific_tokens(self) -> dict[str, str]:
+        """The special tokens that only some models have, as in {"boi_token": "<start_of_image>"}."""
+        tokens = {key: text for key, text in self.special_tokens.items() if key not in _STANDARD_TOKENS}
+        for key in ("extra_special_tokens", "model_specific_special_tokens"):
+            if isinstance(named := self.tokenizer_config.get(key), dict):
+                tokens |= {role: token_text(token) for role, token in named.items()}
+        return {key: text for key, text in tokens.items() if isinstance(text, str)}
+
+    @property
+    def processor_tokens(self) -> list[str]:
+        """The tokens that a multimodal processor puts in a prompt, such as Mistral 3's [IMG_BREAK]."""
+        named = (token_text(value) for key, value in self.read_json(PROCESSOR_CONFIG).items() if key.endswith("_token"))
+        return [text for text in named if isinstance(text, str)]
+
     @cached_property
     def added_tokens(self) -> dict[int, Json]:
         """The added tokens that are listed outside tokenizer.json, by id, with the keys of `tokenizers.AddedToken`."""
@@ -128,7 +159,7 @@ class TokenizerFiles:
         """The bos, eos and pad tokens that the model has. The tokenizer's configs take priority over config.json."""
         tokens = {}
         for role in ROLES:
-            ids = valid_ids(self.model_config.get(f"{role}_token_id"))
+            ids = valid_ids(self._stated_config.get(f"{role}_token_id"))
             if text := self.special_tokens.get(f"{role}_token", token_at(ids[0]) if ids else None):
                 tokens[role] = text
         return tokens
@@ -136,7 +167,7 @@ class TokenizerFiles:
     @property
     def stop_ids(self) -> list[int]:
         """The ids at which generation stops."""
-        return valid_ids((self.model_config | self.generation_config).get("eos_token_id"))
+        return valid_ids((self._stated_config | self.generation_config).get("eos_token_id"))
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A model's tokenizer, as training and evaluation use it."""
+"""Builds a model's tokenizer from its files, to encode and decode text."""
 
 import json
 from dataclasses import dataclass
@@ -7,14 +7,15 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as BackendTokenizer
 
 from graft.core.errors import InputError
-from graft.core.storage import is_file
+from graft.core.storage import Json
 from graft.models.folder import Model
-from graft.models.small_files import read_small_file
-from graft.models.tokenizer.roles import added_tokens, media_tokens, role_tokens, stop_ids
+from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TOKENIZER_JSON, TokenizerFiles
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer of the tokenizers library, with the ids that begin and end a text."""
+
     backend: BackendTokenizer
     bos: int | None
     eos: int
@@ -32,67 +33,87 @@ class Tokenizer:
         return max(self.backend.get_vocab().values()) + 1
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """The texts' own tokens. Text that spells a special token stays text."""
-        self.backend.encode_special_tokens = True  # pickling drops it
+        """Encodes texts with no special tokens. Text that looks like a special token is encoded as plain text."""
+        self.backend.encode_special_tokens = True  # set each time, because pickling drops it
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def documents(self, texts: list[str]) -> list[list[int]]:
-        """As trained on: BOS if the tokenizer adds one, the text, then EOS."""
-        return [[self.start] * self.adds_bos + ids + [self.eos] for ids in self.encode(texts)]
+        """Encodes texts for training: BOS if the tokenizer adds one, the text, then EOS."""
+        start = [self.start] if self.adds_bos else []
+        return [[*start, *ids, self.eos] for ids in self.encode(texts)]
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
 
-def read_tokenizer(model: Model) -> BackendTokenizer:
-    """From tokenizer.json or else tokenizer.model, with the tokens that the folder's configs add."""
-    path = model.file("tokenizer.json")
-    if is_file(path):
-        data = read_small_file(path)
-        try:
-            tokenizer = BackendTokenizer.from_str(data.decode())
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"{path} is not a tokenizer: {error}.", "Download or copy it again.") from None
-    elif is_file(model.file("tokenizer.model")):
-        from graft.models.tokenizer.sentencepiece_file import convert
-
-        tokenizer = convert(model)
-    else:
-        cause = f"{model.name} has no tokenizer.json or tokenizer.model."
-        raise InputError(cause, "Copy in the tokenizer files of its base model.")
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.add_tokens([token for token in _declared_tokens(model) if tokenizer.token_to_id(token.content) is None])
-    return _without_rowless_media(tokenizer, model)
-
-
-def _without_rowless_media(tokenizer: BackendTokenizer, model: Model) -> BackendTokenizer:
-    """The model cannot read such a token, so text that spells it stays text."""
-    ids = {text: index for text in media_tokens(model) if (index := tokenizer.token_to_id(text)) is not None}
-    rows = model.stored_config.get("vocab_size") if ids else None
-    if not (rowless := [text for text, index in ids.items() if isinstance(rows, int) and index >= rows]):
-        return tokenizer
-    definition = json.loads(tokenizer.to_str())
-    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["content"] not in rowless]
-    return BackendTokenizer.from_str(json.dumps(definition))
-
-
-def _declared_tokens(model: Model) -> list[AddedToken]:
-    try:
-        return [AddedToken(**entry) for _, entry in sorted(added_tokens(model).items())]
-    except (AttributeError, TypeError, ValueError) as error:
-        cause = f"{model.name} lists its added tokens wrongly: {error}."
-        raise InputError(cause, "Download added_tokens.json and tokenizer_config.json again.") from None
-
-
 def load_tokenizer(model: Model) -> Tokenizer:
-    return codec_around(read_tokenizer(model), model)
+    """Loads a model's tokenizer. Where it has a tokenizer.json, that file decides the ids."""
+    return wrap_backend(load_backend(model), model)
 
 
-def codec_around(tokenizer: BackendTokenizer, model: Model) -> Tokenizer:
-    ids = {role: tokenizer.token_to_id(text) for role, text in role_tokens(model, tokenizer.id_to_token).items()}
+def load_backend(model: Model) -> BackendTokenizer:
+    """Loads the tokenizers library's tokenizer, with the tokens that the model's other files add."""
+    files = TokenizerFiles(model)
+    backend = _from_vocabulary_file(files)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.add_tokens([token for token in _added_tokens(files) if backend.token_to_id(token.content) is None])
+    return _without_unembedded_media(backend, files)
+
+
+def wrap_backend(backend: BackendTokenizer, model: Model) -> Tokenizer:
+    """Finds the ids that begin and end a text, by the model's configs."""
+    files = TokenizerFiles(model)
+    ids = {role: backend.token_to_id(text) for role, text in files.role_tokens(backend.id_to_token).items()}
     bos, eos = ids.get("bos"), ids.get("eos")
     if eos is None:
         raise InputError(f"{model.name} has no end-of-text token.", "Set eos_token in its tokenizer_config.json.")
-    adds_bos = bos is not None and tokenizer.encode("").ids[:1] == [bos]
-    return Tokenizer(tokenizer, bos, eos, adds_bos, frozenset([eos, *stop_ids(model)]))
+    adds_bos = bos is not None and backend.encode("").ids[:1] == [bos]
+    return Tokenizer(backend, bos, eos, adds_bos, frozenset([eos, *files.stop_ids]))
+
+
+def read_definition(files: TokenizerFiles) -> Json:
+    """The content of tokenizer.json. A model without one gets it by conversion."""
+    if files.vocabulary_file == TOKENIZER_JSON:
+        return files.read_json(TOKENIZER_JSON)
+    return json.loads(load_backend(files.model).to_str())
+
+
+def _from_vocabulary_file(files: TokenizerFiles) -> BackendTokenizer:
+    if files.vocabulary_file is None:
+        cause = f"{files.model.name} has no tokenizer.json, tokenizer.model or vocab.json."
+        raise InputError(cause, "Copy in the tokenizer files of its base model.")
+    if files.vocabulary_file == TOKENIZER_JSON:
+        data = files.read(TOKENIZER_JSON)
+        try:
+            return BackendTokenizer.from_str(data.decode())
+        except Exception as error:  # the library raises nothing narrower
+            cause = f"{files.model.file(TOKENIZER_JSON)} is not a tokenizer: {error}."
+            raise InputError(cause, "Download or copy it again.") from None
+
+    from graft.models.tokenizer.conversion import convert_sentencepiece, convert_vocab_and_merges
+
+    if files.vocabulary_file == SENTENCEPIECE_MODEL:
+        return convert_sentencepiece(files)
+    return convert_vocab_and_merges(files)
+
+
+def _added_tokens(files: TokenizerFiles) -> list[AddedToken]:
+    try:
+        return [AddedToken(**entry) for _, entry in sorted(files.added_tokens.items())]
+    except (AttributeError, TypeError, ValueError) as error:
+        cause = f"{files.model.name} lists its added tokens wrongly: {error}."
+        raise InputError(cause, "Download added_tokens.json and tokenizer_config.json again.") from None
+
+
+def _without_unembedded_media(backend: BackendTokenizer, files: TokenizerFiles) -> BackendTokenizer:
+    """Removes media tokens that have no embedding. The model cannot read them, so they must stay plain text."""
+    vocab_size = files.model.config.vocab_size
+    if vocab_size is None:
+        return backend
+    unembedded = [text for text in files.media_tokens if (backend.token_to_id(text) or 0) >= vocab_size]
+    if not unembedded:
+        return backend
+    definition = json.loads(backend.to_str())
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["content"] not in unembedded]
+    return BackendTokenizer.from_str(json.dumps(definition))

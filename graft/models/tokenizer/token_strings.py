@@ -1,9 +1,8 @@
-"""The bytes that a token stands for, which is how tokens compare across tokenizers."""
+"""Converts between token strings and the bytes that they stand for, by which tokenizers can be compared."""
 
-import json
 import re
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 SPACE = "▁"
 BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
@@ -15,30 +14,37 @@ _FROM_VISIBLE = {visible: byte for byte, visible in _TO_VISIBLE.items()}
 
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
-    splitter = json.loads(tokenizer.pre_tokenizer.__getstate__()) if tokenizer.pre_tokenizer else {}
-    return any(step.get("type") == "ByteLevel" for step in splitter.get("pretokenizers", [splitter]))
+    """Whether the tokenizer writes each byte as one character, as GPT-2's does."""
+    return _has_byte_level(tokenizer.pre_tokenizer)
 
 
-def to_bytes(spelling: str, byte_level: bool) -> bytes:
+def _has_byte_level(step: pre_tokenizers.PreTokenizer | None) -> bool:
+    if isinstance(step, pre_tokenizers.Sequence):
+        return any(map(_has_byte_level, step))
+    return isinstance(step, pre_tokenizers.ByteLevel)
+
+
+def to_bytes(string: str, byte_level: bool) -> bytes:
+    """The bytes that a token string stands for."""
     if byte_level:
-        return spelling.translate(_FROM_VISIBLE).encode("latin-1", "replace")
-    return spelling.replace(SPACE, " ").encode()
+        return string.translate(_FROM_VISIBLE).encode("latin-1", "replace")
+    return string.replace(SPACE, " ").encode()
 
 
-def spell(data: bytes, byte_level: bool) -> str:
-    """The reverse of `to_bytes`. SentencePiece has no spelling for part of a character, which stays a surrogate."""
+def from_bytes(data: bytes, byte_level: bool) -> str:
+    """The reverse of `to_bytes`. SentencePiece cannot write part of a character, so that stays a surrogate."""
     if byte_level:
         return data.decode("latin-1").translate(_TO_VISIBLE)
     return data.decode(errors="surrogateescape").replace(" ", SPACE)
 
 
 def token_bytes(tokenizer: Tokenizer) -> dict[int, bytes]:
-    """By id, in order. Added tokens are left out."""
+    """The bytes of each token, in the order of the ids. Added tokens are left out."""
     byte_level, added = is_byte_level(tokenizer), tokenizer.get_added_tokens_decoder()
-    ids = sorted((index, spelling) for spelling, index in tokenizer.get_vocab().items() if index not in added)
+    ids = sorted((index, string) for string, index in tokenizer.get_vocab().items() if index not in added)
     return {
-        index: bytes.fromhex(spelling[3:5]) if BYTE_PIECE.fullmatch(spelling) else to_bytes(spelling, byte_level)
-        for index, spelling in ids
+        index: bytes.fromhex(string[3:5]) if BYTE_PIECE.fullmatch(string) else to_bytes(string, byte_level)
+        for index, string in ids
     }
 
 

@@ -1,4 +1,4 @@
-"""The tokenizer that is to be expanded: how it cuts text into words, and which tokens it could hold."""
+"""The tokenizer that is to be expanded: how it splits text into words, and which tokens it could hold."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from tokenizers import Tokenizer as BackendTokenizer
 from tokenizers import models, pre_tokenizers
 
 from graft.core.errors import InputError
-from graft.core.storage import Json, is_file
+from graft.core.storage import Json
 from graft.models.folder import Model
-from graft.models.tokenizer.reader import Tokenizer, codec_around, read_tokenizer
-from graft.models.tokenizer.roles import media_tokens
-from graft.models.tokenizer.sentencepiece_file import NORMAL, Proto, read_proto
-from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE, is_byte_level, spell, to_bytes
+from graft.models.tokenizer.conversion import NORMAL, Proto, read_proto
+from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TokenizerFiles
+from graft.models.tokenizer.reader import Tokenizer, load_backend, wrap_backend
+from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE, from_bytes, is_byte_level, to_bytes
 
 _SPACED_WORD = re.compile(f"{SPACE}*[^{SPACE}]+|{SPACE}+")
 _SCRIPTS = pre_tokenizers.UnicodeScripts()
@@ -23,7 +23,9 @@ _SCRIPTS = pre_tokenizers.UnicodeScripts()
 
 @dataclass(frozen=True)
 class NewToken:
-    spelling: str  # in the base's alphabet, as in tokenizer.json
+    """A token that an expansion adds."""
+
+    string: str  # the token string, as in tokenizer.json
     parts: tuple[str, str] | None = None  # the merge that makes it; a single character needs none
     special: bool = False
 
@@ -36,9 +38,10 @@ class PieceRules:
     split_digits: bool = True
     split_scripts: bool = True
 
-    def allow(self, spelling: str) -> bool:
-        text = spelling.removeprefix(SPACE)
-        if len(spelling) > self.longest or SPACE in text or BYTE_PIECE.fullmatch(text):
+    def allow(self, string: str) -> bool:
+        """Whether SentencePiece could have trained this piece."""
+        text = string.removeprefix(SPACE)
+        if len(string) > self.longest or SPACE in text or BYTE_PIECE.fullmatch(text):
             return False
         if any(map(str.isspace, text)) or (self.split_digits and any(map(str.isdecimal, text))):
             return False
@@ -48,34 +51,38 @@ class PieceRules:
 
 
 @dataclass(frozen=True)
-class Base:
-    codec: Tokenizer
+class BpeTokenizer:
+    """A base model's BPE tokenizer, with its vocabulary and merges laid open."""
+
+    tokenizer: Tokenizer
     vocabulary: dict[str, int]  # added tokens included
     added: dict[str, Json]  # the added tokens' entries in tokenizer.json
     merges: list[tuple[str, str]]
     first_new_id: int
     rules: PieceRules | None  # None for a byte-level base, whose pre-tokenizer is its only rule
     proto: Proto | None  # its tokenizer.model
-    rowless: list[NewToken]  # named past the embedding's end. They come first among new tokens, and so keep their ids
+    unembedded: list[NewToken]  # media tokens with no embedding. They are added first, and so keep their ids
 
     @property
     def byte_level(self) -> bool:
         return self.rules is None
 
     def words(self, text: str) -> list[str]:
-        """The stretches that no new token may cross, in the base's alphabet."""
-        normalizer, splitter = self.codec.backend.normalizer, self.codec.backend.pre_tokenizer
+        """Splits text into the pre-tokens that no new token may cross, as token strings."""
+        normalizer, splitter = self.tokenizer.backend.normalizer, self.tokenizer.backend.pre_tokenizer
         text = normalizer.normalize_str(text) if normalizer else text
         words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
         return [part for word in words for part in _SPACED_WORD.findall(word)] if self.rules else words
 
-    def spell(self, text: str) -> str:
-        return spell(text.encode(), self.byte_level)
+    def token_string(self, text: str) -> str:
+        """The text as this tokenizer writes it in tokenizer.json."""
+        return from_bytes(text.encode(), self.byte_level)
 
     def bytes_of(self, token: NewToken) -> bytes:
-        return token.spelling.encode() if token.special else to_bytes(token.spelling, self.byte_level)
+        return token.string.encode() if token.special else to_bytes(token.string, self.byte_level)
 
     def may_join(self, left: str, right: str) -> bool:
+        """Whether a new merge of the two tokens would work."""
         if left + right in self.vocabulary or left in self.added or right in self.added:
             return False
         return self.byte_level or not (BYTE_PIECE.fullmatch(left) or BYTE_PIECE.fullmatch(right))
@@ -84,53 +91,59 @@ class Base:
         """Whether the base's own training could have joined them."""
         return self.may_join(left, right) and (self.rules is None or self.rules.allow(left + right))
 
-    def bare(self, tokens: list[NewToken]) -> BackendTokenizer:
-        """The BPE model alone, which takes spelled words, with `tokens` added."""
-        vocabulary = self.vocabulary | {t.spelling: index for index, t in enumerate(tokens, start=self.first_new_id)}
+    def bpe_model(self, tokens: list[NewToken]) -> BackendTokenizer:
+        """The BPE model alone, with `tokens` added. It takes the output of `words`."""
+        vocabulary = self.vocabulary | {t.string: index for index, t in enumerate(tokens, start=self.first_new_id)}
         merges = self.merges + [token.parts for token in tokens if token.parts]
-        whole_words = self.codec.backend.model.ignore_merges
+        whole_words = self.tokenizer.backend.model.ignore_merges
         return BackendTokenizer(
             models.BPE(vocabulary, merges, byte_fallback=not self.byte_level, ignore_merges=whole_words)
         )
 
     def sub_tokens(self, data: bytes) -> list[int]:
-        """The old ids that spell these bytes, with no space or start token before them. Never none."""
+        """Encodes bytes with no space or start token before them. The result is never empty."""
         ids = []
-        for is_part, run in groupby(spell(data, self.byte_level), lambda c: "\udc80" <= c <= "\udcff"):
+        for is_part, run in groupby(from_bytes(data, self.byte_level), lambda c: "\udc80" <= c <= "\udcff"):
             if is_part:
-                ids += [self.vocabulary.get(f"<0x{ord(c) & 0xFF:02X}>", self.codec.eos) for c in run]
+                ids += [self.vocabulary.get(f"<0x{ord(c) & 0xFF:02X}>", self.tokenizer.eos) for c in run]
             else:
-                ids += [token.id for token in self.codec.backend.model.tokenize("".join(run))]
-        return ids or [self.codec.eos]
+                ids += [token.id for token in self.tokenizer.backend.model.tokenize("".join(run))]
+        return ids or [self.tokenizer.eos]
 
 
-def read_base(model: Model) -> Base:
-    tokenizer = read_tokenizer(model)
-    definition = json.loads(tokenizer.to_str())
-    _require_expandable(model, tokenizer, definition)
-    vocabulary = tokenizer.get_vocab()
+def read_bpe_tokenizer(model: Model) -> BpeTokenizer:
+    """Reads a model's tokenizer, and refuses a kind that graft cannot expand."""
+    files, backend = TokenizerFiles(model), load_backend(model)
+    definition = json.loads(backend.to_str())
+    _require_expandable(model, backend, definition)
+    vocabulary = backend.get_vocab()
     rules, proto = None, None
-    if not is_byte_level(tokenizer):
+    if not is_byte_level(backend):
         rules = PieceRules()
-        if is_file(model.file("tokenizer.model")):
-            proto = read_proto(model)
-            _require_same_pieces(model, proto, definition["model"]["vocab"], tokenizer)
+        if files.has(SENTENCEPIECE_MODEL):
+            proto = read_proto(files)
+            _require_same_pieces(model, proto, definition["model"]["vocab"], backend)
             trainer = proto.trainer_spec
             rules = PieceRules(trainer.max_sentencepiece_length, trainer.split_digits, trainer.split_by_unicode_script)
-    added = {token["content"]: token for token in definition["added_tokens"]}
-    merges = [(left, right) for left, right in definition["model"]["merges"]]
-    rowless = [NewToken(text, special=True) for text in media_tokens(model) if text not in vocabulary]
-    codec, first_new_id = codec_around(tokenizer, model), max(vocabulary.values()) + 1
-    return Base(codec, vocabulary, added, merges, first_new_id, rules, proto, rowless)
+    return BpeTokenizer(
+        tokenizer=wrap_backend(backend, model),
+        vocabulary=vocabulary,
+        added={token["content"]: token for token in definition["added_tokens"]},
+        merges=[(left, right) for left, right in definition["model"]["merges"]],
+        first_new_id=max(vocabulary.values()) + 1,
+        rules=rules,
+        proto=proto,
+        unembedded=[NewToken(text, special=True) for text in files.media_tokens if text not in vocabulary],
+    )
 
 
-def _require_expandable(model: Model, tokenizer: BackendTokenizer, definition: Json) -> None:
+def _require_expandable(model: Model, backend: BackendTokenizer, definition: Json) -> None:
     settings = definition["model"]
-    if not isinstance(tokenizer.model, models.BPE):
+    if not isinstance(backend.model, models.BPE):
         kind = settings["type"]
     elif settings["continuing_subword_prefix"] or settings["end_of_word_suffix"]:
         kind = "BPE that marks the parts of words"
-    elif is_byte_level(tokenizer):
+    elif is_byte_level(backend):
         return
     elif not settings["byte_fallback"] or any(f"<0x{byte:02X}>" not in settings["vocab"] for byte in range(128, 245)):
         kind = "BPE without byte fallback"
@@ -142,13 +155,13 @@ def _require_expandable(model: Model, tokenizer: BackendTokenizer, definition: J
     )
 
 
-def _require_same_pieces(model: Model, proto: Proto, vocabulary: dict[str, int], tokenizer: BackendTokenizer) -> None:
+def _require_same_pieces(model: Model, proto: Proto, vocabulary: dict[str, int], backend: BackendTokenizer) -> None:
     listed = {piece.piece: index for index, piece in enumerate(proto.pieces) if piece.type == NORMAL}
-    added = tokenizer.get_added_tokens_decoder()
+    added = backend.get_added_tokens_decoder()
     if (
         any(vocabulary.get(piece) != index for piece, index in listed.items())
         or any(index >= len(proto.pieces) and index not in added for index in vocabulary.values())
-        or tokenizer.id_to_token(len(proto.pieces) - 1) is None
+        or backend.id_to_token(len(proto.pieces) - 1) is None
     ):
         cause = f"The tokenizer.model and tokenizer.json of {model.name} hold different tokens."
         raise InputError(cause, "Remove the one that is out of date.")

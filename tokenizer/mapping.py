@@ -1,4 +1,4 @@
-"""How a vocabulary changes: all that is needed to give the new tokenizer its rows."""
+"""How a vocabulary changes: all that an init needs in order to give the new tokenizer its embeddings."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +11,13 @@ NEW = -1
 
 
 @dataclass(frozen=True)
-class Change:
+class VocabMapping:
+    """Maps the ids of a new tokenizer to those of the old one."""
+
     old: Tokenizer
     new: Tokenizer
-    source: np.ndarray  # for each id of `new`, the id of `old` whose row it keeps, or NEW
-    sub_tokens: list[list[int]]  # for each of `new_ids`, the ids in which `old` spells it
+    source: np.ndarray  # for each id of `new`, the id of `old` whose embedding it keeps, or NEW
+    sub_tokens: list[list[int]]  # for each of `new_ids`, the ids that `old` gives its text
     counts: np.ndarray  # for each id of `new`, how often the corpus uses it
     texts: list[str]  # passages drawn from the corpus, in random order
 
@@ -25,7 +27,7 @@ class Change:
 
     @cached_property
     def new_places(self) -> np.ndarray:
-        """For each id of `new`, its place among `new_ids`, or -1."""
+        """For each id of `new`, its position in `new_ids`, or -1."""
         return np.where(self.source == NEW, np.cumsum(self.source == NEW) - 1, -1)
 
     @property

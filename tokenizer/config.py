@@ -1,12 +1,12 @@
-"""The keys of `graft expand` that choose the new vocabulary."""
+"""The settings of `graft expand`."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from graft.core.config import Config, as_list
+from graft.core.config import Config, ModelRef, TextRef, as_list
 
-MOST_AUTO_TOKENS = 64_000
+MAX_AUTO_TOKENS = 64_000
 
 _Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 
@@ -24,7 +24,9 @@ def _sources(value: Any) -> Any:
 
 
 class CorpusSource(Config):
-    path: str  # a file or a glob
+    """One part of the corpus."""
+
+    path: TextRef  # a file or a glob
     weight: PositiveFloat | None = None  # a share of the text; if no source has one, each counts by its size
     text_field: str | None = None
 
@@ -33,6 +35,8 @@ _Corpus = Annotated[list[CorpusSource], BeforeValidator(_sources, list[CorpusSou
 
 
 class VocabularyKeys(Config):
+    """The settings that choose the new vocabulary."""
+
     corpus: _Corpus = Field(default_factory=list)
     add: Annotated[int | Literal["auto"] | None, BeforeValidator(_budget)] = None
     method: Literal["bpe", "sentencepiece"] = "bpe"
@@ -40,17 +44,20 @@ class VocabularyKeys(Config):
     script: _Texts = Field(default_factory=list)
     sample: float = Field(default=1.0, ge=1e-6, le=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
-    words: str | None = None
+    words: TextRef | None = None
     special: _Texts = Field(default_factory=list)
     prune: bool = False
-    replay: _Texts = Field(default_factory=list)
+    replay: Annotated[list[Annotated[TextRef, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )
     transplant: bool = False
-    valid: str | None = None
+    valid: TextRef | None = None
     text_field: str = "text"
 
     @property
-    def most_learned(self) -> int:
-        return MOST_AUTO_TOKENS if self.add == "auto" else self.add or 0
+    def max_learned(self) -> int:
+        """The largest number of tokens that `add` can give."""
+        return MAX_AUTO_TOKENS if self.add == "auto" else self.add or 0
 
     @model_validator(mode="after")
     def _fit_together(self) -> "VocabularyKeys":
@@ -71,3 +78,12 @@ class VocabularyKeys(Config):
         if found := [message for message, is_there in faults.items() if is_there]:
             raise ValueError(". ".join(found))
         return self
+
+
+class InitKeys(Config):
+    """The settings that initialize the embeddings of new tokens."""
+
+    init: Literal["calibrated", "distill", "focus", "mean", "omp"] | None = None
+    init_tokens: int | None = Field(default=None, ge=256)
+    donor: ModelRef | None = None
+    untie: bool = False
