@@ -25,8 +25,6 @@ from graft.core.storage import Json, is_file, is_local, list_names, translate_st
 RENEW_SECONDS = 10.0
 EXPIRY_SECONDS = 45.0
 
-_loss_handlers: list[Callable[[UPath], None]] = []
-
 
 class InUse(InputError):
     """Another launch holds the folder."""
@@ -42,16 +40,6 @@ def hold(private: UPath) -> AbstractContextManager[Callable[[], None] | None]:
     A lost lease ends graft's own process at once. In any other, the next progress report raises `TakenOver`.
     """
     return _lock(private) if is_local(private) else _lease(private)
-
-
-@contextmanager
-def on_lost_lease(handler: Callable[[UPath], None]) -> Iterator[None]:
-    """Calls `handler` with the folder, from a background thread, as soon as this process loses a lease."""
-    _loss_handlers.append(handler)
-    try:
-        yield
-    finally:
-        _loss_handlers.remove(handler)
 
 
 def exit_on_lost_lease(folder: UPath) -> NoReturn:
@@ -105,8 +93,6 @@ def _lease(private: UPath) -> Iterator[Callable[[], None]]:
                     lost.set()
                     if is_own_process():
                         exit_on_lost_lease(private.parent)
-                    for handler in _loss_handlers:
-                        handler(private.parent)
                     return
                 write_json(path, {**lease, "renewals": count})
 

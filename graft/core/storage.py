@@ -2,7 +2,6 @@
 
 import glob
 import json
-import logging
 import os
 import shutil
 import uuid
@@ -30,11 +29,6 @@ _BUCKETS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}  # the package that rea
 _FORBIDDEN = "Forbidden"
 _BAD_REQUESTS = ("Bad Request: ", "Bucket is requester pays", "Parameter validation failed")
 _REPLACE_BACKOFF = Backoff(attempts=10, first=0.01, longest=1.5)
-
-
-def silence_client_logs() -> None:
-    """Stops gcsfs from printing tracebacks of errors that graft explains. Only for graft's own processes."""
-    logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def locate(location: Location) -> UPath:

@@ -61,7 +61,7 @@ def _weight_files(
         adapter = _weight_files(model.adapter, f"{prefix}adapter/", sample, known)
         return base | adapter | {prefix + ADAPTER_CONFIG: fingerprint_file(model.adapter.file(ADAPTER_CONFIG))}
     if model.on_hub or model.is_training_checkpoint:  # its commit, or its manifest's checksum
-        return {f"{prefix}weights": fingerprint_value(model.weights.fingerprint)}
+        return {f"{prefix}weights": fingerprint_value(model.stored.fingerprint)}
     files = {}
     for source in model.stored.files:
         name = prefix + source.name
@@ -69,7 +69,7 @@ def _weight_files(
             files[name] = fingerprint_file(source.path, known.get(name), sample=sample)
         else:
             files[name] = FileFingerprint(source.size, source.version)
-    if model.weights is not model.stored:  # quantized, so the config says how the stored values are read
+    if model.config_as_stored.fp8_block:  # then the config says how the stored values are scaled
         files[f"{prefix}config.json"] = fingerprint_file(model.file("config.json"))
     return files
 

@@ -72,7 +72,7 @@ def test_a_git_lfs_pointer_is_not_taken_for_text(tmp_path, name):
         read(tmp_path, name, b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 99\n")
 
 
-def test_a_lost_connection_is_not_put_down_to_the_file(gcs, monkeypatch):
+def test_a_lost_connection_is_not_blamed_on_the_file(gcs, monkeypatch):
     def cut_off(file, buffer):
         raise ConnectionResetError
 

@@ -6,12 +6,12 @@ import pytest
 from graft import cli
 from graft.core.errors import InputError, InputErrors, JobError, Problems
 
-TWO = InputErrors([InputError("A.", "Mend A."), InputError("B.", "Mend B.")])
+TWO = InputErrors([InputError("A.", "Fix A."), InputError("B.", "Fix B.")])
 
 
 def test_problems_are_gathered_once_each_and_flattened():
     with pytest.raises(InputErrors) as raised, Problems() as problems:
-        problems.add("A.", "Mend A.")
+        problems.add("A.", "Fix A.")
         with problems.checking("stage"):
             raise TWO
         raise TWO
@@ -20,17 +20,17 @@ def test_problems_are_gathered_once_each_and_flattened():
 
 def test_one_problem_is_a_plain_error():
     with pytest.raises(InputError) as raised, Problems() as problems:
-        problems.add("A.", "Mend A.")
-    assert str(raised.value) == "A.\n  fix: Mend A."
+        problems.add("A.", "Fix A.")
+    assert str(raised.value) == "A.\n  fix: Fix A."
 
 
 def test_a_bug_is_not_hidden_behind_input_errors():
     with pytest.raises(KeyError), Problems() as problems, problems.checking():
-        problems.add("A.", "Mend A.")
+        problems.add("A.", "Fix A.")
         raise KeyError
 
 
-@pytest.mark.parametrize("error", [TWO, JobError("C.", "Mend C.")])
+@pytest.mark.parametrize("error", [TWO, JobError("C.", "Fix C.")])
 def test_errors_cross_from_a_worker_whole(error):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy)) == (type(error), str(error))
@@ -38,7 +38,7 @@ def test_errors_cross_from_a_worker_whole(error):
 
 @pytest.mark.parametrize(
     ("error", "code", "said"),
-    [(TWO, 2, "Mend B."), (JobError("C.", "Mend C."), 3, "C."), (OSError(errno.ENOSPC, "No space"), 3, "disk is full")],
+    [(TWO, 2, "Fix B."), (JobError("C.", "Fix C."), 3, "C."), (OSError(errno.ENOSPC, "No space"), 3, "disk is full")],
 )
 def test_each_error_has_its_exit_code(monkeypatch, capsys, error, code, said):
     def fail():

@@ -81,7 +81,7 @@ def test_a_failed_request_is_not_a_missing_file(gcs, gcs_server, monkeypatch, st
         is_file(gcs / "job.json")
 
 
-def test_a_request_that_can_never_work_is_not_put_down_to_the_connection(gcs, gcs_server, s3, monkeypatch):
+def test_a_request_that_can_never_work_is_not_blamed_on_the_connection(gcs, gcs_server, s3, monkeypatch):
     reply = Reply(400, {"error": {"message": "Bucket is a requester pays bucket but no user project provided."}})
     monkeypatch.setattr(gcs_server, "answer", lambda request: reply)
     for path in (gcs / "model", locate("s3://my bucket/model")):

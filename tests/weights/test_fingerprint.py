@@ -65,6 +65,11 @@ def test_an_adapters_weights_and_settings_count(folder, tmp_path):
     assert change(stored, save_adapter(1, 2)) is Change.CHANGED
 
 
+def test_a_quantized_model_that_can_only_be_copied_has_a_fingerprint(folder):
+    (folder / "config.json").write_bytes(b'{"quantization_config": {"quant_method": "gptq"}}')
+    assert list(fingerprint_model(open_model(folder)).files) == ["model.safetensors"]
+
+
 def test_a_hub_model_is_known_by_its_commit(hub, folder):
     hub.publish("org/name", folder)
     stored = fingerprint_model(open_model("org/name")).to_json()

@@ -228,7 +228,7 @@ def test_a_failed_download_is_the_connections_fault_or_the_disks(published, monk
 @pytest.mark.parametrize(
     ("status", "code", "words"), [(401, "GatedRepo", "is gated"), (402, "EgressLimitReached", "allowance")]
 )
-def test_a_refusal_that_waiting_will_not_mend_is_named(hub, tiny, monkeypatch, file, status, code, words):
+def test_a_refusal_that_waiting_will_not_fix_is_named(hub, tiny, monkeypatch, file, status, code, words):
     hub.publish("org/name", tiny)
     refusal, answer = Reply(status, headers={"X-Error-Code": code}), hub.answer
     monkeypatch.setattr(

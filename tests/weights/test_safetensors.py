@@ -120,8 +120,9 @@ def agrees_with_the_library(opened, data):
         with pytest.raises(InputError):
             opened(data)
         return
-    if any(math.prod(filter(None, entry["shape"])) >= 2**60 for entry in theirs.values()):
-        with pytest.raises(InputError):  # an empty tensor with a shape that NumPy cannot hold
+    # graft is stricter in two cases: an empty tensor whose shape NumPy cannot hold, and an entry that is a list.
+    if b'"w": [' in data or any(math.prod(filter(None, entry["shape"])) >= 2**60 for entry in theirs.values()):
+        with pytest.raises(InputError):
             opened(data)
         return
     weights = opened(data)
@@ -148,6 +149,7 @@ oddities = st.recursive(
 @settings(max_examples=200)
 @given(st.sampled_from(["dtype", "shape", "data_offsets", "w", "__metadata__"]), oddities, st.integers(0, 1))
 @example("shape", [], 1)
+@example("w", ["U8", [0], [0, 0]], 0)
 @example("shape", [0, 2**62], 0)
 @example("__metadata__", None, 1)
 def test_odd_entries_are_refused_or_read_as_the_library_does(opened, key, value, size):

@@ -118,11 +118,3 @@ class _RangedFile(RemoteFile):
                 return data
         self._links.clear()  # it has expired
         return self._get(start, stop)
-
-
-reason_for = describe_error
-WAITS = None
-
-
-def retrying(request: Callable[[], T], waits: object) -> T:
-    return retry_request(request)

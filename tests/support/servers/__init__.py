@@ -1,4 +1,4 @@
-"""Fixtures for stand-ins on loopback. Each also sets the environment, so that subprocesses use it."""
+"""Fixtures for mock servers on loopback. Each also sets the environment, so that subprocesses use it."""
 
 import uuid
 
@@ -118,7 +118,7 @@ def hub(hub_server, monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def writable_hub(hub, monkeypatch, tmp_path):
-    """With a token that may write. Large files go by Git LFS, from which alone the stand-in can read them back."""
+    """With a token that may write. Large files go by Git LFS, from which alone the mock can read them back."""
     from huggingface_hub import constants
 
     assets = str(tmp_path / "assets")

@@ -1,4 +1,4 @@
-"""What the stand-ins share: a loopback HTTP server that can drop connections and refuse requests."""
+"""What the mock servers share: a loopback HTTP server that can drop connections and refuse requests."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def ranged(request, data, headers):
     return Reply(206, data[start:stop], {**headers, "Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"})
 
 
-class StandIn:
+class MockServer:
     """Subclasses define `answer`.
 
     `requests` lists what was asked, and `sent` counts the bytes of ranged replies. With `drop_every` at N, every Nth

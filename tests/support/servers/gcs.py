@@ -1,4 +1,4 @@
-"""A stand-in for Google Cloud Storage's JSON API: what gcsfs, TensorStore and so Orbax use of it.
+"""A mock of Google Cloud Storage's JSON API: what gcsfs, TensorStore and so Orbax use of it.
 
 It keeps the rules that graft relies on: conditional writes, and at most 32 sources to a compose.
 """
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from urllib.parse import unquote
 
-from tests.support.servers.base import Reply, StandIn, ranged
+from tests.support.servers.base import MockServer, Reply, ranged
 
 _ROUTE = re.compile(r"(?:/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?([^/]+)?(?:/(compose|rewriteTo)(.*))?")
 
@@ -28,7 +28,7 @@ def _error(status, message):
     return Reply(status, {"error": {"code": status, "message": message}})
 
 
-class Gcs(StandIn):
+class Gcs(MockServer):
     def __init__(self):
         self.buckets, self.uploads, self.numbers = {}, {}, itertools.count(1)
         self.layouts = {}  # by bucket, for those that are not in us-central2

@@ -1,9 +1,9 @@
-"""A stand-in for the Hugging Face Hub. Like the real one, it sends large files from another host."""
+"""A mock of the Hugging Face Hub. Like the real one, it sends large files from another host."""
 
 import re
 from urllib.parse import quote, unquote
 
-from tests.support.servers.base import Reply, StandIn, ranged
+from tests.support.servers.base import MockServer, Reply, ranged
 from tests.support.servers.hub_writes import LARGE, Repository, Writes, digest
 
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?")
@@ -18,7 +18,7 @@ def _entry(request, repository, commit, path):
     return entry
 
 
-class Hub(StandIn):
+class Hub(MockServer):
     """`other_host` is the same server under another name. Raising `signature` makes the links to it expire."""
 
     def reset(self):

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from tests.support.servers.base import Reply, StandIn
+from tests.support.servers.base import MockServer, Reply
 
 GRANTED = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE")
 DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
@@ -55,7 +55,7 @@ def _error(code, message):
     return Reply(HTTP_STATUS[code], {"error": {"code": HTTP_STATUS[code], "message": message}})
 
 
-class TpuApi(StandIn):
+class TpuApi(MockServer):
     """`fates[zone]` lists what becomes of the next requests there; after those, they are granted.
 
     `faults` lists codes with which the next calls fail, and `lost_replies` counts the creations to come that succeed
