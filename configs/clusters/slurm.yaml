@@ -4,8 +4,8 @@ backend: slurm
 partition: gpu
 nodes: 2
 gpus_per_node: 8
-time: "12:00:00"    # of each run; the job saves before it is up, and requeues itself
-save_seconds: 300   # how long before
+time: "12:00:00"    # the limit of each Slurm job; graft saves before it, and requeues
+save_seconds: 300   # how long before the limit to save
 # account: my-lab
 # options: {qos: long, constraint: h100}   # any other of sbatch's long options
 # setup: module load cuda                  # shell lines that run first

@@ -8,6 +8,6 @@ models:
 parameters:
   weight: 1
 tokenizer:
-  source: runs/quickstart/trained/model  # its new tokens come out as it trained them
+  source: runs/quickstart/trained/model  # keeps the new tokens and their trained embeddings
 chat_template: auto                      # the Instruct model's, with its stop token
 out_dtype: bfloat16

@@ -1,4 +1,4 @@
-# Moves from a base towards its Instruct model, further in the later layers. It runs as it is.
+# Interpolates from a base model towards its Instruct model, further in the later layers. It runs as it is.
 merge_method: slerp
 base_model: HuggingFaceTB/SmolLM2-135M
 models:

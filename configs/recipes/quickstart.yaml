@@ -1,5 +1,5 @@
-# Teaches SmolLM2-135M a little Korean and gives it back its chat manners, in minutes on two cores.
-# The sample text is tiny and model-written. Bring your own with: graft run quickstart --corpus FILE
+# Teaches SmolLM2-135M a little Korean and merges in chat ability, in minutes on two cores.
+# The sample text is tiny, and was written by a language model. To use your own: graft run quickstart --corpus FILE
 stages:
   expanded:
     expand:
@@ -11,7 +11,7 @@ stages:
       model: "@expanded"
       data:
         - {path: bundled:sample/ko.train.jsonl, weight: 0.75}
-        - {path: bundled:sample/en.train.jsonl, weight: 0.25} # replay, so that English is not forgotten
+        - {path: bundled:sample/en.train.jsonl, weight: 0.25} # replay data, so that the model does not forget English
       sequence_length: 256
       batch_size: 2
       steps: 40

@@ -1,5 +1,5 @@
 # Trains in the seven stages of EEVE, for an expanded model with an untied head.
-# The stages are those of arXiv 2402.14714. The budgets are ours.
+# The stages follow arXiv 2402.14714. The token budgets are not from the paper.
 model: runs/expanded
 data:
   - {path: data/ko.train*.jsonl.gz, weight: 0.75}

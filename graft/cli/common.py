@@ -1,25 +1,60 @@
-"""Options and printing that several commands share."""
+"""What the commands share: options, the layout of `--help`, and printing."""
 
 import json
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand, TyperOption
+
+from graft.core import progress
+
+Result = dict[str, Any]  # what `--json` prints
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub id or a bucket URL.")]
-OutArgument = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write. Run again to resume.")]
+OutArgument = Annotated[str, typer.Argument(metavar="OUT", help="The output folder. Run the command again to resume.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Hide notes and progress bars, but not warnings.")]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key, as in data.0.path=ko.txt."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. Join nested keys with dots. Repeatable."),
 ]
-HostsOption = Annotated[int | None, typer.Option("--hosts", min=1, metavar="N", help="Work on N hosts, through Ray.")]
-ClusterOption = Annotated[str | None, typer.Option("--cluster", metavar="FILE", help="Work on the cluster in FILE.")]
-DetachOption = Annotated[bool, typer.Option("--detach", help="Start the job, and leave it running.")]
-JobArgument = Annotated[str, typer.Argument(metavar="DIR", help="The folder or bucket URL that the job writes to.")]
+HostsOption = Annotated[int | None, typer.Option("--hosts", min=1, metavar="N", help="Run on N hosts, through Ray.")]
+ClusterOption = Annotated[str | None, typer.Option("--cluster", metavar="FILE", help="Run on the cluster in FILE.")]
+DetachOption = Annotated[bool, typer.Option("--detach", help="Start the job, and leave it running in the background.")]
 
 
-def print_json(result: dict[str, Any]) -> None:
+class CliCommand(TyperCommand):
+    """Applies `--quiet` to any command that declares it, and writes help with no Python type names."""
+
+    def invoke(self, ctx: Any) -> Any:
+        with progress.quiet(ctx.params.get("quiet", False)):
+            return super().invoke(ctx)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for param in self.get_params(ctx):
+            if isinstance(param, TyperArgument):
+                sections["Arguments"].append((str(param.metavar), param.help or ""))
+            elif isinstance(param, TyperOption) and not param.hidden:
+                names = " ".join(filter(None, [", ".join(sorted(param.opts, key=len)), param.metavar]))
+                required = " Required." if param.required else ""
+                sections.setdefault(param.rich_help_panel or "Options", []).append((names, f"{param.help}{required}"))
+        for title, entries in sections.items():
+            if entries:
+                with formatter.section(title):
+                    formatter.write_dl(entries)
+
+
+def count_of(count: int, singular: str, plural: str | None = None) -> str:
+    """Returns a count with its noun, such as "1 file" or "1,200 files"."""
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def print_json(result: Result) -> None:
     print(json.dumps(result))
 
 

@@ -1,90 +1,115 @@
 """`graft expand`."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from graft.cli.common import JsonOption, ModelArgument, OutArgument, print_json, print_table
+from graft.cli.common import (
+    CliCommand,
+    JsonOption,
+    ModelArgument,
+    OutArgument,
+    QuietOption,
+    Result,
+    print_json,
+    print_table,
+)
 from graft.core.errors import InputError
 
-_LISTS = ("--corpus", "--weights", "--replay")
+_MULTI_VALUE_OPTIONS = ("--corpus", "--weights", "--replay")
+_NOT_CONFIG_KEYS = ("out", "weights", "quiet", "as_json")
 
 
-class _SeveralValues(TyperCommand):
+class WithMultiValueOptions(CliCommand):
     """Reads `--corpus a b` as `--corpus a --corpus b`, so that a shell's glob works."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelled: list[str] = []
+        rewritten: list[str] = []
         option = ""
         for argument in args:
             if argument.startswith("-"):
                 option = argument.partition("=")[0]
-            elif option in _LISTS and spelled[-1] != option:
-                spelled.append(option)
-            spelled.append(argument)
-        return super().parse_args(ctx, spelled)
+            elif option in _MULTI_VALUE_OPTIONS and rewritten[-1] != option:
+                rewritten.append(option)
+            rewritten.append(argument)
+        return super().parse_args(ctx, rewritten)
 
 
-def _panel(title: str) -> Any:
-    return lambda metavar, text: typer.Option(metavar=metavar, help=text, rich_help_panel=title, show_default=False)
+def _section(title: str) -> Callable[[str, str], Any]:
+    """Returns a function that declares an option, such as "--add N", in that section of the help."""
+
+    def option(usage: str, text: str) -> Any:
+        name, _, metavar = usage.partition(" ")
+        return typer.Option(name, metavar=metavar or None, help=text, rich_help_panel=title)
+
+    return option
 
 
-_learning, _other, _rows = _panel("Learning tokens"), _panel("Other changes"), _panel("Starting the new rows")
+_learn = _section("Learning tokens")
+_edit = _section("Other changes to the vocabulary")
+_embed = _section("Initializing the new embeddings")
 
 
-def register(app: typer.Typer) -> None:
-    @app.command("expand", cls=_SeveralValues)
-    def command(
-        context: typer.Context,
-        model: ModelArgument,
-        out: OutArgument,
-        corpus: Annotated[list[str] | None, _learning("FILE...", "Text to learn from: files or globs.")] = None,
-        add: Annotated[str | None, _learning("N|auto", "How many tokens to learn.")] = None,
-        method: Annotated[str | None, _learning("NAME", "bpe (the default) or sentencepiece.")] = None,
-        keep: Annotated[str | None, _learning("REGEX", "Learn only tokens in which this is found.")] = None,
-        script: Annotated[list[str] | None, _learning("NAME", "Learn only this script. May be repeated.")] = None,
-        weights: Annotated[list[float] | None, _learning("W...", "Each corpus's share of the text.")] = None,
-        sample: Annotated[float | None, _learning("FRACTION", "Read only this much of the corpus.")] = None,
-        seed: Annotated[int | None, _learning("N", "Chooses the sample; 0 by default.")] = None,
-        valid: Annotated[str | None, _learning("FILE", "Held-out text to check and measure.")] = None,
-        text_field: Annotated[str | None, _learning("NAME", "The JSONL key or Parquet column, if not text.")] = None,
-        words: Annotated[str | None, _other("FILE", "Make each word, one on a line, a token.")] = None,
-        special: Annotated[list[str] | None, _other("TOKEN", "Add a special token. May be repeated.")] = None,
-        prune: Annotated[bool, typer.Option("--prune", help="Drop unused old tokens. Ids move.")] = False,
-        replay: Annotated[list[str] | None, _other("FILE...", "Text whose tokens --prune spares.")] = None,
-        transplant: Annotated[bool, typer.Option("--transplant", help="Take the donor's tokenizer whole.")] = False,
-        init: Annotated[str | None, _rows("NAME", "mean, focus, omp, distill or the default, calibrated.")] = None,
-        init_tokens: Annotated[int | None, _rows("N", "Tokens of text that calibrated or distill reads.")] = None,
-        donor: Annotated[str | None, _rows("MODEL", "A model that has the new tokens.")] = None,
-        untie: Annotated[bool, typer.Option("--untie", help="Give a tied model a head of its own.")] = False,
-        as_json: JsonOption = False,
-    ) -> None:
-        """Learn new tokens from a corpus, and write the model with rows for them."""
-        from graft.commands.expand import ExpandConfig, expand
-        from graft.core.config import validate
+def expand(
+    context: typer.Context,
+    model: ModelArgument,
+    out: OutArgument,
+    corpus: Annotated[list[str] | None, _learn("--corpus FILE...", "Text to learn from: files or globs.")] = None,
+    add: Annotated[str | None, _learn("--add N|auto", "How many tokens to learn.")] = None,
+    method: Annotated[str | None, _learn("--method NAME", "bpe or sentencepiece. Default: bpe.")] = None,
+    keep: Annotated[str | None, _learn("--keep REGEX", "Learn only tokens that contain a match.")] = None,
+    script: Annotated[list[str] | None, _learn("--script NAME", "Learn only this Unicode script. Repeatable.")] = None,
+    weights: Annotated[list[float] | None, _learn("--weights W...", "Each corpus's share of the text.")] = None,
+    sample: Annotated[float | None, _learn("--sample FRACTION", "Read only this share of the corpus.")] = None,
+    seed: Annotated[int | None, _learn("--seed N", "The random seed of the sample. Default: 0.")] = None,
+    valid: Annotated[str | None, _learn("--valid FILE", "Held-out text to check and measure the result on.")] = None,
+    text_field: Annotated[
+        str | None, _learn("--text-field NAME", "JSONL key or Parquet column. Default: text.")
+    ] = None,
+    words: Annotated[str | None, _edit("--words FILE", "Add each line of FILE as a token.")] = None,
+    special: Annotated[list[str] | None, _edit("--special TOKEN", "Add a special token. Repeatable.")] = None,
+    prune: Annotated[bool, _edit("--prune", "Drop the old tokens that the corpus does not use. Ids change.")] = False,
+    replay: Annotated[list[str] | None, _edit("--replay FILE...", "More text whose tokens --prune keeps.")] = None,
+    transplant: Annotated[bool, _edit("--transplant", "Replace the tokenizer with that of --donor.")] = False,
+    init: Annotated[str | None, _embed("--init NAME", "calibrated (the default), distill, focus, mean or omp.")] = None,
+    init_tokens: Annotated[int | None, _embed("--init-tokens N", "Tokens of text for calibrated or distill.")] = None,
+    donor: Annotated[str | None, _embed("--donor MODEL", "A model that already has the new tokens.")] = None,
+    untie: Annotated[bool, _embed("--untie", "Untie the output head from the input embeddings.")] = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Add tokens to a model, and initialize their embeddings.
 
-        given = {key: value for key, value in context.params.items() if value is not None}
-        settings = {key: value for key, value in given.items() if key not in ("out", "weights", "as_json")}
-        if weights:
-            settings["corpus"] = _weighted(corpus or [], weights)
-        config = validate(ExpandConfig, settings, "graft expand")
-        result = expand(config, out)
-        if as_json:
-            print_json(result)
-        else:
-            _print_result(result)
+    \b
+    Examples:
+      graft expand HuggingFaceTB/SmolLM2-135M runs/expanded --corpus ko.txt --add 4000
+      graft expand models/base runs/expanded --corpus data/*.jsonl --add auto --script Hangul
+    """
+    from graft.commands.expand import ExpandConfig, expand
+    from graft.core.config import validate
+
+    settings = {
+        key: value for key, value in context.params.items() if value is not None and key not in _NOT_CONFIG_KEYS
+    }
+    if weights:
+        settings["corpus"] = _weighted(corpus or [], weights)
+    result = expand(validate(ExpandConfig, settings, "graft expand"), out)
+    if as_json:
+        print_json(result)
+    else:
+        _print_result(result)
 
 
-def _weighted(corpus: list[str], weights: list[float]) -> list[dict[str, Any]]:
+def _weighted(corpus: list[str], weights: list[float]) -> list[dict[str, str | float]]:
     if len(corpus) != len(weights):
         cause = f"--corpus has {len(corpus)} values and --weights has {len(weights)}."
         raise InputError(cause, "Give one weight for each. Put a glob in quotes, so that it counts as one corpus.")
     return [{"path": path, "weight": weight} for path, weight in zip(corpus, weights, strict=True)]
 
 
-def _print_result(result: dict[str, Any]) -> None:
-    from graft.tokenizer.tradeoff import TEXTS, curve_table
+def _print_result(result: Result) -> None:
+    from graft.tokenizer.statistics import TEXTS, curve_table
 
     if result["curve"]:
         header, rows = curve_table(result["curve"])
@@ -97,4 +122,4 @@ def _print_result(result: dict[str, Any]) -> None:
     print(f"Added {result['added']} tokens{first}{pruned}; vocab_size is {result['vocab_size']}.")
     for text, rate in result["tokens_per_kilobyte"].items():
         print(f"Tokens per kilobyte of the {TEXTS[text]}: {rate['before']:.0f} before, {rate['after']:.0f} after.")
-    print(f"Wrote {result['model']}, with new rows by `{result['init']}`.")
+    print(f"Wrote {result['model']}. The new embeddings were initialized by `{result['init']}`.")

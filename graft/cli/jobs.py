@@ -1,54 +1,149 @@
-"""How `run`, `train` and `merge` start their job, and what they print if it does not run to its end here."""
+"""Starts the job of `run`, `train` or `merge`, and has the commands that watch one: `status`, `logs` and `stop`."""
 
 import json
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated
 
-from graft.cli.common import print_json
+import typer
+
+from graft.cli.common import JsonOption, QuietOption, Result, print_json
+from graft.core.errors import JobError
 
 if TYPE_CHECKING:
     from graft.launch.control.job import Job
 
-Printer = Callable[[dict[str, Any]], None]
+Printer = Callable[[Result], None]
+JobArgument = Annotated[str, typer.Argument(metavar="DIR", help="The job's output folder or bucket URL.")]
 
 
-def rehearse_job(job: "Job", cluster: str | None, as_json: bool, print_plan: Printer) -> None:
+def check_job(job: "Job", cluster: str | None, as_json: bool, print_plan: Printer) -> None:
+    """Does the job's `--dry-run`, and prints what it would do."""
     from graft.launch.clusters import ClusterFile
-    from graft.launch.control.launch import rehearse
+    from graft.launch.control.submit import dry_run
 
-    plan = rehearse(job, None if cluster is None else ClusterFile.read(cluster))
+    plan = dry_run(job, None if cluster is None else ClusterFile.read(cluster))
     if as_json:
-        return print_json(plan)
+        print_json(plan)
+        return
     if cluster is not None:
         _print_requests(plan["cluster"])
     print_plan(plan)
 
 
 def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, print_result: Printer) -> None:
+    """Runs the job and prints its result, or starts it and says how to watch it."""
     from graft.launch.clusters import ClusterFile
-    from graft.launch.control.launch import launch, run_here
     from graft.launch.control.status import status
+    from graft.launch.control.submit import launch, run_here
 
     if cluster is None and not detach:
-        result: dict[str, Any] | None = run_here(job)
+        result: Result | None = run_here(job)
     else:
         result = launch(job, None if cluster is None else ClusterFile.read(cluster), wait=not detach)
-    if result is not None:
-        (print_json if as_json else print_result)(result)
-    elif as_json:
-        print_json(status(job.path))
+    if as_json:
+        print_json(status(job.path) if result is None else result)
+    elif result is not None:
+        print_result(result)
     else:
         folder = shlex.quote(job.out)
-        print("The job has started, and goes on if this terminal closes. The same command attaches to it.")
+        print("The job has started, and keeps running if this terminal closes. The same command attaches to it.")
         print(f"  graft status {folder}\n  graft logs {folder} --follow\n  graft stop {folder}")
 
 
-def _print_requests(cluster: dict[str, Any]) -> None:
-    sections = {"The job, which the driver gets as one encoded word": json.dumps(cluster["job"], indent=2)}
+def _print_requests(cluster: Result) -> None:
+    sections = {"The job, which the driver gets as one encoded argument": json.dumps(cluster["job"], indent=2)}
     if cluster["copies"]:
         sections["Inputs to copy first"] = "\n".join(f"{old} -> {new}" for old, new in cluster["copies"].items())
     if cluster["secrets"]:
-        sections["Variables that are sent in secret"] = " ".join(cluster["secrets"])
+        sections["Environment variables that are sent as secrets"] = " ".join(cluster["secrets"])
     for title, text in (sections | cluster["requests"]).items():
         print(f"# ---- {title}\n{text.rstrip()}\n")
+
+
+def status(folder: JobArgument, as_json: JsonOption = False) -> None:
+    """Show a job's stage, step, loss, ETA and restarts.
+
+    \b
+    Example:
+      graft status runs/quickstart
+    """
+    from graft.launch.control.status import job_folder, status
+
+    job = status(job_folder(folder))
+    if as_json:
+        print_json(job)
+    else:
+        _print_status(job)
+
+
+def _print_status(job: Result) -> None:
+    from graft.core.terminal import amount
+
+    print(f"graft {job['command']} in {job['folder']}: {job['state']}")
+    if job["detail"]:
+        print(job["detail"])
+    lines, position = {"Stage": job["stage"]}, job["position"]
+    if position and position["unit"] != "steps":
+        lines["Progress"] = f"{position['label']}, {amount(position['done'], position['total'], position['unit'])}"
+    if job["step"] is not None:
+        lines["Step"] = f"{job['step']:,} of {job['steps']:,}"
+    if job["loss"] is not None:
+        lines["Loss"] = f"{job['loss']:.3f}"
+    if job["eta_seconds"] is not None:
+        lines["ETA"] = timedelta(seconds=job["eta_seconds"])
+    lines["Restarts"] = job["restarts"]
+    if job["seconds"]:
+        lines["Time"] = f"{timedelta(seconds=round(job['seconds']))}, {job['useful_share']:.0%} of it useful"
+    lines["Cluster"] = job["cluster"]
+    for role in ("controller", "driver"):
+        if job[role]:
+            lines[role.title()] = f"process {job[role]['pid']} on {job[role]['host']}"
+    for title, value in lines.items():
+        if value is not None:
+            print(f"{title + ':':<12}{value}")
+
+
+def logs(
+    folder: JobArgument,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    quiet: QuietOption = False,
+) -> None:
+    """Print a job's log, from all of its attempts.
+
+    \b
+    Example:
+      graft logs runs/quickstart --follow
+    """
+    from graft.launch.control.status import job_folder
+    from graft.launch.control.submit import log_lines
+
+    for line in log_lines(job_folder(folder), follow):
+        if not quiet or line.kind != "note":
+            print(line, flush=True)
+
+
+def stop(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = False) -> None:
+    """Make a job save and stop, and release its cluster.
+
+    To resume the job, run the command that started it.
+
+    \b
+    Example:
+      graft stop gs://my-bucket/korean
+    """
+    from graft.launch.control.status import job_folder, status
+    from graft.launch.control.submit import stop
+
+    out = job_folder(folder)
+    was_running = stop(out)
+    job = status(out)
+    if was_running and job["state"] == "failed":
+        raise JobError(f"The job did not stop cleanly. {job['detail']}", "See `graft cluster status`.")
+    if as_json:
+        print_json(job)
+    elif was_running and job["state"] == "stopped":
+        print(f"The job in {out} has stopped. To resume it, run the command that started it.")
+    else:
+        print(f"No job is running in {out}. Its state is: {job['state']}.")

@@ -1,67 +1,93 @@
-"""mergekit's command-line flags, so that a pasted command runs."""
+"""mergekit's command-line flags, as hidden options of `graft merge`, so that a pasted command runs."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-from graft.core.errors import InputError
-from graft.core.progress import warn
-
-# Flags that stand for a config key.
-_SWITCHES = {
-    "copy-tokenizer": "copy_tokenizer",
-    "write-model-card": "write_model_card",
-    "allow-crimes": "allow_mixed_architectures",
-    "unsafe-truncate-embeddings": "truncate_embeddings",
-}
-_CHOICES = {"tensor-union": "keep", "tensor-intersection": "drop"}
-_VALUES = {"out-shard-size": "max_shard_size", "random-seed": "seed", "num-threads": "threads", "j": "threads"}
-
-# Flags that have no effect, and why.
-_IDLE_SWITCHES = {
-    **dict.fromkeys(["cuda", "multi-gpu", "gpu-rich", "read-to-gpu"], "graft merges on the CPU"),
-    **dict.fromkeys(["low-cpu-memory", "lazy-unpickle", "clone-tensors", "async-write"], "graft always streams"),
-    **dict.fromkeys(["v", "vv", "vvv", "verbose"], "graft has one level of detail"),
-    "trust-remote-code": "graft never runs a model's code, and needs none",
-    "safe-serialization": "graft always writes safetensors",
-    "lazy": "graft always keeps finished merges",
-}
-_IDLE_VALUES = {
-    **dict.fromkeys(["lora-merge-cache", "lora-merge-dtype"], "graft applies adapters in float32 as it reads"),
-    "device": "graft merges on the CPU",
-    "write-threads": "graft writes from the threads that merge",
-    "transformers-cache": "graft finds the Hub cache by HF_HOME or HF_HUB_CACHE",
-}
+import typer
 
 
-def mergekit_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The arguments without mergekit's flags, and the config keys that those set."""
-    others: list[str] = []
-    out: list[str] = []
-    settings: dict[str, Any] = {}
-    rest = iter(arguments)
-    for argument in rest:
-        flag, equals, value = re.sub(r"^-j(?=\d)", "-j=", argument).partition("=")
-        name = flag.lstrip("-") if flag.startswith("-") else ""
-        switch = name.removeprefix("no-")
-        if name in (*_VALUES, *_IDLE_VALUES, "out-path"):
-            value = value if equals else _value_of(flag, rest)
-        if name == "out-path":
-            out.append(value)
-        elif name in _VALUES:
-            settings[_VALUES[name]] = re.sub(r"(?<=\d)[bB]$", "G", value) if name == "out-shard-size" else value
-        elif switch in _SWITCHES:
-            settings[_SWITCHES[switch]] = switch == name
-        elif name in _CHOICES:
-            settings["unshared_tensors"] = _CHOICES[name]
-        elif reason := _IDLE_SWITCHES.get(switch) or _IDLE_VALUES.get(name):
-            warn(f"{flag} has no effect: {reason}.")
-        else:
-            others += [argument, *rest] if argument == "--" else [argument]
-    return others + out, settings
+@dataclass
+class MergekitFlags:
+    """What the given flags amount to."""
+
+    settings: dict[str, str | bool] = field(default_factory=dict)  # config keys
+    warnings: list[str] = field(default_factory=list)
 
 
-def _value_of(flag: str, rest: Iterator[str]) -> str:
-    for value in rest:
-        return value
-    raise InputError(f"{flag} has no value.", f"Write it as {flag} VALUE.")
+def given_flags(context: typer.Context) -> MergekitFlags:
+    """Returns the mergekit flags on the command line."""
+    return context.meta.setdefault(__name__, MergekitFlags())
+
+
+def hidden_options() -> list[Any]:
+    """Returns the options to add to a command. They reach it through `given_flags`, not as arguments."""
+    app = typer.Typer(add_completion=False)
+    app.command()(_declare)
+    return typer.main.get_command(app).params
+
+
+def _sets(key: str, *names: str, to: str | None = None) -> Any:
+    """Declares a flag that sets a config key, to its own value or else to `to`."""
+
+    def store(context: typer.Context, value: Any) -> None:
+        if value is None:
+            return
+        if key == "max_shard_size":
+            value = re.sub(r"(?<=\d)[bB]$", "G", value)  # to mergekit, 5B is five billion
+        given_flags(context).settings[key] = to or value
+
+    return typer.Option(*names, callback=store, hidden=True, expose_value=False)
+
+
+def _ignored(reason: str, *names: str, count: bool = False) -> Any:
+    """Declares a flag that has no effect, and warns with the reason."""
+
+    def warn(context: typer.Context, param: typer.CallbackParam, value: Any) -> None:
+        if value != param.default:
+            name = param.secondary_opts[0] if value is False else param.opts[0]
+            given_flags(context).warnings.append(f"{name} has no effect: {reason}.")
+
+    return typer.Option(*names, callback=warn, count=count, hidden=True, expose_value=False)
+
+
+_ON_CPU = "graft merges on the CPU"
+_STREAMS = "graft always streams tensors"
+_ADAPTERS = "graft applies adapters in float32 as it reads"
+_ONE_LOG_LEVEL = "graft has one log level"
+
+Switch = bool | None  # typer accepts both --name and --no-name
+Value = str | None
+
+
+def _declare(
+    out_shard_size: Annotated[Value, _sets("max_shard_size")] = None,
+    random_seed: Annotated[Value, _sets("seed")] = None,
+    num_threads: Annotated[Value, _sets("threads", "--num-threads", "-j")] = None,
+    copy_tokenizer: Annotated[Switch, _sets("copy_tokenizer")] = None,
+    write_model_card: Annotated[Switch, _sets("write_model_card")] = None,
+    allow_crimes: Annotated[Switch, _sets("allow_mixed_architectures")] = None,
+    unsafe_truncate_embeddings: Annotated[Switch, _sets("truncate_embeddings")] = None,
+    tensor_union: Annotated[Switch, _sets("unshared_tensors", "--tensor-union", to="keep")] = None,
+    tensor_intersection: Annotated[Switch, _sets("unshared_tensors", "--tensor-intersection", to="drop")] = None,
+    cuda: Annotated[Switch, _ignored(_ON_CPU)] = None,
+    device: Annotated[Value, _ignored(_ON_CPU)] = None,
+    multi_gpu: Annotated[Switch, _ignored(_ON_CPU)] = None,
+    gpu_rich: Annotated[Switch, _ignored(_ON_CPU)] = None,
+    read_to_gpu: Annotated[Switch, _ignored(_ON_CPU)] = None,
+    low_cpu_memory: Annotated[Switch, _ignored(_STREAMS)] = None,
+    lazy_unpickle: Annotated[Switch, _ignored(_STREAMS)] = None,
+    clone_tensors: Annotated[Switch, _ignored(_STREAMS)] = None,
+    async_write: Annotated[Switch, _ignored(_STREAMS)] = None,
+    lora_merge_cache: Annotated[Value, _ignored(_ADAPTERS)] = None,
+    lora_merge_dtype: Annotated[Value, _ignored(_ADAPTERS)] = None,
+    v: Annotated[int, _ignored(_ONE_LOG_LEVEL, "-v", count=True)] = 0,
+    verbose: Annotated[Switch, _ignored(_ONE_LOG_LEVEL)] = None,
+    no_quiet: Annotated[Switch, _ignored("it is the default", "--no-quiet")] = None,
+    trust_remote_code: Annotated[Switch, _ignored("graft never runs a model's code, and needs none")] = None,
+    safe_serialization: Annotated[Switch, _ignored("graft always writes safetensors")] = None,
+    lazy: Annotated[Switch, _ignored("graft always keeps finished merges")] = None,
+    write_threads: Annotated[Value, _ignored("graft writes from the threads that merge")] = None,
+    transformers_cache: Annotated[Value, _ignored("graft finds the Hub cache by HF_HOME or HF_HUB_CACHE")] = None,
+) -> None:
+    """Declares the flags in its signature. It is never called."""

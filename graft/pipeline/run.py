@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from graft.commands import train
-from graft.commands.export import upload
+from graft.commands import export, train
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.progress import emit, note
 from graft.core.storage import Json, Location
@@ -80,7 +79,7 @@ def _claimed(folder: RunFolder) -> Iterator[None]:
     """Creates the export stages' Hub repositories, the only sure test of access, then holds the folder."""
     for stage in folder.recipe.stages.values():
         if isinstance(stage, ExportStage) and stage.config.hub:
-            upload.reserve(folder.resolved(stage).config)
+            export.reserve_repository(folder.resolved(stage).config)
     with folder.output.claim():
         folder.save_pins()
         yield
@@ -104,7 +103,7 @@ def _run_stage(folder: RunFolder, stage: AnyStage, hosts: Hosts, old_finish_id: 
 
 
 def _tokenize(folder: RunFolder, stage: TrainStage, ready: set[str], stale: bool) -> None:
-    """Fills the stage's token cache, if only training, which keeps the tokenizer, comes between it and a ready model."""
+    """Fills the stage's token cache if its tokenizer is known: only train stages lie between it and a ready model."""
     model = stage.parent
     for ancestor in folder.recipe.ancestors(stage, stage.parent):
         if ancestor.name in ready:

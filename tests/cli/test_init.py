@@ -1,4 +1,4 @@
-"""`graft init`, and the configs that it copies out."""
+"""`graft init`, and the configs that it copies."""
 
 import gzip
 import json
@@ -59,7 +59,7 @@ def project(tmp_path_factory):
 def test_the_next_command_passes_its_checks(name, project, monkeypatch):
     monkeypatch.chdir(project)
     program, *arguments = shlex.split(printed("init", name).splitlines()[-1])
-    elsewhere = ["-o", "runs/new"] * (name == "quickstart")  # its own folder has the chat vector's input
+    elsewhere = ["-o", "runs/new"] if name == "quickstart" else []  # its own folder has the chat vector's input
     plan = json.loads(printed(*arguments, *elsewhere, "--json"))
     assert program == "graft" and "--dry-run" in arguments
     if name.endswith(("-tpu", "-gpu")):

@@ -8,6 +8,7 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.utils import canonicalize_name
 
@@ -50,11 +51,14 @@ def test_whatever_a_module_imports_at_its_top_is_declared():
     assert not {name for name in others if declared.isdisjoint(map(canonicalize_name, providers[name]))}
 
 
-def test_help_imports_nothing_heavy():
-    done = subprocess.run([sys.executable, "-c", HELP, "--help"], capture_output=True, text=True, check=True)
-    packages = {name.partition(".")[0] for name in json.loads(done.stderr)}
-    assert "reshard" in done.stdout
-    assert not packages & {"numpy", "pydantic", "fsspec", "upath", "yaml", "jax", "ray", "numba", "huggingface_hub"}
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["merge", "-h"]])
+def test_help_imports_nothing_heavy(arguments):
+    done = subprocess.run([sys.executable, "-c", HELP, *arguments], capture_output=True, text=True, check=True)
+    modules = json.loads(done.stderr)
+    assert "graft" in done.stdout
+    packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    assert packages <= {"graft", "typer", "annotated_doc", "shellingham", "typing_extensions"}
+    assert {name.split(".")[1] for name in modules if name.startswith("graft.")} == {"cli", "core"}
 
 
 def test_an_install_command_suits_the_running_environment(monkeypatch):

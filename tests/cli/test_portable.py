@@ -14,9 +14,8 @@ import pytest
 from graft.core import storage
 from graft.core.errors import JobError
 from graft.core.output import Output
-from graft.launch.control.job import Job
-from graft.launch.control.journal import ask_to_stop, read_facts
-from graft.launch.control.recording import Recording
+from graft.launch.control.job_state import DriverState, request_stop
+from graft.launch.control.reporter import StatusReporter
 from tests.merge.support import average, family, merged
 from tests.support.tiny import load_tensors, write_yaml
 
@@ -70,18 +69,18 @@ def test_a_file_that_a_reader_holds_for_a_moment_is_still_replaced(tmp_path, mon
 
 
 def test_a_stop_is_recorded_where_kill_calls_no_handler(tmp_path, monkeypatch):
-    job = Job("merge", {}, str(tmp_path), {}, None)
+    out = storage.locate(tmp_path)
 
     def work():
-        with Output(tmp_path, "merge", {}).claim(), monkeypatch.context() as patch:
+        with Output(tmp_path, "merge").claim(), monkeypatch.context() as patch:
             patch.setattr(sys, "platform", "win32")
             patch.delattr(os, "kill")
-            ask_to_stop(job.path)
+            request_stop(out)
             for _ in range(600):
                 threading.Event().wait(0.1)
 
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(JobError):
-        Recording(job).run(work)
-    assert read_facts(job.path, "driver")["outcome"]["state"] == "stopped"
+        StatusReporter(out).run(work)
+    assert DriverState.read(out).outcome.state == "stopped"
     assert signal.getsignal(signal.SIGTERM) == before

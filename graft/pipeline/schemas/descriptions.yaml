@@ -2,129 +2,129 @@
 TrainConfig:
   model: The model to start from. A folder, a Hub id, a bucket URL or a training checkpoint.
   data: The text to train on. Each entry is a file, a glob, or {path, weight, text_field}.
-  valid: Held-out text, as name to file. It is scored in bits per byte.
-  sequence_length: Tokens in a row.
-  batch_size: Rows in a step, over all hosts.
-  stages: Parts of the model to train in turn, each with a budget. Give this, or steps, or tokens.
-  restart: Whether to go on from the optimizer state that the model brings.
-  seed: Fixes the order of the rows.
-  skip_steps: Steps, or spans [first, last], whose rows are passed over.
-  max_bad_steps: This many non-finite steps in a row stop the run.
-  precision: With auto, bfloat16 where the device has it. Master weights are always float32.
-  accelerator: With tpu or gpu, finding anything else is an error.
-  mesh: Devices along each axis. graft chooses those that are left out.
-  remat: How much to recompute in the backward pass, to save memory.
-  gradient_accumulation: Passes in a step. graft chooses if it is left out.
-  token_cache: Where tokenized text is kept, to share it between runs. OUT/tokens by default.
-  out_dtype: The type of the final model. The source's by default.
-Budget:
+  valid: Held-out texts, as a map from name to file. They are scored in bits per byte.
+  sequence_length: Tokens per sequence.
+  batch_size: Sequences per step, across all hosts.
+  stages: Phases of training, each with the parts of the model to train and a budget. Give this, or steps, or tokens.
+  restart: Whether to continue from the optimizer state that is stored with the model.
+  seed: The random seed for the order of the sequences.
+  skip_steps: Steps, or ranges [first, last], whose batches are skipped.
+  max_bad_steps: The run stops after this many consecutive steps with NaN or infinite values.
+  precision: The compute dtype. auto is bfloat16 if the device supports it. Master weights are always float32.
+  accelerator: With tpu or gpu, the run is refused on any other kind of device.
+  mesh: The number of devices along each mesh axis. graft chooses those that are left out.
+  remat: How much to recompute in the backward pass (gradient checkpointing), to save memory.
+  gradient_accumulation: Microbatches per step. graft chooses if it is left out.
+  token_cache: The folder for tokenized text, which runs can share. OUT/tokens by default.
+  out_dtype: The dtype of the final model. That of the source by default.
+TrainLength:
   steps: How many steps to train.
   tokens: How many tokens to train on, rounded up to whole steps.
-Source:
+DataSource:
   path: A file or a glob of .jsonl, .parquet or .txt, on a disk, in a bucket or at hf://datasets/.
-  weight: Its share of the tokens, relative to the other weights.
+  weight: This source's share of the tokens, relative to the other weights.
   text_field: The JSONL key or Parquet column that holds the text.
 StageConfig:
-  train: The parts that learn in this stage. The rest stay as they are.
-  learning_rate: This stage's peak. The optimizer's by default.
+  train: The parts of the model to train in this stage. The rest are frozen.
+  learning_rate: This stage's peak learning rate. That of the optimizer by default.
 OptimizerConfig:
-  learning_rate: The peak.
-  warmup_steps: 1% of the steps by default.
-  schedule: wsd holds the peak, then falls over the last decay_share of the steps.
-  final_rate_share: The last step's rate, as a share of the peak.
-  clip_norm: The limit on the gradient's norm. null turns clipping off.
-  z_loss: The weight of (log Z)² in the objective.
+  learning_rate: The peak learning rate.
+  warmup_steps: Steps of learning rate warmup. 1% of the steps by default.
+  schedule: The learning rate schedule. wsd stays at the peak, then decays over the last decay_share of the steps.
+  final_rate_share: The last step's learning rate, as a share of the peak.
+  clip_norm: The largest gradient norm. null turns clipping off.
+  z_loss: The weight of (log Z)² in the loss.
 CheckpointConfig:
-  keep: How many of the newest checkpoints stay.
+  keep: How many of the newest checkpoints to keep.
 EvaluationConfig:
-  every_steps: How often valid is scored. It always is at the end.
-  max_bytes: How much of each held-out text is scored, such as 2MB.
+  every_steps: How often to score the valid texts. They are always scored at the end.
+  max_bytes: How much of each held-out text to score, such as 2MB.
 LoggingConfig:
   wandb_project: Also log to this Weights & Biases project.
 
 ExpandConfig:
-  model: The base. A folder, a Hub id or a bucket URL.
+  model: The base model. A folder, a Hub id or a bucket URL.
 VocabularyKeys:
   corpus: The text to learn tokens from. Each entry is a file, a glob, or {path, weight, text_field}.
   add: How many tokens to learn, or auto.
-  keep: Learn only tokens in which this regular expression is found.
+  keep: Learn only tokens that contain a match for this regular expression.
   script: Learn only tokens of these Unicode scripts, such as Hangul.
   sample: The share of the corpus to read.
-  words: A file of words, one on each line, that each become a token.
+  words: A file with one word on each line. Each word becomes a token.
   special: Special tokens to add.
-  prune: Drop the old tokens that neither the corpus nor replay uses.
-  replay: Text whose tokens prune spares.
-  transplant: Take the donor's tokenizer whole.
-  valid: Held-out text, measured before and after.
+  prune: Drop the old tokens that neither the corpus nor the replay text uses.
+  replay: More text whose tokens prune keeps.
+  transplant: Replace the tokenizer with that of the donor.
+  valid: Held-out text, on which tokens per kilobyte are measured before and after.
 InitKeys:
-  init: How the new rows start. By default, the best that can run.
+  init: How to initialize the new embeddings. By default, the best method that can run.
   init_tokens: How many tokens of text calibrated or distill runs the model on.
-  donor: The model that omp or transplant reads.
-  untie: Give a tied model a head of its own.
+  donor: A model that already has the new tokens, for omp or transplant.
+  untie: Untie the output head from the input embeddings.
 EvalConfig:
   models: The models to score.
-  text: Name to file, or one file.
+  text: A map from name to file, or one file.
   prompt: Prompts for each model to answer.
 ExportConfig:
-  dtype: For GGUF, f16, bf16, q8_0 or f32. The source's by default.
-  optimizer: Keep a training checkpoint's optimizer state, in the format hf.
-  hub: A private repository to upload to, as org/name.
+  dtype: For GGUF, f16, bf16, q8_0 or f32. That of the source by default.
+  optimizer: Include a training checkpoint's optimizer state. Only for the format hf.
+  hub: A private Hub repository to upload to, as org/name.
 
-Module:
-  models: The inputs. Each is path[@revision][+adapter], a pattern such as models/*, or {model, parameters}.
+ModuleConfig:
+  models: The input models. Each is path[@revision][+adapter], a glob such as models/*, or {model, parameters}.
   slices: Ranges of layers, stacked in order. Give this or models.
   parameters: The method's parameters. Each is a value, a gradient over the layers, or a list of {filter, value}.
-Recipe:
+MergekitConfig:
   merge_method: Such as linear, slerp, karcher, task_arithmetic, ties, dare_ties, della or passthrough.
-  base_model: The model that the others were tuned from.
-  dtype: The type that the inputs are rounded to.
-  out_dtype: The output's type.
-  tokenizer: Matches the embeddings' rows by their tokens.
-  tokenizer_source: base, union or a model.
-  chat_template: auto, alpaca, chatml, exaone, llama3, mistral, or Jinja text.
-  name: In a file of several merges, what later ones call this one.
+  base_model: The model that the others were fine-tuned from.
+  dtype: The dtype that the inputs are rounded to.
+  out_dtype: The dtype of the output.
+  tokenizer: Builds the output's tokenizer, and matches the inputs' embeddings by token.
+  tokenizer_source: Whose tokenizer to take. base, union or a model.
+  chat_template: auto, alpaca, chatml, exaone, llama3, mistral, or a Jinja template.
+  name: In a file of several merges, the name by which the others refer to this one.
 TokenizerConfig:
-  source: base, union or a model.
+  source: Whose tokenizer to take. base, union or a model.
 MergeConfig:
-  on_bad_donor: skip leaves a damaged donor out of that tensor, and reports it.
-  allow_token_clash: Merge rows whose ids mean different tokens.
+  on_bad_donor: With skip, an input whose tensor is damaged is left out of that tensor, and reported.
+  allow_token_clash: Merge embeddings even where one id means different tokens.
   allow_mixed_architectures: Accept different model types whose tensors match.
-  truncate_embeddings: Cut embeddings to the fewest rows, with no regard to tokens.
+  truncate_embeddings: Cut the embeddings to the smallest vocabulary size, without matching tokens.
   unshared_tensors: What to do with a tensor that some inputs lack.
-  max_shard_size: The largest output file, such as 5GB.
-  check: A text on which to score the result against the first model.
-  memory: The limit for each host, such as 2GiB. It changes no value.
-  threads: For each host. All cores by default.
+  max_shard_size: The size of the largest output file, such as 5GB.
+  check: A text on which to compare the merged model with the first input.
+  memory: The memory limit per host, such as 2GiB. It does not change the result.
+  threads: Threads per host. All cores by default.
 
 Backend:
-  controller: local, or ssh://host for a small machine that stays on.
-  carry_inputs: Copy local inputs into OUT. By default, when that is in a bucket.
+  controller: Where the controller runs. local, or ssh://host for a small machine that stays on.
+  carry_inputs: Copy local inputs into OUT. On by default if OUT is in a bucket.
 Policy:
-  retries: How many restarts in a row are allowed.
-  limits: How long to wait before a host is taken for frozen, stalled or lost.
+  retries: How many consecutive restarts are allowed.
+  limits: How long to wait before a host counts as frozen, stalled or lost.
 OverSsh:
-  ssh_key: The file of the private key.
+  ssh_key: The private key's file.
   ssh_options: Settings as in ssh_config, such as ProxyJump.
-  python: A Python on the hosts that has graft. Nothing is then installed.
-  setup: Shell commands for every host, run before Ray starts.
+  python: A Python interpreter on the hosts that already has graft. Nothing is then installed.
+  setup: Shell commands that every host runs before Ray starts.
 SshCluster:
-  hosts: Each is [user@]host[:port]. The first is Ray's head.
+  hosts: Each is [user@]host[:port]. The first is Ray's head node.
 TpuSettings:
-  zones: Tried in turn. The bucket must be in their region.
-  accelerator: The slice, such as v4-32 or v5e-16.
-  spot: Spot, or else on-demand. A slice outside your grant is billed.
-  minutes_per_zone: The wait in one zone's queue before the next is tried.
+  zones: Zones to try, in order. The bucket must be in their region.
+  accelerator: The TPU slice, such as v4-32 or v5e-16.
+  spot: true for spot, false for on-demand. A slice outside your grant is billed.
+  minutes_per_zone: How long to wait in one zone's queue before trying the next.
   allow_other_regions: Accept a bucket in another region.
 RayJobs:
-  address: The Jobs API, such as http://127.0.0.1:8265.
+  address: The address of Ray's Jobs API, such as http://127.0.0.1:8265.
   nodes: How many nodes to wait for.
 SlurmSettings:
-  time: The limit of each run, as Slurm writes it. A longer job takes several.
-  save_seconds: How long before the limit the job is told to save.
+  time: The time limit of each Slurm job, in Slurm's format. A longer job is requeued.
+  save_seconds: How long before the time limit the job is told to save.
   options: Other long options of sbatch.
-  setup: Shell lines that the script runs first.
+  setup: Shell lines that the batch script runs first.
 KubernetesSettings:
-  tpu: One slice on GKE. It decides the hosts.
-  memory: Of each worker pod, such as 256GiB.
+  tpu: One TPU slice on GKE. It decides the number of hosts.
+  memory: The memory of each worker pod, such as 256GiB.
   save_seconds: How long an evicted worker may take to save.
-  volumes: Path to claim.
+  volumes: A map from mount path to PersistentVolumeClaim.

@@ -1,0 +1,169 @@
+"""`graft train`, `graft plan` and `graft eval`."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from graft.cli.common import (
+    ClusterOption,
+    DetachOption,
+    HostsOption,
+    JsonOption,
+    ModelArgument,
+    OutArgument,
+    QuietOption,
+    Result,
+    SetOption,
+    print_json,
+)
+from graft.cli.jobs import check_job, start_job
+
+if TYPE_CHECKING:
+    from graft.trainer.config import TrainConfig
+
+
+def train(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A train config, in YAML.")],
+    out: OutArgument,
+    profile: Annotated[bool, typer.Option("--profile", help="Write a profiler trace of a few steps.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the run, and write nothing.")] = False,
+    hosts: HostsOption = None,
+    cluster: ClusterOption = None,
+    detach: DetachOption = False,
+    overrides: SetOption = None,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Continue pretraining a model.
+
+    The trained model is written to OUT/model. `graft init train` writes a config to start from.
+
+    \b
+    Examples:
+      graft train train.yaml runs/trained --set steps=2000
+      graft train train.yaml gs://my-bucket/trained --cluster tpu.yaml --detach
+    """
+    from graft.launch.control.job import Job
+    from graft.pipeline.commands import TrainCommand
+
+    job = Job(TrainCommand(read_train_config(config, overrides or ()), profile), out, hosts=hosts)
+    if dry_run:
+        check_job(job, cluster, as_json, _print_dry_run)
+    else:
+        start_job(job, cluster, detach, as_json, _print_result)
+
+
+def read_train_config(file: str, overrides: Iterable[str]) -> "TrainConfig":
+    """Reads a train config from a YAML file, and applies `--set`."""
+    from graft.commands.init import refuse_other_kinds
+    from graft.core.config import validate
+    from graft.core.yaml_files import read_yaml
+    from graft.trainer.config import TrainConfig
+
+    settings = read_yaml(file, overrides)
+    refuse_other_kinds(file, settings, "train")
+    return validate(TrainConfig, settings, file)
+
+
+def _print_dry_run(plan: Result) -> None:
+    print(f"{plan['folder']} is already finished." if plan["finished"] else "The checks passed. Nothing was written.")
+
+
+def _print_result(result: Result) -> None:
+    print(f"Trained {result['steps']:,} steps on {result['tokens']:,} tokens. The model is {result['model']}")
+
+
+def plan(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A train config, or a recipe.")],
+    on: Annotated[str, typer.Option(metavar="TARGET", help="The hardware, such as v5e-16, 2xv5e-256 or h100-8.")],
+    compiled: Annotated[bool, typer.Option("--compile", help="Also get the memory use from the TPU compiler.")] = False,
+    mfu: Annotated[
+        float,
+        typer.Option(min=0.01, max=1, metavar="FRACTION", help="The share of peak FLOPs to assume. Default: 0.45."),
+    ] = 0.45,
+    overrides: SetOption = None,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Estimate the memory and the time that training needs.
+
+    It needs no accelerator, and exits with 1 if the run does not fit.
+
+    \b
+    Example:
+      graft plan korean-tpu.yaml --on v4-32
+    """
+    from graft.commands.plan import plan
+    from graft.core.storage import is_file, locate
+    from graft.core.yaml_files import read_yaml
+    from graft.pipeline.recipes import load_recipe
+    from graft.pipeline.recipes.planning import plan_training
+
+    if is_file(locate(config)) and not isinstance(read_yaml(config).get("stages"), dict):
+        result = plan(read_train_config(config, overrides or ()), on, compiled, mfu)
+    else:
+        result = plan_training(load_recipe(config, overrides or ()), on, compiled, mfu)
+    if as_json:
+        print_json(result)
+    else:
+        for name, stage_plan in result.get("stages", {config: result}).items():
+            _print_plan(name, stage_plan)
+    raise typer.Exit(0 if result["fits"] else 1)
+
+
+def _print_plan(name: str, plan: Result) -> None:
+    from graft.core.sizes import format_size
+
+    memory = f"about {format_size(plan['bytes_per_chip'])} of {format_size(plan['available_bytes_per_chip'])} per chip"
+    if plan["compiled_bytes_per_chip"]:
+        memory += f"; the compiler says {format_size(plan['compiled_bytes_per_chip'])}"
+    step = "{precision}, {attention} attention, remat {remat}, gradient_accumulation {gradient_accumulation}"
+    lines = {
+        "mesh": " x ".join(f"{axis} {size}" for axis, size in plan["mesh"].items()),
+        "step": step.format_map(plan),
+        "memory": memory,
+        "output": f"up to {format_size(plan['output_bytes'])}; a checkpoint is {format_size(plan['checkpoint_bytes'])}",
+        "time": f"{plan['hours']:,.1f} hours for {plan['tokens']:,} tokens, at an assumed {plan['mfu']:.0%} MFU",
+    }
+    verdict = "fits" if plan["fits"] else "does not fit"
+    print(f"{name}: {plan['parameters'] / 1e9:.2f}B parameters; it {verdict} {plan['target']}.")
+    for label, line in lines.items():
+        print(f"  {label:8}{line}")
+    for advice in plan["advice"]:
+        print(f"  {'try':8}{advice}")
+
+
+def evaluate(
+    model: ModelArgument,
+    text: Annotated[str, typer.Option(metavar="FILE", help="Held-out text: .txt, .jsonl or .parquet.")],
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Also generate an answer to this prompt. Repeatable.")
+    ] = None,
+    overrides: SetOption = None,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a model on a text, in bits per byte.
+
+    It loads one layer at a time, so the model need not fit in memory.
+
+    \b
+    Example:
+      graft eval runs/trained/model --text ko.valid.txt --prompt "Name three colours."
+    """
+    from graft.commands.eval import EvalConfig, evaluate
+    from graft.core.config import validate
+    from graft.core.yaml_files import override
+
+    settings = override({"models": [model], "text": {"text": text}, "prompt": prompt or []}, overrides or [])
+    scores = evaluate(validate(EvalConfig, settings, "graft eval"))["models"][0]
+    result = {"model": model, **scores["text"]["text"], "samples": scores["samples"]}
+    if as_json:
+        print_json(result)
+        return
+    print(f"bits per byte        {result['bits_per_byte']:.4f}")
+    print(f"tokens per kilobyte  {result['tokens_per_kilobyte']:.1f}")
+    print(f"perplexity           {result['perplexity']:.2f}")
+    for sample in result["samples"]:
+        print(f"\n> {sample['prompt']}\n{sample['answer']}{'' if sample['stopped'] else ' [cut off]'}")

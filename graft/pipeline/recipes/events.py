@@ -1,1 +1,0 @@
-from graft.pipeline.events import StageBegins, each_warning_once  # noqa: F401  TRANSITIONAL
