@@ -8,6 +8,7 @@ Both tools get the same YAML. Memory is peak resident size. Compare only ratios 
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -16,8 +17,6 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-
-import yaml
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work" / "merge"
@@ -93,9 +92,10 @@ def prepare(method, count, kind):
         subprocess.run([sys.executable, HERE / "merge_inputs.py", WORK, *names], check=True)
     models = [str(file.parent) for file in files]
     recipe = {"merge_method": method, "dtype": "float32", "out_dtype": "bfloat16", "parameters": parameters}
-    recipe |= {"base_model": models.pop(0)} if has_base else {}
+    if has_base:
+        recipe["base_model"] = models.pop(0)
     path = WORK / "recipe.yml"
-    path.write_text(yaml.safe_dump(recipe | {"models": [{"model": model} for model in models]}), encoding="utf-8")
+    path.write_text(json.dumps(recipe | {"models": [{"model": model} for model in models]}), encoding="utf-8")
     return path, files
 
 

@@ -11,8 +11,9 @@ from functools import cache
 import numpy as np
 
 from graft.core.storage import locate
-from graft.models.folder import SIDE_FILES
 from graft.models.lookup import open_model
+from graft.models.writing.folder import finish_folder, start_folder
+from graft.models.writing.side_files import side_files
 from graft.weights.header import Tensor
 from graft.weights.writer import Writer
 
@@ -32,11 +33,10 @@ def write_tune(out, seed):
     random = np.random.default_rng(seed)
     along, across = (random.uniform(0.2, 1), random.uniform(0.1, 0.4)) if seed else (0, 0)
     writer = Writer(out, model.weights.tensors.values())
-    writer.create()
-    model.copy_files(out, [*SIDE_FILES, "config.json"])
+    start_folder(out, [writer])
     for name, (base, d) in tensors.items():
         writer.write(name, 0, base + along * d + across * np.roll(d, random.integers(len(d))))
-    writer.finish()
+    finish_folder(out, [writer], side_files(model), model.config)
 
 
 def write_nemo(out, seed):

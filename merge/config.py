@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAdapter, model_validator
 
-from graft.core.config import Config, Size, as_list
+from graft.core.config import Config, Keywords, ModelRef, Size, TextRef, as_list, list_refs, path_as_str
 from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.models.health import ABSURD_RATIO
 from graft.weights.dtypes import CONFIG_NAMES, parse_dtype
-from graft.weights.splitting import DEFAULT_SHARD_SIZE
+from graft.weights.writer import DEFAULT_SHARD_SIZE
 
 
 def _short_reference(value: Any) -> Any:
-    """`{model: {path, revision}, lora}` as `path@revision+lora`."""
+    """Turns mergekit's long form `{model: {path, revision}, lora}` into `path@revision+lora`."""
     if not isinstance(value, dict):
         return value
     if "path" in value and value.keys() <= {"path", "revision"}:
@@ -40,25 +40,30 @@ def _gradient(value: Any) -> Any:
     return value
 
 
-class _Filtered(Config):
+class FilteredValue(Config):
+    """A parameter's value for the tensors whose names contain `filter`."""
+
     filter: str | None = None
     value: Annotated[Any, AfterValidator(_gradient)]
 
 
 def _setting(setting: Any) -> Any:
-    """It keeps the form that it was written in."""
+    """Checks a parameter's setting, and keeps the form that it was written in."""
     if isinstance(setting, dict):
-        return _Filtered.model_validate(setting).model_dump(exclude_unset=True)
+        return FilteredValue.model_validate(setting).model_dump(exclude_unset=True)
     if isinstance(setting, list) and any(isinstance(entry, dict) for entry in setting):
         return [entry.model_dump(exclude_unset=True) for entry in _FILTERS.validate_python(setting)]
     return _gradient(setting)
 
 
-_FILTERS = TypeAdapter(list[_Filtered])
+_FILTERS = TypeAdapter(list[FilteredValue])
 KeyPath = tuple[str | int, ...]
-Reference = Annotated[str, Field(min_length=1), BeforeValidator(_short_reference, str | dict)]
+_TOKENIZER_KEYWORDS = ("base", "union")
+Reference = Annotated[ModelRef, Field(min_length=1), BeforeValidator(_short_reference, str | dict)]
 # Older model cards write `model:org/name`.
-TokenizerSource = Annotated[Reference, AfterValidator(lambda source: source.removeprefix("model:"))]
+TokenizerSource = Annotated[
+    Reference, AfterValidator(lambda source: source.removeprefix("model:")), Keywords(_TOKENIZER_KEYWORDS)
+]
 Dtype = Annotated[str, AfterValidator(_dtype)]
 Parameters = Annotated[
     dict[str, Annotated[Any, AfterValidator(_setting)]], BeforeValidator(lambda p: p or {}, dict | None)
@@ -66,15 +71,21 @@ Parameters = Annotated[
 
 
 class ModelEntry(Config):
+    """A model to merge, with its own parameters."""
+
     model: Reference
     parameters: Parameters = Field(default_factory=dict)
 
 
 class SliceEntry(ModelEntry):
+    """A range of one model's layers."""
+
     layer_range: tuple[NonNegativeInt, NonNegativeInt]
 
 
 class SliceConfig(Config):
+    """Consecutive layers of the output, merged from ranges of equal length."""
+
     sources: list[SliceEntry] = Field(min_length=1)
     base_model: Reference | None = None
     parameters: Parameters = Field(default_factory=dict)
@@ -88,10 +99,12 @@ class SliceConfig(Config):
 
 
 def _as_entry(value: Any) -> Any:
-    return {"model": value} if isinstance(value, str) else value
+    return {"model": value} if isinstance(path_as_str(value), str) else value
 
 
 class ModuleConfig(Config):
+    """How a whole model, or a module such as its vision tower, is merged."""
+
     models: list[Annotated[ModelEntry, BeforeValidator(_as_entry, ModelEntry | str)]] | None = None
     slices: list[SliceConfig] | None = None
     parameters: Parameters = Field(default_factory=dict)
@@ -105,6 +118,8 @@ class ModuleConfig(Config):
 
 
 class EmbeddingSource(Config):
+    """Where a token's embedding comes from: zeros, or a token of some model."""
+
     kind: Literal["zero", "model_token"]
     model: Reference | None = None
     token: str | None = None
@@ -117,12 +132,14 @@ class EmbeddingSource(Config):
         return self
 
 
-def _row_source(value: Any) -> Any:
+def _as_embedding_source(value: Any) -> Any:
     return value if isinstance(value, dict) and "kind" in value else {"kind": "model_token", "model": value}
 
 
 class TokenConfig(Config):
-    source: Annotated[EmbeddingSource, BeforeValidator(_row_source, EmbeddingSource | Reference)] | None = None
+    """A token of the output. `source` fills in for the inputs that lack it, or with `force` for all of them."""
+
+    source: Annotated[EmbeddingSource, BeforeValidator(_as_embedding_source, EmbeddingSource | Reference)] | None = None
     force: bool = False
 
 
@@ -130,9 +147,16 @@ Tokens = Annotated[dict[str, TokenConfig], BeforeValidator(lambda tokens: tokens
 
 
 class TokenizerConfig(Config):
+    """The output's vocabulary."""
+
     source: TokenizerSource = "union"
     tokens: Tokens = Field(default_factory=dict)
     pad_to_multiple_of: PositiveInt | None = None
+
+    @property
+    def source_model(self) -> str | None:
+        """The model that `source` names, unless it is `base` or `union`."""
+        return None if self.source in _TOKENIZER_KEYWORDS else self.source
 
 
 class MergekitConfig(ModuleConfig):
@@ -156,39 +180,43 @@ class MergekitConfig(ModuleConfig):
 
     @property
     def vocabulary(self) -> TokenizerConfig | None:
+        """The `tokenizer` setting, in whichever of its two forms it was given."""
         return TokenizerConfig(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
 
     def levels(self) -> Iterator[tuple[KeyPath, ModuleConfig | SliceConfig | ModelEntry]]:
-        """Everything that can hold `parameters`, with the keys that lead to it."""
-        modules: dict[KeyPath, ModuleConfig] = {
-            ("modules", name): module for name, module in (self.modules or {}).items()
-        }
-        for path, module in [((), self), *modules.items()]:
+        """Yields everything that can hold `parameters`, with the keys that lead to it."""
+        modules: dict[KeyPath, ModuleConfig] = {(): self}
+        modules |= {("modules", name): module for name, module in (self.modules or {}).items()}
+        for path, module in modules.items():
             yield path, module
-            yield from (((*path, "models", i), entry) for i, entry in enumerate(module.models or ()))
-            for i, layers in enumerate(module.slices or ()):
-                yield (*path, "slices", i), layers
-                yield from (((*path, "slices", i, "sources", k), entry) for k, entry in enumerate(layers.sources))
+            for i, entry in enumerate(module.models or ()):
+                yield (*path, "models", i), entry
+            for i, piece in enumerate(module.slices or ()):
+                yield (*path, "slices", i), piece
+                for k, entry in enumerate(piece.sources):
+                    yield (*path, "slices", i, "sources", k), entry
 
     def inputs(self) -> list[str]:
-        """The models whose weights are merged, the base first."""
-        found = [getattr(level, key, None) for _, level in self.levels() for key in ("base_model", "model")]
+        """Lists the models whose weights are merged, the base first."""
+        found = [self.base_model]
+        for _, level in self.levels():
+            if isinstance(level, ModelEntry):
+                found.append(level.model)
+            elif isinstance(level, SliceConfig):
+                found.append(level.base_model)
         return list(dict.fromkeys(filter(None, found)))
 
     def first_model(self) -> str:
+        """Returns the first model under `models` or `slices`."""
         return next(level.model for _, level in self.levels() if isinstance(level, ModelEntry))
 
     def references(self) -> list[str]:
-        """The inputs, and then the models that only lend a tokenizer or a row."""
-        found = self.inputs()
-        if settings := self.vocabulary:
-            found += [settings.source] * (settings.source not in ("base", "union"))
-            found += [token.source.model for token in settings.tokens.values() if token.source and token.source.model]
-        return list(dict.fromkeys(found))
+        """Lists the inputs, and then the models that only lend a tokenizer or an embedding."""
+        return list(dict.fromkeys([*self.inputs(), *list_refs(self, "model")]))
 
 
 class MergeConfig(MergekitConfig):
-    """See docs/merging.md."""
+    """The settings of `graft merge`: mergekit's keys and graft's own. docs/merging.md describes them."""
 
     on_bad_donor: Literal["stop", "skip"] = "stop"
     absurd_ratio: float = Field(ABSURD_RATIO, gt=1, le=1e40)
@@ -200,10 +228,10 @@ class MergeConfig(MergekitConfig):
     max_shard_size: Size = Field(DEFAULT_SHARD_SIZE, gt=0)
     copy_tokenizer: bool = True
     write_model_card: bool = True
-    check: str | None = None
+    check: TextRef | None = None
     memory: Size = 1 << 30
     threads: PositiveInt | None = None
 
 
-# What may change between attempts, since finished tensors would not.
+# These may change between attempts, because they would not change a finished tensor.
 SAFE_KEYS = ("on_bad_donor", "absurd_ratio", "allow_token_clash", "check", "memory", "threads")

@@ -1,4 +1,7 @@
-"""Reads mergekit's YAML files as leniently as mergekit does, but names whatever it ignores."""
+"""Reads mergekit's YAML files as leniently as mergekit does, but names whatever it ignores.
+
+A file may hold several merges that read each other by name, and an entry of `models` may be a glob.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,25 +13,23 @@ from typing import Any
 from pydantic import ValidationError
 from upath import UPath
 
-from graft.core.config import validate
+from graft.core.config import map_refs, validate
 from graft.core.errors import InputError, Problems
-from graft.core.globs import is_pattern, matches
 from graft.core.progress import warn
-from graft.core.storage import Json, Location, locate
+from graft.core.storage import Json, Location, is_pattern, locate, matches
 from graft.core.yaml_files import override, read_documents
 from graft.merge.config import MergeConfig
 from graft.merge.methods import METHODS, find_method
-from graft.merge.parameters import parameters_of
-from graft.merge.plan import preflight, unused_parameters
-from graft.models.lookup import open_model
-
-_REFERENCE_KEYS = ("model", "base_model", "tokenizer_source", "source")
+from graft.merge.parameters import parameters_of, unused_parameters
 
 
 def read_merges(
     path: Location, overrides: Sequence[str] = (), options: Json | None = None, out: Location | None = None
 ) -> list[MergeConfig]:
-    """The file's merges, each after those that it reads. `overrides` and `options` apply to all, and strictly."""
+    """Returns the file's merges, each after those that it reads.
+
+    `overrides` and `options` apply to all of them. An unknown key there is an error, and in the file a warning.
+    """
     documents, merges = read_documents(path), []
     outputs = [locate(out), default_intermediates(out)] if out else []
     with Problems() as problems:
@@ -42,50 +43,23 @@ def read_merges(
 
 
 def default_intermediates(out: Location) -> UPath:
+    """Returns the folder beside `out` that holds a file's named merges."""
     return locate(f"{str(locate(out)).rstrip('/')}-intermediates")
 
 
 def earlier_merges(merge: MergeConfig, names: Iterable[str | None]) -> set[str]:
+    """Returns those of the named merges that this one reads."""
     return {reference.partition("+")[0] for reference in merge.references()} & set(filter(None, names))
-
-
-def check_before_earlier_merges(merge: MergeConfig, merges: Sequence[MergeConfig]) -> None:
-    """A merge that keeps its first input's shapes and tokens can be stood in for by that input."""
-    named = {each.name: each for each in merges if each.name}
-
-    def stand_in(reference: str) -> str | None:
-        name, plus, lora = reference.partition("+")
-        if not (earlier := named.get(name)):
-            return reference
-        reshapes = earlier.vocabulary or earlier.truncate_embeddings or earlier.unshared_tensors != "refuse"
-        first = None if reshapes or not earlier.models else stand_in(earlier.inputs()[0])
-        return first and first + plus + lora
-
-    found = {reference: stand_in(reference) for reference in merge.references()}
-    if all(found.values()):
-        marked = with_folders(merge, {name: f"@{name}" for name in named})
-        preflight(marked, {f"@{reference}": str(model) for reference, model in found.items()})
-        return
-    with Problems() as problems:
-        for model in filter(None, found.values()):
-            with problems.checking():
-                _ = open_model(model).weights
 
 
 def with_folders(merge: MergeConfig, folders: Mapping[str, str]) -> MergeConfig:
     """Puts each named merge's folder in place of its name."""
 
-    def resolved(node: Any, key: str = "") -> Any:
-        if isinstance(node, dict):
-            return {name: resolved(value, name) for name, value in node.items()}
-        if isinstance(node, list):
-            return [resolved(value) for value in node]
-        if key in _REFERENCE_KEYS and isinstance(node, str):
-            name, plus, lora = node.partition("+")
-            return folders.get(name, name) + plus + lora
-        return node
+    def resolve(reference: str) -> str:
+        name, plus, lora = reference.partition("+")
+        return folders.get(name, name) + plus + lora
 
-    return MergeConfig.model_validate(resolved(merge.model_dump(mode="json", exclude_unset=True)))
+    return map_refs(merge, "model", resolve)
 
 
 def _without_unknown_keys(settings: Json, source: str) -> Json:
@@ -108,12 +82,12 @@ def _is_parameter(key: str | int, settings: Json) -> bool:
 
 
 def _without_unused_parameters(merge: MergeConfig, document: Json, source: str) -> MergeConfig:
-    unused = [each for each in unused_parameters(merge) if _holds(document, each[0])]
+    unused = [each for each in unused_parameters(merge) if _holds(document, each.path)]
     settings = merge.model_dump(mode="json", exclude_unset=True)
-    for path, _, _ in unused:
-        settings = _without(settings, path)
-    for name, cause, mend in dict.fromkeys((path[-1], cause, mend) for path, cause, mend in unused):
-        warn(f"{source}: `{name}` {cause} It is ignored. {mend}")
+    for parameter in unused:
+        settings = _without(settings, parameter.path)
+    for name, cause, fix in dict.fromkeys((path[-1], cause, fix) for path, cause, fix in unused):
+        warn(f"{source}: `{name}` {cause} It is ignored. {fix}")
     return MergeConfig.model_validate(settings)
 
 
@@ -126,7 +100,7 @@ def _holds(node: Any, path: Sequence[str | int]) -> bool:
 
 
 def _without(node: Any, path: Sequence[str | int]) -> Any:
-    """A copy, because YAML aliases share their nodes."""
+    """Returns a copy without the key at `path`. It copies because YAML aliases share their nodes."""
     key, *rest = path
     copy = node.copy()
     if rest:
@@ -148,13 +122,13 @@ def _in_order(merges: list[MergeConfig], path: Location) -> list[MergeConfig]:
         return [named[name] for name in [*order.static_order(), None] if name in named]
     except CycleError as cycle:
         cause = f"{path}: these merges read each other: {' -> '.join(cycle.args[1])}."
-        raise InputError(cause, "Rename one, or break the circle.") from None
+        raise InputError(cause, "Rename one, or break the cycle.") from None
 
 
 def with_globs_expanded(settings: Json, outputs: Collection[UPath] = ()) -> Json:
-    """Each match becomes an entry of its own, with the pattern's parameters. The job records the list.
+    """Replaces each glob in `models`, such as `models/*`, by one entry for each match, with the glob's parameters.
 
-    The job's own `outputs` are no matches, or the list would differ when it resumes.
+    The job's own `outputs` never match, or the list would differ when it resumes.
     """
     if not isinstance(entries := settings.get("models"), list):
         return settings
@@ -167,6 +141,6 @@ def _expanded(entry: Any, outputs: Collection[UPath]) -> list[Any]:
         return [entry]
     found = [name for name, is_folder in matches(pattern).items() if is_folder or name.endswith(".safetensors")]
     if not (models := [name for name in found if locate(name) not in outputs]):
-        mend = "Check the pattern. Relative paths start at the working directory, and Hub ids are listed one by one."
-        raise InputError(f"No folder or .safetensors file matches {pattern}.", mend)
+        fix = "Check the pattern. Relative paths start at the working directory, and Hub ids are listed one by one."
+        raise InputError(f"No folder or .safetensors file matches {pattern}.", fix)
     return [entry | {"model": model} for model in models] if isinstance(entry, dict) else models

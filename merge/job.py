@@ -1,42 +1,66 @@
 """A merge from start to finish: the weights, and then the files that make them a model."""
 
+from dataclasses import replace
+
 from upath import UPath
 
 from graft.core.hosts import Hosts
 from graft.core.output import Output
-from graft.core.progress import note, warn
-from graft.core.storage import Json, is_file, write_whole
-from graft.merge.card import model_card, recipe_text
+from graft.core.progress import warn
+from graft.core.storage import Json, is_file
 from graft.merge.config import MergeConfig
 from graft.merge.engine.schedule import run_plan
 from graft.merge.engine.state import MergeState
 from graft.merge.engine.worker import MergeWorker
-from graft.merge.pins import check_pins, pin
 from graft.merge.plan import MergePlan
-from graft.merge.report import ranking, report_page
-from graft.models.config import write_config
+from graft.merge.report import config_text, model_card, ranking, report_page
+from graft.merge.resume import check_unchanged_while_merging, start_or_resume
+from graft.models.config import CONFIG_FILE
+from graft.models.writing.folder import finish_folder, start_folder
 from graft.weights.writer import Writer
 
 
 def is_finished(record: Json, out: UPath) -> bool:
-    """`rm OUT/*` leaves the hidden record, so the files are looked for too."""
+    """Whether the job record and the folder both show a finished merge. `rm OUT/*` leaves the hidden record."""
     return "result" in record and all(is_file(out / name) for name in record["result"].get("files", ()))
 
 
-def run_merge(config: MergeConfig, blueprint: MergePlan, facts: Json, output: Output, hosts: Hosts) -> Json:
-    """Goes on from wherever the claimed `output` stopped. Returns `facts` with what was learned."""
-    donors, out = blueprint.donors, output.path
-    state = MergeState(output.private, len(donors.models))
-    writer = Writer(out, [plan.output for plan in blueprint.plans], config.max_shard_size)
-    if state.done and not writer.can_resume():
-        warn(f"Weights that were written to {out} are gone, so the merge starts again.")
-        state.clear()
-    pin(blueprint, writer, output, has_work=bool(state.done))
-    if state.done:
-        note(f"Resuming: {len(state.done):,} of {len(blueprint.plans):,} tensors are done.")
-    writer.create()
+def run_merge(config: MergeConfig, plan: MergePlan, estimate: Json, output: Output, hosts: Hosts) -> Json:
+    """Writes the model, resuming wherever the claimed `output` stopped. Returns `estimate` with what was learned."""
+    out, names = output.path, plan.inputs.names
+    writer = Writer(out, [tensor.output for tensor in plan.tensors], config.max_shard_size)
+    state = start_or_resume(plan, writer, output)
+    start_folder(out, [writer])
+    _write_tensors(config, plan, writer, state, output, hosts)
+    check_unchanged_while_merging(output)
+
+    skipped = [{"model": names[bad.model], "tensor": bad.tensor, "problem": bad.problem} for bad in state.skipped]
+    ranked = ranking(names, state.distances())
+    if outliers := [each["model"] for each in ranked if each["outlier"]]:
+        warn(f"These models are far from the rest: {', '.join(outliers)}. See report.html.")
+    result = {"model": str(out), **estimate, "skipped": skipped, "distances": ranked}
+    result["report"] = str(out / "report.html")
+    result["files"] = [*writer.shards, CONFIG_FILE] if plan.config else list(writer.shards)
+    texts = {
+        "mergekit_config.yml": config_text(config, plan.inputs),
+        "report.html": report_page(result, names, state.distances()),
+    }
+    if config.write_model_card:
+        texts["README.md"] = model_card(config, plan.inputs, skipped)
+    files = plan.files | {name: text.encode(errors="replace") for name, text in texts.items()}
+    finish_folder(out, [writer], files, plan.config or None)
+    return result
+
+
+def _write_tensors(
+    config: MergeConfig, plan: MergePlan, writer: Writer, state: MergeState, output: Output, hosts: Hosts
+) -> None:
+    tensors = plan.tensors
+    # Work that was recorded without this key put every tensor through the method, so the rest must do the same.
+    if not output.remember("keeps_equal_tensors", lambda: not state.done):
+        tensors = [replace(tensor, keep_if_equal=False) for tensor in tensors]
     worker = MergeWorker(
-        donors=[model.weights for model in donors.models],
+        checkpoints=[model.weights for model in plan.inputs.models],
         writer=writer,
         seed=config.seed,
         absurd_ratio=config.absurd_ratio,
@@ -44,24 +68,4 @@ def run_merge(config: MergeConfig, blueprint: MergePlan, facts: Json, output: Ou
         memory=config.memory,
         cores=config.threads or hosts.cores,
     )
-    run_plan(blueprint.plans, donors.names, worker, state, hosts)
-    check_pins(output)
-    writer.finish()
-
-    skipped = [{"model": donors.names[f.donor], "tensor": f.tensor, "problem": f.problem} for f in state.skipped]
-    ranked = ranking(donors.names, state.distances())
-    if outliers := [each["model"] for each in ranked if each["outlier"]]:
-        warn(f"These donors are far from the rest: {', '.join(outliers)}. See report.html.")
-    result = {"model": str(out), **facts, "skipped": skipped, "distances": ranked, "report": str(out / "report.html")}
-    result["files"] = [*writer.shards, *["config.json"] * bool(blueprint.config)]
-    texts = {
-        "mergekit_config.yml": recipe_text(config, donors),
-        "report.html": report_page(result, donors.names, state.distances()),
-    }
-    if config.write_model_card:
-        texts["README.md"] = model_card(config, donors, skipped)
-    for name, data in (blueprint.files | {name: text.encode(errors="replace") for name, text in texts.items()}).items():
-        write_whole(out / name, data)
-    if blueprint.config:
-        write_config(out, blueprint.config, blueprint.dtype)
-    return result
+    run_plan(tensors, plan.inputs.names, worker, state, hosts)

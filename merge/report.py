@@ -1,13 +1,30 @@
-"""report.html: how far the donors are from each other, and what was left out. It needs no other file."""
+"""The files that describe a merged model: report.html, mergekit_config.yml and the model card."""
 
+import json
+import re
 from html import escape
 
 import numpy as np
 
+from graft import __version__
 from graft.core.sizes import format_size
 from graft.core.storage import Json
+from graft.core.yaml_files import dump_yaml
+from graft.merge.config import MergeConfig, MergekitConfig
+from graft.merge.inputs import Inputs
+from graft.models.folder import Model
 
-OUTLIER = 3  # times the median donor's distance
+OUTLIER_RATIO = 3  # times the median model's distance
+# graft's own keys that change the weights, or decide whether the merge runs at all.
+_RECORDED_KEYS = (
+    "seed",
+    "on_bad_donor",
+    "absurd_ratio",
+    "unshared_tensors",
+    "truncate_embeddings",
+    "allow_token_clash",
+    "allow_mixed_architectures",
+)
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: white; max-width: 70rem; margin: 2rem auto;
@@ -27,20 +44,21 @@ meter { width: 12rem }
 
 
 def ranking(names: list[str], distances: np.ndarray) -> list[Json]:
-    """Inputs by their median distance from the others, the farthest first."""
+    """Ranks the models by their median distance from the others, the farthest first."""
     typical = {}
     for i, row in enumerate(distances):
         others = np.delete(row, i)
         if np.isfinite(others).any():
             typical[i] = float(np.median(others[np.isfinite(others)]))
-    bar = OUTLIER * float(np.median(list(typical.values()))) if len(typical) > 3 else np.inf
+    limit = OUTLIER_RATIO * float(np.median(list(typical.values()))) if len(typical) > 3 else np.inf
     return [
-        {"model": names[i], "distance": round(typical[i], 6), "outlier": bool(typical[i] > bar)}
+        {"model": names[i], "distance": round(typical[i], 6), "outlier": bool(typical[i] > limit)}
         for i in sorted(typical, key=lambda i: -typical[i])
     ]
 
 
 def report_page(result: Json, names: list[str], distances: np.ndarray) -> str:
+    """Returns report.html: what was left out, and how far apart the models are. It needs no other file."""
     parts = [
         f"<h1>A merge by {escape(result['method'])}</h1>",
         f"<p>{len(names)} models, {format_size(result['input_bytes'])} in all, became {result['tensors']:,} tensors"
@@ -49,15 +67,15 @@ def report_page(result: Json, names: list[str], distances: np.ndarray) -> str:
     ]
     if result["skipped"]:
         rows = [[escape(each[key]) for key in ("model", "tensor", "problem")] for each in result["skipped"]]
-        parts += ["<p>These tensors were left out.</p>", _table(["Donor", "Tensor", "It holds"], rows)]
+        parts += ["<p>These tensors were left out.</p>", _table(["Model", "Tensor", "It holds"], rows)]
     else:
         parts.append("<p>No input holds a NaN, an inf or an absurd value.</p>")
     if ranked := result["distances"]:
         parts += [
             "<h2>Distance from the rest</h2>",
             "<p>The distance of two models is ‖a − b‖ over their size, estimated from about 2,000 values of each"
-            " tensor. It is 0 for equal models and near 1.4 for unrelated ones. This is each donor's median.</p>",
-            _table(["", "Donor", "Distance", ""], [_rank_row(i, each, ranked[0]) for i, each in enumerate(ranked)]),
+            " tensor. It is 0 for equal models and near 1.4 for unrelated ones. This is each model's median.</p>",
+            _table(["", "Model", "Distance", ""], [_rank_row(i, each, ranked[0]) for i, each in enumerate(ranked)]),
             "<h2>Similarity</h2><p>Darker cells are closer pairs. Point at a cell for its distance.</p>",
             _heat_map([names.index(each["model"]) for each in ranked], names, distances),
         ]
@@ -65,10 +83,12 @@ def report_page(result: Json, names: list[str], distances: np.ndarray) -> str:
     return f"{head}<title>graft merge</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
 
 
-def _rank_row(index: int, donor: Json, farthest: Json) -> list[str]:
-    name = escape(donor["model"]) + ' <span class="outlier">outlier</span>' * donor["outlier"]
-    meter = f'<meter value="{donor["distance"]}" max="{farthest["distance"] or 1}"></meter>'
-    return [str(index + 1), name, f"{donor['distance']:.3g}", meter]
+def _rank_row(index: int, entry: Json, farthest: Json) -> list[str]:
+    name = escape(entry["model"])
+    if entry["outlier"]:
+        name += ' <span class="outlier">outlier</span>'
+    meter = f'<meter value="{entry["distance"]}" max="{farthest["distance"] or 1}"></meter>'
+    return [str(index + 1), name, f"{entry['distance']:.3g}", meter]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -77,19 +97,67 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _heat_map(order: list[int], names: list[str], distances: np.ndarray) -> str:
-    """Shades end at twice the median distance, so that one outlier does not wash out all the others."""
+    """Draws all distances. Shades end at twice the median, so that one outlier does not hide the differences."""
     shown = distances[np.ix_(order, order)]
     palest = min(np.nanmax(shown), 2 * np.nanmedian(shown[~np.eye(len(order), dtype=bool)]))
     lightness = 22 + 75 * np.minimum(shown / (palest or 1), 1)
     rows = []
-    for i, donor in enumerate(order):
+    for i, model in enumerate(order):
         cells = "".join(
             f'<td style="background:hsl(212 65% {light:.0f}%)" title="{i + 1} and {k + 1}: {distance:.3g}">'
             if np.isfinite(distance)
             else '<td title="never merged with each other">'
             for k, (distance, light) in enumerate(zip(shown[i], lightness[i], strict=True))
         )
-        rows.append(f"<tr><th>{escape(names[donor][-40:])} · {i + 1}{cells}")
+        rows.append(f"<tr><th>{escape(names[model][-40:])} · {i + 1}{cells}")
     numbers = "".join(f"<th>{i + 1}" for i in range(len(order)))
     cell = max(9, min(40, 800 // len(order)))
     return f'<div class="map" style="--cell:{cell}px"><table>{"".join(rows)}<tfoot><tr><th>{numbers}</table></div>'
+
+
+def config_text(config: MergeConfig, inputs: Inputs) -> str:
+    """Returns mergekit_config.yml, which repeats the merge. Comments say which version of each model was read."""
+    keys = {*MergekitConfig.model_fields, *_RECORDED_KEYS}
+    settings = config.model_dump(mode="json", include=keys, exclude_unset=True)
+    settings = {"merge_method": config.merge_method} | settings
+    revisions = [
+        f"# {json.dumps(name, ensure_ascii=False)}: {_revision(model)}\n"
+        for name, model in zip(inputs.names, inputs.models, strict=True)
+    ]
+    return dump_yaml(settings) + "\n" + "".join(revisions)
+
+
+def model_card(config: MergeConfig, inputs: Inputs, skipped: list[Json]) -> str:
+    """Returns README.md, with the metadata that the Hub reads."""
+    pairs = list(zip(inputs.names, inputs.models, strict=True))
+    on_hub = [model.pinned.partition("@")[0] for model in inputs.models[: inputs.num_merged] if model.snapshot]
+    front: Json = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
+    if inputs.configs[0]:
+        front["library_name"] = "transformers"
+    settings = config_text(config, inputs)
+    lines = [
+        f"---\n{dump_yaml(front | {'tags': ['merge', 'graft']})}---\n",
+        f"# {_code(config.name) if config.name else 'A merged model'}\n",
+        f"Made by graft {__version__} with the {_code(config.merge_method)} method, from these models:\n",
+        *(f"- {_code(name)}: {_code(_revision(model))}" for name, model in pairs),
+    ]
+    if skipped:
+        lines.append("\nThese tensors were damaged, and were left out:\n")
+        lines += [f"- {_code(each['tensor'])} of {_code(each['model'])} holds {each['problem']}" for each in skipped]
+    fence = "``" + _longer_backticks(settings)
+    return "\n".join([*lines, f"\n## Recipe\n\n{fence}yaml\n{settings}{fence}\n"])
+
+
+def _revision(model: Model) -> str:
+    return model.pinned if model.on_hub else f"fingerprint {model.weights.fingerprint}"
+
+
+def _code(text: str) -> str:
+    """Wraps text in a Markdown code span, inside which no character has a special meaning."""
+    ticks = _longer_backticks(text)
+    gap = " " if len(ticks) > 1 else ""
+    return f"{ticks}{gap}{' '.join(text.splitlines())}{gap}{ticks}"
+
+
+def _longer_backticks(text: str) -> str:
+    return "`" + max(re.findall("`+", text), default="")

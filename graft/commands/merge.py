@@ -1,4 +1,4 @@
-"""`graft merge`: merges models by a mergekit recipe, and writes a model folder."""
+"""`graft merge`: merges models by a mergekit config, and writes a model folder."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -24,44 +24,89 @@ _NOT_FOLDERS = {
 
 
 def check(config: MergeConfig, stand_ins: Mapping[str, str] | None = None) -> None:
-    """`stand_ins` maps references such as `@trained`, to models not yet written, to models of the same shape."""
-    _preflight(config, stand_ins or {})
+    """Checks everything that headers, configs and tokenizers can tell. Writes nothing.
+
+    Args:
+        config: The merge's settings.
+        stand_ins: Maps references to models that are not written yet, such as `@trained`, to models of the same shape.
+
+    Raises:
+        InputError: With every problem that was found.
+    """
+    _plan(config, stand_ins or {})
 
 
 def output(config: MergeConfig, out: Location) -> Output:
-    return Output(out, "merge", config.model_dump(mode="json"), SAFE_KEYS)
+    """Returns the merge's output folder, without reading or writing it."""
+    return Output(out, "merge", config, SAFE_KEYS)
 
 
 def dry_run(config: MergeConfig, out: Location) -> Json:
-    """What the merge would read, hold and write."""
+    """Checks the merge and its output folder, and estimates the work. Writes nothing.
+
+    Returns:
+        `method`, `inputs`, `tokenizers`, the counts `tensors`, `parameters` and `passes`, and the sizes `input_bytes`,
+        `bytes_to_read`, `output_bytes`, `free_bytes` and `memory_bytes`.
+
+    Raises:
+        InputError: With every problem that was found.
+    """
     return _prepare(config, output(config, out))[1]
 
 
 def merge(config: MergeConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Json:
+    """Merges models into a model folder. The same call resumes a stopped merge, and does not repeat a finished one.
+
+    Args:
+        config: The merge's settings.
+        out: A new or empty folder, on a disk or in a bucket, or one that this merge has started.
+        hosts: Where the work runs. By default it runs in this process.
+
+    Returns:
+        The keys of `dry_run`, and `model` (the folder), `report` (its report.html), `files`, `skipped` (the damaged
+        tensors that were left out) and `distances` (each input's distance from the rest). With `config.check`,
+        `check` holds the bits per byte of the result and of the first input.
+
+    Raises:
+        InputError: The settings, the models or the folder cannot be used.
+        JobError: The work failed, as on a full disk. Call it again to resume.
+    """
     from graft.merge.job import is_finished
-    from graft.merge.pins import check_pins
+    from graft.merge.resume import check_finished_merge
 
     folder = output(config, out)
     if is_finished(read_record(folder.path), folder.path):
         folder.check()
-        check_pins(folder)
+        check_finished_merge(folder)
     else:
         _write(config, folder, hosts)
     # Not the recorded paths: the folder may have been renamed since.
     result = (folder.result or {}) | {"model": str(folder.path), "report": str(folder.path / "report.html")}
-    return result | {"check": _score(config, result["model"], hosts)} if config.check else result
+    if config.check:
+        result["check"] = _score(config, result["model"], hosts)
+    return result
 
 
 def merge_all(
     configs: Sequence[MergeConfig], out: Location, intermediates: Location | None, hosts: Hosts, dry: bool = False
 ) -> Json:
-    """A file's merges, in their order. The one with no name goes to `out`, and the others to folders by name."""
-    from graft.merge.config_files import (
-        check_before_earlier_merges,
-        default_intermediates,
-        earlier_merges,
-        with_folders,
-    )
+    """Checks all the merges of one file, and then runs them in order.
+
+    Args:
+        configs: The merges, each after those that it reads by name.
+        out: The folder of the merge that has no name. If all have names, it holds their folders.
+        intermediates: Holds a folder for each named merge. By default it is `OUT-intermediates`.
+        hosts: Where the work runs.
+        dry: Stops after the checks.
+
+    Returns:
+        The result of the merge that has no name, and under `merges` the others' by name.
+
+    Raises:
+        InputError, JobError: As `merge` does.
+    """
+    from graft.merge.config_files import default_intermediates, earlier_merges, with_folders
+    from graft.merge.plan import check_before_earlier_merges
 
     final = locate(out)
     home = locate(intermediates or (final if configs[-1].name else default_intermediates(final)))
@@ -77,45 +122,49 @@ def merge_all(
                         check_before_earlier_merges(config, configs)
                 else:
                     results[config.name or ""] = dry_run(config, folder.path)
-    for config in () if dry else configs:
-        note(f"Merge: {config.name or 'the final one'}")
-        results[config.name or ""] = merge(with_folders(config, folders), folders.get(config.name or "", final), hosts)
+    if not dry:
+        for config in configs:
+            name = config.name or ""
+            note(f"Merge: {name or 'the final one'}")
+            results[name] = merge(with_folders(config, folders), folders.get(name, final), hosts)
     return results.pop("", {}) | {"merges": results}
 
 
 def _write(config: MergeConfig, folder: Output, hosts: Hosts) -> None:
     from graft.merge.job import is_finished, run_merge
 
-    blueprint, facts = _prepare(config, folder)
+    plan, estimate = _prepare(config, folder)
     if not folder.record:
-        require_room(folder.path, facts["output_bytes"])
+        require_room(folder.path, estimate["output_bytes"])
     with folder.claim():
         if not is_finished(folder.record, folder.path):
             folder.reopen()
-            count, size = blueprint.donors.num_merged, format_size(facts["input_bytes"])
-            note(f"Merging {count} model{'s' * (count > 1)} ({size}) by {config.merge_method}, on the CPU.")
-            folder.finish(run_merge(config, blueprint, facts, folder, hosts))
+            models = "1 model" if plan.inputs.num_merged == 1 else f"{plan.inputs.num_merged} models"
+            note(f"Merging {models} ({format_size(estimate['input_bytes'])}) by {config.merge_method}, on the CPU.")
+            folder.finish(run_merge(config, plan, estimate, folder, hosts))
 
 
 def _prepare(config: MergeConfig, folder: Output) -> tuple["MergePlan", Json]:
-    from graft.merge.estimate import estimate
-    from graft.merge.pins import remembered_pins
+    """Checks the folder and the merge, and returns the plan and its estimate."""
+    from graft.merge.plan import estimate_merge
+    from graft.merge.resume import remembered_pins
 
     with Problems() as problems:
-        if mend := _NOT_FOLDERS.get(folder.path.suffix.lower()):
-            problems.add(f"A merge writes a model folder, not a {folder.path.suffix} file.", f"Name a folder. {mend}")
+        if next_step := _NOT_FOLDERS.get(folder.path.suffix.lower()):
+            cause = f"A merge writes a model folder, not a {folder.path.suffix} file."
+            problems.add(cause, f"Name a folder. {next_step}")
         with problems.checking():
             folder.check()
-        blueprint = _preflight(config, {} if problems.errors else remembered_pins(folder))
-    facts = estimate(blueprint, config, folder.path, config.threads or THIS_PROCESS.cores)
-    if facts["memory_bytes"] > config.memory:
-        needed = format_size(facts["memory_bytes"])
+        plan = _plan(config, {} if problems.errors else remembered_pins(folder))
+    estimate = estimate_merge(plan, config, folder.path, config.threads or THIS_PROCESS.cores)
+    if estimate["memory_bytes"] > config.memory:
+        needed = format_size(estimate["memory_bytes"])
         warn(f"This merge needs about {needed} on one thread, over the {format_size(config.memory)} of `memory`.")
-    return blueprint, facts
+    return plan, estimate
 
 
-def _preflight(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
-    from graft.merge.plan import preflight
+def _plan(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
+    from graft.merge.plan import plan_merge
 
     with Problems() as problems:
         if config.check:
@@ -124,15 +173,17 @@ def _preflight(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
             with problems.checking("check"):
                 first = config.first_model()
                 eval.check(eval.EvalConfig(models=[pins.get(first, first)], text={"check": config.check}))
-        return preflight(config, pins)
+        return plan_merge(config, pins)
 
 
 def _score(config: MergeConfig, model: str, hosts: Hosts) -> Json:
+    """Scores the merged model and the first input on the text that `config.check` names."""
     from graft.commands.eval import EvalConfig, evaluate
 
     first = config.first_model()
     scores = evaluate(EvalConfig(models=[model, first], text={"check": str(config.check)}), hosts)["models"]
     ours, theirs = (each["text"]["check"]["bits_per_byte"] for each in scores)
-    if far_worse := not ours <= FAR_WORSE * theirs:
+    far_worse = not ours <= FAR_WORSE * theirs  # a NaN counts too
+    if far_worse:
         warn(f"The result is far worse than {first} on {config.check}: {ours:.3f} bits per byte against {theirs:.3f}.")
     return {"bits_per_byte": ours, "first_input": first, "first_input_bits_per_byte": theirs, "far_worse": far_worse}

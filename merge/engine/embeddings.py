@@ -1,4 +1,4 @@
-"""Fills the rows of an embedding or head that some inputs lack."""
+"""Fills in the embeddings of tokens that some inputs lack. The rows of a head are treated the same way."""
 
 from collections.abc import Sequence
 
@@ -12,62 +12,68 @@ FIXED_POINT = 2.0**32
 
 
 class EmbeddingFiller:
-    """A missing row comes from its token's configured source, else the base, else the mean of those that have it."""
+    """Takes a missing embedding from its token's override, else the base, else the mean of the inputs that have it."""
 
-    def __init__(self, plan: TensorPlan, donors: Sequence[Checkpoint]) -> None:
-        self.plan, self.donors, self.width = plan, donors, plan.output.row_size
+    def __init__(self, plan: TensorPlan, checkpoints: Sequence[Checkpoint]) -> None:
+        self.plan, self.checkpoints, self.hidden_size = plan, checkpoints, plan.output.row_size
         self.base = next((i for i, source in enumerate(plan.sources) if source.is_base), None)
-        self.padding: np.ndarray | None = None  # each input's mean row, once a pass has found it
-        self.owners = np.zeros(plan.output.shape[0], np.int32)
+        self.padding: np.ndarray | None = None  # each input's mean embedding, once a pass has found it
+        self.num_owners = np.zeros(plan.output.shape[0], np.int32)  # how many inputs have each token
         for source in plan.sources:
-            self.owners += 1 if source.rows is None else source.rows >= 0
-        self.given = np.zeros(len(self.owners), bool)
-        self.given[list(plan.given)] = True
-        self.irregular = self.given | (self.owners < len(plan.sources))
+            self.num_owners += 1 if source.token_ids is None else source.token_ids >= 0
+        self.overridden = np.zeros(len(self.num_owners), bool)
+        self.overridden[list(plan.overrides)] = True
+        self.needs_filling = self.overridden | (self.num_owners < len(plan.sources))
 
     def fill(self, tile: Tile) -> None:
-        span, x = self._rows(tile)
-        if not self.irregular[span].any():
+        """Writes the missing embeddings into the tile."""
+        span, x = self._embeddings(tile)
+        if not self.needs_filling[span].any():
             return
-        has = self._has(span)
-        filling = x.sum(axis=0) / np.maximum(self.owners[span], 1).astype(np.float32)[:, None]
+        has = self._has_tokens(span)
+        filling = x.sum(axis=0) / np.maximum(self.num_owners[span], 1).astype(np.float32)[:, None]
         if self.base is not None:
             filling[has[self.base]] = x[self.base, has[self.base]]
-        for row in np.flatnonzero(self.given[span]):
-            given = self.plan.given[span.start + row]
-            filling[row] = 0
-            if given.donor is not None:
-                filling[row] = self.donors[given.donor].read(given.tensor, slice(given.row, given.row + 1))[0]
-            has[:, row] &= not given.force
+        for i in np.flatnonzero(self.overridden[span]):
+            override = self.plan.overrides[span.start + i]
+            filling[i] = 0
+            if override.model is not None:
+                token = slice(override.token_id, override.token_id + 1)
+                filling[i] = self.checkpoints[override.model].read(override.tensor, token)[0]
+            if override.force:
+                has[:, i] = False
         np.copyto(x, filling, where=~has[..., None])
         if self.padding is not None:
-            x[:, max(0, len(self.owners) - self.plan.padding - span.start) :] = self.padding[:, None]
+            x[:, max(0, len(self.num_owners) - self.plan.padding - span.start) :] = self.padding[:, None]
 
-    def add_rows(self, tile: Tile, sums: np.ndarray) -> None:
-        """In fixed point, since integers are added up as they come and floats are kept until the last part."""
-        sums += np.rint(self._rows(tile)[1].sum(axis=1, dtype=float) * FIXED_POINT).astype(np.int64)
+    def add_embeddings(self, tile: Tile, sums: np.ndarray) -> None:
+        """Sums each input's embeddings in fixed point, because float sums would be held until the last part."""
+        sums += np.rint(self._embeddings(tile)[1].sum(axis=1, dtype=float) * FIXED_POINT).astype(np.int64)
 
-    def keeping_lone_rows(self, combine: Combine) -> Combine:
-        """A row that one input alone has trained has nothing to be merged with, so it comes out as it is."""
+    def keeping_unique_tokens(self, combine: Combine) -> Combine:
+        """Wraps `combine` so that an embedding that only one input has comes out unchanged."""
         if len(self.plan.sources) == 1:
             return combine
 
         def combine_others(tile: Tile) -> np.ndarray:
-            span, x = self._rows(tile)
-            lone = np.flatnonzero((self.owners[span] == 1) & ~self.given[span])
-            if not len(lone):
+            span, x = self._embeddings(tile)
+            unique = np.flatnonzero((self.num_owners[span] == 1) & ~self.overridden[span])
+            if not len(unique):
                 return combine(tile)
-            kept = x[self._has(span)[:, lone].argmax(axis=0), lone]
-            out = combine(tile).reshape(-1, self.width)
-            out[lone] = kept
+            kept = x[self._has_tokens(span)[:, unique].argmax(axis=0), unique]
+            out = combine(tile).reshape(-1, self.hidden_size)
+            out[unique] = kept
             return out.ravel()
 
         return combine_others
 
-    def _rows(self, tile: Tile) -> tuple[slice, np.ndarray]:
-        x = tile.x.reshape(len(tile.x), -1, self.width)
-        return slice(tile.start // self.width, tile.start // self.width + x.shape[1]), x
+    def _embeddings(self, tile: Tile) -> tuple[slice, np.ndarray]:
+        """The tile's range of token ids, and its values as [inputs, tokens, hidden_size]."""
+        x = tile.x.reshape(len(tile.x), -1, self.hidden_size)
+        first = tile.start // self.hidden_size
+        return slice(first, first + x.shape[1]), x
 
-    def _has(self, span: slice) -> np.ndarray:
+    def _has_tokens(self, span: slice) -> np.ndarray:
         every = np.ones(span.stop - span.start, bool)
-        return np.array([every if source.rows is None else source.rows[span] >= 0 for source in self.plan.sources])
+        maps = [source.token_ids for source in self.plan.sources]
+        return np.array([every if token_ids is None else token_ids[span] >= 0 for token_ids in maps])

@@ -7,7 +7,7 @@ from graft.merge.methods.jit import bits_of, float_of, kernel
 
 BF16, F16, F32 = range(3)
 KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
-# The least magnitude that rounds to infinity.
+# The smallest magnitude that rounds to infinity.
 OVERFLOW = {"F16": 65520.0, "BF16": 2.0**128 - 2.0**119}
 
 
@@ -41,15 +41,15 @@ def widen(block: np.ndarray, kinds: np.ndarray, start: int, x: np.ndarray, peaks
 
 
 @kernel
-def coarsen(values: np.ndarray, kind: int) -> None:
+def round_to(values: np.ndarray, kind: int) -> None:
     """Rounds float32 values, in place, to the precision of a 16-bit type."""
     dropped = uint32(16 if kind == BF16 else 13)
-    half, least_normal = uint32((1 << (dropped - 1)) - 1), float32(0 if kind == BF16 else 2.0**-14)
+    half, min_normal = uint32((1 << (dropped - 1)) - 1), float32(0 if kind == BF16 else 2.0**-14)
     for j in range(len(values)):
         value, bits = values[j], bits_of(values[j])
         normal = float_of(uint32(uint32(bits + half + ((bits >> dropped) & 1)) >> dropped << dropped))
         subnormal = (value + float32(0.75)) - float32(0.75)  # sums near 0.75 are spaced like float16's subnormals
-        values[j] = subnormal if abs(value) < least_normal else normal
+        values[j] = subnormal if abs(value) < min_normal else normal
 
 
 @kernel

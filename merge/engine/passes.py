@@ -29,30 +29,33 @@ class PassResult:
     """What a pass found in a run of parts."""
 
     sums: list[np.ndarray] = field(default_factory=list)  # none in the last pass, which writes
-    surveys: list[InputStats] = field(default_factory=list)  # only in the first pass
+    stats: list[InputStats] = field(default_factory=list)  # only in the first pass
     peak: float = 0.0  # the largest magnitude in the output
 
     @staticmethod
-    def joined(outcomes: Iterable["PassResult"]) -> "PassResult":
-        """Counts add in any grouping. Floats do not, so they stay apart until every part is in."""
+    def joined(results: Iterable["PassResult"]) -> "PassResult":
+        """Joins the results of consecutive parts. Float sums stay apart, because their grouping changes the total."""
         whole = PassResult()
-        for outcome in outcomes:
-            for sums in outcome.sums:
+        for result in results:
+            for sums in result.sums:
                 if whole.sums and sums.dtype.kind != "f":
                     whole.sums[0] = whole.sums[0] + sums
                 else:
                     whole.sums.append(sums)
-            whole.surveys += outcome.surveys
-            whole.peak = float(np.maximum(whole.peak, outcome.peak))
+            whole.stats += result.stats
+            whole.peak = float(np.maximum(whole.peak, result.peak))
         return whole
 
 
 def fits(peak: float, dtype: str) -> bool:
+    """Whether a value of this magnitude is finite in `dtype`."""
     return peak < OVERFLOW.get(dtype, np.inf)
 
 
 @dataclass
 class _Gather(Exception):
+    """Stops a method where it asks for a total that is not known yet."""
+
     add: Callable[[Tile, np.ndarray], None]
     shape: tuple[int, ...]
     dtype: type
@@ -74,6 +77,11 @@ class _Replay:
         raise _Gather(add, shape, dtype)
 
 
+def _count_differences(tile: Tile, count: np.ndarray) -> None:
+    bits = tile.x.view(np.uint32)
+    count += np.count_nonzero(bits[1:] != bits[0])
+
+
 class Pass:
     """The pass that follows those whose `totals` are given."""
 
@@ -81,14 +89,14 @@ class Pass:
         self,
         plan: TensorPlan,
         totals: Sequence[np.ndarray],
-        donors: Sequence[Checkpoint],
+        checkpoints: Sequence[Checkpoint],
         writer: Writer,
         seed: int,
         block: int,
     ) -> None:
         self.output, self.writer, self.is_first = plan.output, writer, not totals
-        self.reader = TileReader(plan, donors, block)
-        self.filler = EmbeddingFiller(plan, donors) if plan.rearranged else None
+        self.reader = TileReader(plan, checkpoints, block)
+        self.filler = EmbeddingFiller(plan, checkpoints) if plan.remaps_tokens else None
         self.step: _Gather | Combine
         try:
             self.step = self._combiner(plan, _Replay(plan, totals, seed))
@@ -98,26 +106,29 @@ class Pass:
             raise InputError(f"{plan.output.name}: {error}.", "Change the weights or the method.") from None
 
     def _combiner(self, plan: TensorPlan, tiles: _Replay) -> Combine:
+        if plan.keep_if_equal and not tiles.total(_count_differences, (1,), np.int64)[0]:
+            return lambda tile: tile.x[0]
         if not self.filler:
             return plan.method.merge(tiles)
         if plan.padding:
-            sums = tiles.total(self.filler.add_rows, (tiles.inputs, plan.output.row_size), np.int64)
+            sums = tiles.total(self.filler.add_embeddings, (tiles.inputs, plan.output.row_size), np.int64)
             self.filler.padding = sums / FIXED_POINT / (plan.output.shape[0] - plan.padding)
-        return self.filler.keeping_lone_rows(plan.method.merge(tiles))
+        return self.filler.keeping_unique_tokens(plan.method.merge(tiles))
 
     def over(self, part: int) -> PassResult:
-        outcome = PassResult()
-        tiles = self._tiles(part, outcome)
-        with np.errstate(all="ignore"):  # the survey names the donor of a NaN
+        """Runs the pass on one part of the tensor."""
+        result = PassResult()
+        tiles = self._tiles(part, result)
+        with np.errstate(all="ignore"):  # the health check names the input that holds a NaN
             if isinstance(self.step, _Gather):
-                outcome.sums.append(np.zeros(self.step.shape, self.step.dtype))
+                result.sums.append(np.zeros(self.step.shape, self.step.dtype))
                 for tile in tiles:
-                    self.step.add(tile, outcome.sums[0])
+                    self.step.add(tile, result.sums[0])
             else:
-                outcome.peak = self._write(tiles, self.step, *self.reader.tiling.span(part))
-        return outcome
+                result.peak = self._write(tiles, self.step, *self.reader.tiling.span(part))
+        return result
 
-    def _tiles(self, part: int, outcome: PassResult) -> Iterator[Tile]:
+    def _tiles(self, part: int, result: PassResult) -> Iterator[Tile]:
         peaks, samples = np.zeros(len(self.reader.kinds), np.uint32), []
         stride = sample_stride(self.output)
         for tile in self.reader.tiles(part, peaks):
@@ -127,7 +138,7 @@ class Pass:
                 samples.append(tile.x[:, -tile.start % stride :: stride].copy())
             yield tile
         if self.is_first:
-            outcome.surveys.append(InputStats(peaks.view(np.float32), np.hstack(samples)))
+            result.stats.append(InputStats(peaks.view(np.float32), np.hstack(samples)))
 
     def _write(self, tiles: Iterator[Tile], combine: Combine, start: int, end: int) -> float:
         """Writes a block at a time, and nothing more once a value is not finite in the output's type."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graft.merge.engine.floats import F32, KINDS, coarsen, widen
+from graft.merge.engine.floats import F32, KINDS, round_to, widen
 from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Tile
@@ -17,7 +17,7 @@ _buffers = threading.local()
 
 
 def buffer(name: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """An array that starts on a cache line. This thread reuses it, since fresh memory costs page faults."""
+    """Returns an array that starts on a cache line. This thread reuses it, since fresh memory costs page faults."""
     count = math.prod(shape)
     if len(getattr(_buffers, name, ())) < count:
         room: np.ndarray = np.empty(count + 64, dtype)
@@ -26,15 +26,20 @@ def buffer(name: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
 
 
 class TileReader:
-    def __init__(self, plan: TensorPlan, donors: Sequence[Checkpoint], block: int) -> None:
-        self.plan, self.donors, self.tiling = plan, donors, tiling(plan)
+    """Reads blocks of each input, and converts them to float32 one tile at a time."""
+
+    def __init__(self, plan: TensorPlan, checkpoints: Sequence[Checkpoint], block: int) -> None:
+        self.plan, self.checkpoints, self.tiling = plan, checkpoints, tiling(plan)
         self.block = max(1, block // self.tiling.tile) * self.tiling.tile
         stored = [source.tensor.dtype for source in plan.sources]
         self.kinds = np.array([KINDS.get(dtype, F32) for dtype in stored])
-        self.coarse = plan.load_dtype in ("BF16", "F16") and set(stored) != {plan.load_dtype}
+        self.rounds = plan.load_dtype in ("BF16", "F16") and set(stored) != {plan.load_dtype}
 
     def tiles(self, part: int, peaks: np.ndarray) -> Iterator[Tile]:
-        """Rows that an input lacks are zeros. `peaks` rises to the bits of each input's largest magnitude."""
+        """Yields the tiles of one part, with zeros for the tokens that an input lacks.
+
+        Raises `peaks` to the bits of each input's largest magnitude.
+        """
         begin, end = self.tiling.span(part)
         inputs, length = len(self.kinds), min(self.tiling.tile, end - begin)
         halves_per_value = 2 if F32 in self.kinds else 1
@@ -47,27 +52,30 @@ class TileReader:
         for start in range(begin, end, self.block):
             count = min(self.block, end - start)
             for source, slot in zip(self.plan.sources, slots, strict=True):
-                (self._read_run if source.rows is None else self._read_rows)(source, start, slot[:count])
+                if source.token_ids is None:
+                    self._read_run(source, start, slot[:count])
+                else:
+                    self._read_embeddings(source, source.token_ids, start, slot[:count])
             for offset in range(0, count, length):
                 x = whole_tile if count - offset >= length else buffer("tile", (inputs, count - offset), np.float32)
                 widen(block, self.kinds, offset, x, peaks)
-                if self.coarse:
-                    coarsen(x.ravel(), KINDS[str(self.plan.load_dtype)])
+                if self.rounds:
+                    round_to(x.ravel(), KINDS[str(self.plan.load_dtype)])
                 yield Tile(x, start + offset, part, start + offset == begin)
 
-    def _read_rows(self, source: InputTensor, start: int, out: np.ndarray) -> None:
-        assert source.rows is not None
-        width = source.tensor.row_size
-        rows = source.rows[start // width : (start + len(out)) // width]
-        breaks = np.flatnonzero(np.diff(rows) != np.where(rows[:-1] < 0, 0, 1)) + 1
-        for first, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
-            if rows[first] < 0:
-                out[first * width : stop * width] = 0
+    def _read_embeddings(self, source: InputTensor, token_ids: np.ndarray, start: int, out: np.ndarray) -> None:
+        """Reads embeddings in the output's token order, one run of consecutive ids at a time."""
+        hidden_size = source.tensor.row_size
+        ids = token_ids[start // hidden_size : (start + len(out)) // hidden_size]
+        breaks = np.flatnonzero(np.diff(ids) != np.where(ids[:-1] < 0, 0, 1)) + 1
+        for first, stop in zip([0, *breaks], [*breaks, len(ids)], strict=True):
+            if ids[first] < 0:
+                out[first * hidden_size : stop * hidden_size] = 0
             else:
-                self._read_run(source, int(rows[first]) * width, out[first * width : stop * width])
+                self._read_run(source, int(ids[first]) * hidden_size, out[first * hidden_size : stop * hidden_size])
 
     def _read_run(self, source: InputTensor, start: int, out: np.ndarray) -> None:
-        weights, tensor = self.donors[source.donor], source.tensor
+        weights, tensor = self.checkpoints[source.model], source.tensor
         if tensor.dtype in KINDS:
             weights.read_flat(tensor.name, start, start + len(out), out)
         else:

@@ -1,4 +1,4 @@
-"""Deals a plan out to hosts, and records what they finish."""
+"""Shares a merge's tensors among hosts, and records what they finish."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,42 +17,47 @@ from graft.merge.engine.tiling import max_passes, tiling
 from graft.merge.engine.worker import MergeWorker
 
 TASK_BYTES = 4 << 30  # of input. Work is recorded task by task, so a crash loses at most this on each host.
-TASKS_PER_HOST = 6  # at the least
+TASKS_PER_HOST = 6  # at least
 
 
 def run_plan(
     plans: list[TensorPlan], names: Sequence[str], worker: MergeWorker, state: MergeState, hosts: Hosts
 ) -> None:
-    """Merges the tensors that the state lacks. Embedding and head go first: damage is most often there."""
+    """Merges the tensors that are not done yet. `names` are the input models', for messages.
+
+    The embedding and the head go first, and are both checked before the merge stops: damage is most often there.
+    """
     left = [plan for plan in plans if plan.output.name not in state.done]
     total = sum(plan.input_bytes for plan in plans)
     with progress("merge", total, "bytes", total - sum(plan.input_bytes for plan in left)) as bar:
-        for first in (True, False):
-            verdicts: list[TensorResult] = []
-            for finished in _run([plan for plan in left if plan.has_token_rows == first], worker, hosts, bar):
-                state.record(finished)
-                verdicts += [verdict for verdict in finished if not verdict.done]
-                for finding in (finding for verdict in finished if verdict.done for finding in verdict.findings):
-                    warn(f"{names[finding.donor]} is left out of {finding.tensor}, where it holds {finding.problem}.")
-                if verdicts and not first:
+        for indexed_by_token in (True, False):
+            failed: list[TensorResult] = []
+            chosen = [plan for plan in left if plan.indexed_by_token == indexed_by_token]
+            for results in _run(chosen, worker, hosts, bar):
+                state.record(results)
+                failed += [result for result in results if not result.done]
+                for bad in (bad for result in results if result.done for bad in result.bad_inputs):
+                    warn(f"{names[bad.model]} is left out of {bad.tensor}, where it holds {bad.problem}.")
+                if failed and not indexed_by_token:
                     break
-            _refuse(verdicts, names)
+            _refuse(failed, names)
 
 
 def _run(plans: list[TensorPlan], worker: MergeWorker, hosts: Hosts, bar: Bar) -> Iterator[list[TensorResult]]:
+    """Yields the results of each task as it ends. Large tensors are split between tasks, and the rest are batched."""
     share = sum(plan.input_bytes for plan in plans) / hosts.count
     task_bytes = min(TASK_BYTES, share / TASKS_PER_HOST)
     # A tensor that stays on one host is read once. One host alone splits it only to show progress.
-    most_bytes = TASK_BYTES if hosts.count == 1 else share / 2
+    max_bytes = TASK_BYTES if hosts.count == 1 else share / 2
     batches: list[list[TensorPlan]] = []
     room = 0.0
     for plan in sorted(plans, key=lambda plan: -plan.input_bytes):
-        if plan.input_bytes > most_bytes and not plan.is_copied and tiling(plan).parts > 1:
+        if plan.input_bytes > max_bytes and not plan.is_copied and tiling(plan).parts > 1:
             before = bar.done
             run = partial(_split_pass, worker, hosts, bar, before + plan.input_bytes)
-            verdict = merge_tensor(plan, run, worker.absurd_ratio, worker.skip_bad)
+            result = merge_tensor(plan, run, worker.absurd_ratio, worker.skip_bad)
             bar.advance(before + plan.input_bytes - bar.done)
-            yield [verdict]
+            yield [result]
         elif batches and plan.input_bytes <= room:
             batches[-1].append(plan)
             room -= plan.input_bytes
@@ -60,22 +65,23 @@ def _run(plans: list[TensorPlan], worker: MergeWorker, hosts: Hosts, bar: Bar) -
             batches.append([plan])
             room = task_bytes - plan.input_bytes
     if batches:
-        for index, verdicts in hosts.spread(worker.merge_tensors, batches):
+        for index, results in hosts.spread(worker.merge_tensors, batches):
             bar.advance(sum(plan.input_bytes for plan in batches[index]))
-            yield verdicts
+            yield results
 
 
 def _split_pass(
     worker: MergeWorker, hosts: Hosts, bar: Bar, bar_end: float, plan: TensorPlan, totals: list[np.ndarray]
 ) -> PassResult:
+    """Runs one pass over a tensor whose parts are shared among the hosts."""
     parts = tiling(plan).parts
     count = min(parts, hosts.count * math.ceil(plan.input_bytes / TASK_BYTES / hosts.count))
     tasks = [(plan, totals, range(parts * i // count, parts * (i + 1) // count)) for i in range(count)]
 
     def in_order() -> Iterator[PassResult]:
         early, next_index = {}, 0
-        for index, outcome in hosts.spread(worker.run_parts, tasks):
-            early[index] = outcome
+        for index, result in hosts.spread(worker.run_parts, tasks):
+            early[index] = result
             bar.advance(min(plan.input_bytes / count / max_passes(plan), bar_end - bar.done))
             while next_index in early:
                 yield early.pop(next_index)
@@ -84,14 +90,17 @@ def _split_pass(
     return PassResult.joined(in_order())
 
 
-def _refuse(verdicts: list[TensorResult], names: Sequence[str]) -> None:
+def _refuse(failed: list[TensorResult], names: Sequence[str]) -> None:
+    """Reports every tensor that could not be merged."""
     skip = "Add `on_bad_donor: skip` and run again, to keep the finished work and leave it out of that tensor."
     with Problems() as problems:
-        for verdict in verdicts:
-            for finding in verdict.findings:
-                cause = f"{names[finding.donor]}: {finding.tensor} holds {finding.problem}."
-                more, mend = verdict.failure or ("", skip)
-                meant = " If the value is meant, raise `absurd_ratio`." * finding.problem.startswith("a value")
-                problems.add(f"{cause} {more}".strip(), mend + meant)
-            if verdict.failure and not verdict.findings:
-                problems.add(*verdict.failure)
+        for result in failed:
+            for bad in result.bad_inputs:
+                cause, fix = f"{names[bad.model]}: {bad.tensor} holds {bad.problem}.", skip
+                if result.refusal:
+                    cause, fix = f"{cause} {result.refusal.cause}", result.refusal.fix
+                if bad.is_absurd:
+                    fix += " If the value is intended, raise `absurd_ratio`."
+                problems.add(cause, fix)
+            if result.refusal and not result.bad_inputs:
+                problems.add(*result.refusal)

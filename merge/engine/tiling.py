@@ -1,4 +1,4 @@
-"""How a tensor is cut up.
+"""Cuts a tensor into tiles, parts and blocks.
 
 A *tile* is what a method sees at once, and fits the CPU's cache. A *part* is a run of tiles that one thread takes.
 Statistics are added tile by tile within a part and then part by part. Both sizes follow from the plan alone, so
@@ -15,8 +15,8 @@ from graft.merge.engine.tensor_plan import TensorPlan
 
 TILE_VALUES = 1 << 18  # over all inputs
 PART_VALUES = 1 << 25  # over all inputs
-LEAST_PART_VALUES = 1 << 20  # of each input
-MOST_PARTS = 512
+MIN_PART_VALUES = 1 << 20  # of each input
+MAX_PARTS = 512
 BLOCK_VALUES = 1 << 17  # of each input
 HISTOGRAM_BYTES = 4 << 16
 PROGRAM_BYTES = 300 << 20  # Python, its libraries, and the plan
@@ -25,6 +25,8 @@ UPLOAD_BYTES = 200 << 20  # what writing to a bucket holds
 
 @dataclass(frozen=True)
 class Tiling:
+    """The number of values in a tensor, in each of its tiles, and in each of its parts."""
+
     size: int
     tile: int
     part: int
@@ -39,30 +41,36 @@ class Tiling:
 
 def tiling(plan: TensorPlan) -> Tiling:
     size, inputs = plan.output.size, len(plan.sources)
-    unit = math.lcm(plan.method.unit(plan.output.shape), plan.output.row_size if plan.rearranged else 1)
+    unit = math.lcm(plan.method.unit(plan.output.shape), plan.output.row_size if plan.remaps_tokens else 1)
     if unit <= 1:  # an odd number of cache lines, so that the inputs' rows fall in different cache sets
         tile = (min(TILE_VALUES // inputs, 1 << 16) // 16 | 1) * 16
     else:
         tile = max(1, min(TILE_VALUES // inputs, 1 << 16) // unit) * unit
-    parts = min(MOST_PARTS, math.ceil(size / max(PART_VALUES // inputs, LEAST_PART_VALUES)))
+    parts = min(MAX_PARTS, math.ceil(size / max(PART_VALUES // inputs, MIN_PART_VALUES)))
     return Tiling(size, tile, tile * max(1, math.ceil(size / max(parts, 1) / tile)))
 
 
 def max_passes(plan: TensorPlan) -> int:
-    """Beyond the method's own, one finds the mean row for padding, and one shares out ties between parts."""
+    """Counts the passes that a tensor may need.
+
+    Beyond the method's own, one compares the inputs, one finds the mean embedding for padding, and one shares out
+    equal values between parts.
+    """
     may_tie = plan.method.histograms() > 0 and plan.method.passes() > 2 and tiling(plan).parts > 1
-    return plan.method.passes() + bool(plan.padding) + may_tie
+    return plan.method.passes() + sum([plan.keep_if_equal, plan.padding > 0, may_tie])
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What one host uses to merge a tensor."""
+
     threads: int
     block: int  # values of each input
     bytes: int  # what the process will need
 
 
 def choose_resources(plan: TensorPlan, memory: int, cores: int, out: UPath) -> Resources:
-    """The most threads, and then the largest blocks, that fit in `memory`. At the least, one thread and one tile."""
+    """Chooses the most threads, then the largest blocks, that fit in `memory`: at least one thread and one tile."""
     inputs, tile = len(plan.sources), tiling(plan).tile
     tile_bytes = 4 * inputs * tile
     working = 4 * tile_bytes + 4 * inputs * plan.method.histograms() * HISTOGRAM_BYTES

@@ -28,7 +28,9 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class MergeWorker:
-    donors: Sequence[Checkpoint]
+    """Everything that a host needs to run a task. It is pickled and sent with each one."""
+
+    checkpoints: Sequence[Checkpoint]
     writer: Writer
     seed: int
     absurd_ratio: float
@@ -37,51 +39,56 @@ class MergeWorker:
     cores: int
 
     def merge_tensors(self, plans: list[TensorPlan]) -> list[TensorResult]:
-        """Whole tensors. Their passes run back to back, so that later ones find the inputs in the cache."""
-        verdicts: list[TensorResult] = []
+        """Merges whole tensors. Their passes run back to back, so that later ones find the inputs in the cache."""
+        results: list[TensorResult] = []
         unsynced = 0
         with threadpool_limits(1):
-            for (allowed, at_once), alike in groupby(plans, self._pace):
-                with _pool(at_once) as tensors, _pool(allowed.threads) as parts:
-                    for verdict in tensors.map(partial(self._merge, parts, allowed), alike):
-                        verdicts.append(verdict)
-                        unsynced += plans[len(verdicts) - 1].output.nbytes
+            for (resources, at_once), alike in groupby(plans, self._concurrency):
+                with _pool(at_once) as tensors, _pool(resources.threads) as parts:
+                    for result in tensors.map(partial(self._merge, parts, resources), alike):
+                        results.append(result)
+                        unsynced += plans[len(results) - 1].output.nbytes
                         if unsynced > SYNC_BYTES:  # now, while the other threads work, so that little is left for last
                             self.writer.sync()
                             unsynced = 0
         self.writer.sync()
-        return verdicts
+        return results
 
     def run_parts(self, task: tuple[TensorPlan, list[np.ndarray], range]) -> PassResult:
-        """One pass over some of a tensor that is split between tasks."""
+        """Runs one pass over some parts of a tensor that is split between tasks."""
         plan, totals, parts = task
-        allowed = choose_resources(plan, self.memory, self.cores, self.writer.out)
-        with threadpool_limits(1), _pool(allowed.threads) as pool:
-            outcome = self._run(pool, allowed, plan, totals, parts)
-        if not outcome.sums:
+        resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
+        with threadpool_limits(1), _pool(resources.threads) as pool:
+            result = self._run(pool, resources, plan, totals, parts)
+        if not result.sums:
             self.writer.sync()
-        return outcome
+        return result
 
-    def _pace(self, plan: TensorPlan) -> tuple[Resources, int]:
-        """Just enough tensors at once to keep the threads busy."""
-        allowed = choose_resources(plan, self.memory, self.cores, self.writer.out)
-        return allowed, min(allowed.threads + 1, math.ceil(4 * allowed.threads / max(1, tiling(plan).parts)))
+    def _concurrency(self, plan: TensorPlan) -> tuple[Resources, int]:
+        """Returns the resources, and how many such tensors at once keep the threads busy."""
+        resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
+        return resources, min(resources.threads + 1, math.ceil(4 * resources.threads / max(1, tiling(plan).parts)))
 
-    def _merge(self, pool: Executor, allowed: Resources, plan: TensorPlan) -> TensorResult:
+    def _merge(self, pool: Executor, resources: Resources, plan: TensorPlan) -> TensorResult:
         if plan.is_copied:
-            return copy_tensor(plan, self.donors, self.writer)
-        return merge_tensor(plan, partial(self._run, pool, allowed), self.absurd_ratio, self.skip_bad)
+            return copy_tensor(plan, self.checkpoints, self.writer)
+        return merge_tensor(plan, partial(self._run, pool, resources), self.absurd_ratio, self.skip_bad)
 
     def _run(
-        self, pool: Executor, allowed: Resources, plan: TensorPlan, totals: list[np.ndarray], parts: range | None = None
+        self,
+        pool: Executor,
+        resources: Resources,
+        plan: TensorPlan,
+        totals: list[np.ndarray],
+        parts: range | None = None,
     ) -> PassResult:
-        this = Pass(plan, totals, self.donors, self.writer, self.seed, allowed.block)
-        return PassResult.joined(_in_order(pool, this.over, parts or range(tiling(plan).parts), allowed.threads + 1))
+        this = Pass(plan, totals, self.checkpoints, self.writer, self.seed, resources.block)
+        return PassResult.joined(_in_order(pool, this.over, parts or range(tiling(plan).parts), resources.threads + 1))
 
 
 @contextmanager
 def _pool(threads: int) -> Iterator[Executor]:
-    """Drops its queue on an error or Ctrl-C."""
+    """A thread pool that drops its queue on an error or Ctrl-C."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield pool

@@ -33,6 +33,7 @@ METHODS = {
 
 
 def find_method(name: str) -> type[Method]:
+    """Imports the method of this name, from graft or from a plugin."""
     if name in METHODS:
         return resolve_name(f"{__name__}.{METHODS[name]}")
     from importlib.metadata import entry_points
@@ -42,5 +43,5 @@ def find_method(name: str) -> type[Method]:
         return plugins[name].load()
     known = [*METHODS, *sorted(plugins.names)]
     close = difflib.get_close_matches(name.lower(), known, n=1)
-    mend = f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}."
-    raise InputError(f"There is no merge method `{name}`.", mend)
+    fix = f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}."
+    raise InputError(f"There is no merge method `{name}`.", fix)

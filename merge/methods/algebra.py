@@ -22,12 +22,13 @@ def deltas(x: np.ndarray) -> np.ndarray:
 
 
 def vectors(tile: Tile, from_base: bool) -> np.ndarray:
+    """The task vectors, or with no base the inputs themselves."""
     return deltas(tile.x) if from_base else tile.x
 
 
 def gram_matrix(tiles: Tiles, from_base: bool = False) -> np.ndarray:
     """One pass for the dot products of all pairs of inputs, or of their differences from the base."""
-    count = tiles.inputs - from_base
+    count = tiles.inputs - 1 if from_base else tiles.inputs
     lower = tiles.total(lambda tile, gram: _add_products(vectors(tile, from_base), gram), (count, count))
     return np.tril(lower) + np.tril(lower, -1).T
 

@@ -31,7 +31,7 @@ class DellaLinear(PrunedTaskArithmetic):
     def pruner(self, tiles: Tiles) -> Prune:
         length, *inner = tiles.shape[1:] or (tiles.size,)
         middle = np.where(self.density > 0, self.density, -1)  # not even a draw of 0 keeps an entry
-        spread = self.epsilon * ((self.density > 0) & (self.density < 1) & (length > 1))
+        spread = np.where((self.density > 0) & (self.density < 1) & (length > 1), self.epsilon, 0)
 
         def prune(tile: Tile, d: np.ndarray) -> None:
             along_axis_1 = d.reshape(len(d), -1, length, math.prod(inner)).swapaxes(2, 3)
@@ -54,23 +54,25 @@ class Della(DellaLinear):
 
 
 @kernel
-def _drop(rows: np.ndarray, sorted_sizes: np.ndarray, key: np.uint64, start: int, least: float, most: float) -> None:
+def _drop(
+    rows: np.ndarray, sorted_sizes: np.ndarray, key: np.uint64, start: int, min_chance: float, max_chance: float
+) -> None:
     """A draw names the rank that an entry must exceed, so one look at the sorted row decides it.
 
     An entry that equals the one at the nearest rank is taken to have that rank. Over a run of equal entries
     this keeps half of the draws that land in it, as their mean rank would.
     """
     length = rows.shape[1]
-    bars, pivots, ranks = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.int32)
-    floor, slope = np.float32(least), np.float32(max(length - 1, 1) / max(most - least, 1e-20))
+    draws, pivots, ranks = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.int32)
+    floor, ranks_per_draw = np.float32(min_chance), np.float32(max(length - 1, 1) / max(max_chance - min_chance, 1e-20))
     for r in range(len(rows)):
         row, sizes = rows[r], sorted_sizes[r]
-        fill_draws(key, start + r * length, bars)
+        fill_draws(key, start + r * length, draws)
         for j in range(length):
-            bars[j] = (bars[j] - floor) * slope
-            ranks[j] = np.int32(min(max(bars[j] + np.float32(0.5), np.float32(0)), np.float32(length - 1)))
+            draws[j] = (draws[j] - floor) * ranks_per_draw
+            ranks[j] = np.int32(min(max(draws[j] + np.float32(0.5), np.float32(0)), np.float32(length - 1)))
         for j in range(length):
             pivots[j] = sizes[np.uint32(min(ranks[j], length - 1))]
         for j in range(length):
             size = abs(row[j])
-            row[j] *= np.float32((size > pivots[j]) | ((size == pivots[j]) & (np.float32(ranks[j]) > bars[j])))
+            row[j] *= np.float32((size > pivots[j]) | ((size == pivots[j]) & (np.float32(ranks[j]) > draws[j])))

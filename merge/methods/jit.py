@@ -15,12 +15,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
-    """Arithmetic is done exactly as written."""
+    """Compiles a function whose arithmetic is done exactly as written."""
     return _compiled(function, fastmath=False)
 
 
 def summing_kernel(function: Function) -> Function:
-    """Sums may be regrouped into vector lanes. The grouping is fixed for one CPU type."""
+    """Compiles a function whose sums may be regrouped into vector lanes. The grouping is fixed for one CPU type."""
     return _compiled(function, fastmath={"reassoc", "contract"})
 
 
@@ -31,19 +31,23 @@ def _compiled(function: Callable[..., Any], fastmath: Any) -> Any:
 
 
 class _QuickCache(FunctionCache):
-    """What `cache=True` uses, but that imports the whole compiler even on a hit: a third of a merge's start-up."""
+    """Loads a cached kernel without importing the compiler.
+
+    numba's public `cache=True` imports all of it even on a hit, which is a third of a merge's start-up.
+    This class uses private names, so numba has an upper bound and tests/merge/test_jit.py checks them.
+    """
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
         return self._load_overload(sig, target_context)
 
 
-def _reinterpreting(source: Any, target: Any) -> Any:
+def _bitcast(source: Any, target: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(target))
 
     return intrinsic(lambda context, value: (target(source), generate))
 
 
-bits_of = _reinterpreting(numba.float32, numba.uint32)
-float_of = _reinterpreting(numba.uint32, numba.float32)
+bits_of = _bitcast(numba.float32, numba.uint32)
+float_of = _bitcast(numba.uint32, numba.float32)

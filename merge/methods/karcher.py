@@ -24,11 +24,11 @@ class Karcher(Method):
             return linear_combination([1])
         gram = gram_matrix(tiles)
         norms = np.sqrt(gram.diagonal())
-        live = norms > max(self.tol, 0)
+        nonzero = norms > max(self.tol, 0)
         weights = np.zeros(tiles.inputs)
-        if live.any():
-            cosines = gram[np.ix_(live, live)] / np.outer(norms[live], norms[live])
-            weights[live] = norms.mean() * self._mean_direction(cosines) / norms[live]
+        if nonzero.any():
+            cosines = gram[np.ix_(nonzero, nonzero)] / np.outer(norms[nonzero], norms[nonzero])
+            weights[nonzero] = norms.mean() * self._mean_direction(cosines) / norms[nonzero]
         return linear_combination(weights)
 
     def _mean_direction(self, cosines: np.ndarray) -> np.ndarray:
@@ -41,11 +41,11 @@ class Karcher(Method):
         mean = np.full(count, 1 / count)
         mean = mean / length(mean) if length(mean) > self.tol else np.eye(count)[0]
         for _ in range(self.max_iter):
-            nearness = np.clip(cosines @ mean, -1, 1)
-            angles = np.arccos(nearness)
+            cosines_to_mean = np.clip(cosines @ mean, -1, 1)
+            angles = np.arccos(cosines_to_mean)
             pulling = np.sin(angles) > self.tol  # an input at the mean, or opposite it, pulls in no direction
             pull = np.divide(angles, count * np.sin(angles), out=np.zeros(count), where=pulling)
-            tangent = pull - (pull @ nearness) * mean
+            tangent = pull - (pull @ cosines_to_mean) * mean
             if (step := length(tangent)) <= self.tol:
                 break
             mean = np.cos(step) * mean + np.sin(step) * tangent / step

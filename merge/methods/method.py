@@ -49,7 +49,7 @@ class Method:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     base: ClassVar[Literal["needed", "optional", "ordinary"]] = "ordinary"
     models: ClassVar[tuple[int, float]] = (1, math.inf)  # fewest and most, beside the base
-    fractions: ClassVar[tuple[str, ...]] = ()  # parameters that draw a warning outside 0 to 1
+    fractions: ClassVar[tuple[str, ...]] = ()  # parameters that cause a warning outside 0 to 1
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)
@@ -74,6 +74,6 @@ class Method:
         return 0
 
     def among(self, kept: list[int]) -> Self:
-        """The same merge of only some of the models."""
+        """Returns the same method for only the models at these positions."""
         names = [parameter.name for parameter in fields(self) if parameter.metadata.get("per_model")]
         return replace(self, **{name: getattr(self, name)[kept] for name in names})

@@ -45,7 +45,7 @@ class RamPlus(Ram):
 
 
 @kernel
-def _how_many_active(d: np.ndarray, epsilon: np.float32) -> np.ndarray:
+def _num_active(d: np.ndarray, epsilon: np.float32) -> np.ndarray:
     active = np.zeros(d.shape[1], np.float32)
     for i in range(len(d)):
         row = d[i]
@@ -56,24 +56,24 @@ def _how_many_active(d: np.ndarray, epsilon: np.float32) -> np.ndarray:
 
 @kernel
 def _count_active(d: np.ndarray, epsilon: np.float32, counts: np.ndarray) -> None:
-    company = _how_many_active(d, epsilon)
+    num_active = _num_active(d, epsilon)
     for i in range(len(d)):
         row, active, unique = d[i], 0, 0
         for j in range(len(row)):
             active += abs(row[j]) > epsilon
-            unique += (abs(row[j]) > epsilon) & (company[j] == np.float32(1))
+            unique += (abs(row[j]) > epsilon) & (num_active[j] == np.float32(1))
         counts[0, i] += active
         counts[1, i] += unique
 
 
 @kernel
 def _mean_of_active(d: np.ndarray, epsilon: np.float32, boosts: np.ndarray) -> np.ndarray:
-    company, total, one = _how_many_active(d, epsilon), np.zeros(d.shape[1], np.float32), np.float32(1)
+    num_active, total, one = _num_active(d, epsilon), np.zeros(d.shape[1], np.float32), np.float32(1)
     for i in range(len(d)):
         row, boost = d[i], boosts[i]
         for j in range(len(row)):
-            value = row[j] * (boost if company[j] == one else one)
+            value = row[j] * (boost if num_active[j] == one else one)
             total[j] += value if abs(row[j]) > epsilon else np.float32(0)
     for j in range(len(total)):
-        total[j] /= max(company[j], one)
+        total[j] /= max(num_active[j], one)
     return total

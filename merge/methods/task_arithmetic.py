@@ -49,7 +49,7 @@ class PrunedTaskArithmetic(TaskArithmetic):
         raise NotImplementedError
 
     def passes(self) -> int:
-        return 1 + self.rescale
+        return 2 if self.rescale else 1
 
     def merge(self, tiles: Tiles) -> Combine:
         prune: Prune = self.pruner(tiles) if (self.density < 1).any() else lambda tile, d: None
@@ -58,19 +58,21 @@ class PrunedTaskArithmetic(TaskArithmetic):
         weights = self.weight.astype(np.float32)
 
         def combine(tile: Tile) -> np.ndarray:
-            prune(tile, d := deltas(tile.x))
+            d = deltas(tile.x)
+            prune(tile, d)
             if not self.votes:
                 return tile.x[0] + weighted_sum(d, scales)
             agreed, weight = vote(d, scales, scales, weights)
             if self.normalize:
-                agreed /= weight + (weight == 0)
+                agreed /= weight + (weight == 0)  # where no model agrees, the sum is zero already
             return tile.x[0] + self.lambda_ * agreed
 
         return combine
 
     def _l1_ratios(self, tiles: Tiles, prune: Prune) -> np.ndarray:
         def add_norms(tile: Tile, norms: np.ndarray) -> None:
-            _add_l1_norms(d := deltas(tile.x), norms[0])
+            d = deltas(tile.x)
+            _add_l1_norms(d, norms[0])
             prune(tile, d)
             _add_l1_norms(d, norms[1])
 
@@ -79,24 +81,29 @@ class PrunedTaskArithmetic(TaskArithmetic):
 
 
 @kernel
-def vote(d: np.ndarray, say: np.ndarray, scales: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Σ scale_i·d_i and Σ weight_i, over the models whose say_i·d_i has the sign of the sum of them all."""
+def vote(
+    d: np.ndarray, vote_weights: np.ndarray, scales: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Elects a sign for each entry, that of Σ vote_weight_i·d_i.
+
+    Returns Σ scale_i·d_i and Σ weight_i over the models that agree with it.
+    """
     agreed, weight = np.zeros(d.shape[1], np.float32), np.zeros(d.shape[1], np.float32)
-    poll = np.empty(STRIP, np.float32)
+    election = np.empty(STRIP, np.float32)
     zero = np.float32(0)
     for start in range(0, d.shape[1], STRIP):
         values, shares = agreed[start : start + STRIP], weight[start : start + STRIP]
         for j in range(len(values)):
-            poll[j] = 0
+            election[j] = 0
         for i in range(len(d)):
-            row, voice = d[i, start : start + STRIP], say[i]
+            row, vote_weight = d[i, start : start + STRIP], vote_weights[i]
             for j in range(len(row)):
-                poll[j] += voice * row[j]
+                election[j] += vote_weight * row[j]
         for i in range(len(d)):
-            row, voice, scale, share = d[i, start : start + STRIP], say[i], scales[i], weights[i]
+            row, vote_weight, scale, share = d[i, start : start + STRIP], vote_weights[i], scales[i], weights[i]
             for j in range(len(row)):
                 value = row[j]
-                agrees = (voice * value != zero) & ((voice * value > zero) == (poll[j] >= zero))
+                agrees = (vote_weight * value != zero) & ((vote_weight * value > zero) == (election[j] >= zero))
                 values[j] += scale * value if agrees else zero
                 shares[j] += share if agrees else zero
     return agreed, weight

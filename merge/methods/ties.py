@@ -10,7 +10,8 @@ from graft.merge.methods.task_arithmetic import Prune, PrunedTaskArithmetic
 
 class _ByMagnitude(PrunedTaskArithmetic):
     def passes(self) -> int:
-        return super().passes() + 2 * bool((self.density < 1).any())
+        ranking_passes = 2 if (self.density < 1).any() else 0
+        return super().passes() + ranking_passes
 
     def histograms(self) -> int:
         return 3

@@ -11,7 +11,7 @@ def small_tiles(monkeypatch):
         "TILE_VALUES": 1200,
         "BLOCK_VALUES": 1000,
         "PART_VALUES": 6000,
-        "LEAST_PART_VALUES": 1,
+        "MIN_PART_VALUES": 1,
     }.items():
         monkeypatch.setattr(tiling, name, values)
 

@@ -193,3 +193,52 @@ def test_the_layer_count_follows_unshared_layers(policy, depths, layers, tmp_pat
     models = [fine_tune(tmp_path / str(depth), 1, num_hidden_layers=depth) for depth in depths]
     run(average(*models, unshared_tensors=policy), tmp_path / "out")
     assert read_json(tmp_path / "out" / "config.json")["num_hidden_layers"] == layers
+
+
+def without_key(folder, key):
+    write_json(folder / "config.json", {k: v for k, v in read_json(folder / "config.json").items() if k != key})
+    return folder
+
+
+def test_a_config_that_is_silent_about_tying_has_its_familys_default(tmp_path):
+    def model(name, model_type, tied):
+        folder = fine_tune(tmp_path / name, 1, model_type=model_type, tie_word_embeddings=tied)
+        return without_key(folder, "tie_word_embeddings")
+
+    tied, own_head = model("tied", "gemma2", True), model("own", "gemma2", False)
+    assert HEAD in merged(average(tied, own_head), tmp_path / "gemma")
+    assert read_json(tmp_path / "gemma" / "config.json")["tie_word_embeddings"] is False
+
+    untied = fine_tune(tmp_path / "untied", 2, model_type="gemma2")
+    assert HEAD not in merged(stack((tied, 0, 2)) | {"base_model": untied}, tmp_path / "headless")
+    assert read_json(tmp_path / "headless" / "config.json")["tie_word_embeddings"] is True
+
+    with pytest.raises(InputError, match=f"no-head lacks {HEAD}"):
+        run(average(model("llama", "llama", False), model("no-head", "llama", True)), tmp_path / "refused")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"model_type": "qwen2"}, None),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "SFS"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2}, "FFF"),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 2}, "FSF"),
+        ({"model_type": "cohere2"}, None),
+        ({"model_type": "gpt_oss"}, "FSF"),
+    ],
+)
+def test_slices_keep_the_attention_types_that_transformers_derives(settings, expected, tmp_path):
+    model = fine_tune(tmp_path / "m", 1, **settings)
+    run(stack((model, 1, 2), (model, 0, 2)), tmp_path / "out")
+    names = {"S": "sliding_attention", "F": "full_attention"}
+    config = read_json(tmp_path / "out" / "config.json")
+    assert config.get("layer_types") == (expected and [names[letter] for letter in expected])
+
+
+def test_slices_keep_which_layers_are_dense_under_any_name_for_the_depth(tmp_path):
+    model = fine_tune(tmp_path / "m", 1, model_type="new", n_layer=2, mlp_only_layers=[0], first_k_dense_replace=1)
+    run(stack((without_key(model, "num_hidden_layers"), 0, 1), (model, 0, 2)), tmp_path / "out")
+    config = read_json(tmp_path / "out" / "config.json")
+    assert (config["n_layer"], config["mlp_only_layers"], config["first_k_dense_replace"]) == (3, [0, 1], 2)
+    assert "num_hidden_layers" not in config

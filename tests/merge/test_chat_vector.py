@@ -17,7 +17,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"passthrough"}))
-def test_new_rows_come_out_as_trained_by_any_method(method, models, tmp_path):
+def test_new_embeddings_come_out_as_trained_by_any_method(method, models, tmp_path):
     base, trained, chat = models
     settings = recipe(method, base, [trained, chat]) | {"tokenizer": {"source": trained}}
     if method == "linear":
@@ -35,10 +35,10 @@ def test_the_chat_vector_brings_its_template_and_stop_token(models, tmp_path):
     for name in b:
         np.testing.assert_allclose(out[name][:VOCABULARY], t[name][:VOCABULARY] + c[name] - b[name], atol=1e-6)
     model = open_model(tmp_path / "out")
-    codec = load_tokenizer(model)
-    assert (codec.eos, codec.stop_ids, codec.backend.token_to_id("다")) == (2, {2}, VOCABULARY + 2)
-    assert model.raw_config["eos_token_id"] == model.json("generation_config.json")["eos_token_id"] == 2
-    assert model.raw_config["vocab_size"] == VOCABULARY + 8
+    tokenizer = load_tokenizer(model)
+    assert (tokenizer.eos, tokenizer.stop_ids, tokenizer.backend.token_to_id("다")) == (2, {2}, VOCABULARY + 2)
+    assert model.config.get("eos_token_id") == model.json("generation_config.json")["eos_token_id"] == 2
+    assert model.config.vocab_size == VOCABULARY + 8
     assert read_json(tmp_path / "out" / "tokenizer_config.json")["chat_template"] == TEMPLATE
 
 

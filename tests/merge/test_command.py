@@ -11,6 +11,7 @@ from graft.cli import main
 from graft.core import progress
 from graft.core.errors import InputError
 from tests.merge.support import MLP, average, family, make_chatty, model_bytes, recipe, run
+from tests.support.multimodal import LAYOUTS, tiny_wrapper
 from tests.support.tiny import load_tensors, write_yaml
 
 
@@ -37,9 +38,9 @@ def test_a_dry_run_tells_what_would_happen_and_writes_nothing(command, tmp_path)
     config = write_yaml(tmp_path / "m.yml", recipe("ties", "base", ["tune1", "tune2", "tune3"]))
     text = command(config, "out", "--dry-run").out
     assert "base and 2 more" in text and "<|im_end|>" in text and "3 passes" in text and "each byte once" in text
-    facts = json.loads(command(config, "out", "--dry-run", "--json").out)
+    estimate = json.loads(command(config, "out", "--dry-run", "--json").out)
     size = sum(values.nbytes for values in load_tensors(tmp_path / "base").values())
-    assert facts["bytes_to_read"] == 4 * size and size < facts["output_bytes"] < 1.2 * size
+    assert estimate["bytes_to_read"] == 4 * size and size < estimate["output_bytes"] < 1.2 * size
     assert not (tmp_path / "out").exists()
 
 
@@ -55,7 +56,7 @@ def test_a_pasted_mergekit_command_runs_and_idle_flags_say_so(command, tmp_path)
     assert "model.safetensors.index.json" in names and not {"tokenizer.json", "README.md"} & names
 
 
-def test_the_stored_recipe_makes_the_same_model_again(command, tmp_path):
+def test_the_stored_config_makes_the_same_model_again(command, tmp_path):
     settings = recipe(
         "della", "base", ["tune1", "tune2"], weight=[{"filter": "mlp", "value": [0, 1]}, {"value": "1e-1"}]
     )
@@ -110,8 +111,8 @@ def test_unknown_keys_are_warnings_in_mergekit_files_and_errors_elsewhere(comman
     ],
 )
 def test_bad_input_exits_2_before_any_work(settings, cause, command, tmp_path):
-    complaint = command(write_yaml(tmp_path / "m.yml", settings), "out", code=2).err
-    assert cause in complaint and "fix:" in complaint and not (tmp_path / "out").exists()
+    error = command(write_yaml(tmp_path / "m.yml", settings), "out", code=2).err
+    assert cause in error and "fix:" in error and not (tmp_path / "out").exists()
 
 
 def test_the_forms_that_model_cards_print_give_the_same_model(command, tmp_path):
@@ -133,7 +134,7 @@ def test_the_forms_that_model_cards_print_give_the_same_model(command, tmp_path)
         (average(models=None, slices=[{"sources": [{"model": "tune1", "layer_range": [0, 1]}]}]), "last 1 of 2 layers"),
     ],
 )
-def test_likely_slips_draw_a_warning(settings, warning, command, tmp_path):
+def test_likely_mistakes_cause_a_warning(settings, warning, command, tmp_path):
     assert warning in command(write_yaml(tmp_path / "m.yml", settings), "out", "--dry-run").err
 
 
@@ -145,9 +146,9 @@ def test_an_output_among_the_inputs_is_no_match_and_can_be_renamed(command, tmp_
     assert command(config, "kept").out.endswith(f"Wrote {tmp_path / 'kept'}\n")
 
 
-@pytest.mark.parametrize(("out", "mend"), [("out.gguf", "graft export"), ("out.safetensors", "graft reshard")])
-def test_no_folder_is_made_where_a_file_was_meant(out, mend, command, tmp_path):
-    assert mend in command(write_yaml(tmp_path / "m.yml", average("tune1")), out, code=2).err
+@pytest.mark.parametrize(("out", "fix"), [("out.gguf", "graft export"), ("out.safetensors", "graft reshard")])
+def test_no_folder_is_made_where_a_file_was_meant(out, fix, command, tmp_path):
+    assert fix in command(write_yaml(tmp_path / "m.yml", average("tune1")), out, code=2).err
 
 
 def test_other_peoples_files_are_left_alone(command, tmp_path):
@@ -201,8 +202,16 @@ def test_check_scores_the_result_beside_its_first_input(weight, far_worse, comma
     assert (check["first_input"], check["far_worse"], "far worse" in printed.err) == ("tune1", far_worse, far_worse)
 
 
-def test_a_merge_imports_neither_jax_nor_ray(tmp_path):
-    config = write_yaml(tmp_path / "m.yml", average(*family(tmp_path, 2)[1]))
+@pytest.mark.parametrize("form", ["models", "whole slices", "wrappers"])
+def test_a_merge_imports_no_jax_ray_or_transformers(form, tmp_path):
+    if form == "wrappers":
+        models = [tiny_wrapper(tmp_path / layout, "gemma3", layout=layout) for layout in LAYOUTS]
+    else:
+        models = family(tmp_path, 2, model_type="gemma2")[1]
+    settings = average(*models, tokenizer_source="union", chat_template="chatml")
+    if form == "whole slices":
+        settings |= {"models": None, "slices": [{"sources": [{"model": m, "layer_range": [0, 2]} for m in models]}]}
+    config = write_yaml(tmp_path / "m.yml", settings)
     command = [sys.executable, "-X", "importtime", "-m", "graft", "merge", config, tmp_path / "out"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert {line.split()[-1] for line in imports.splitlines()} & {"numba", "jax", "ray", "transformers"} == {"numba"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graft.merge.engine.floats import KINDS, OVERFLOW, coarsen, narrow, widen
+from graft.merge.engine.floats import KINDS, OVERFLOW, narrow, round_to, widen
 from graft.weights.dtypes import NUMPY
 
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16)
@@ -34,7 +34,7 @@ def test_rounding_is_to_nearest_even(dtype):
     peak = narrow(values, KINDS[dtype], out)
     np.testing.assert_array_equal(out, values.astype(NUMPY[dtype]).view(np.uint16))
     assert np.uint32(peak).view(np.float32) == np.abs(values).max()
-    coarsen(values, KINDS[dtype])
+    round_to(values, KINDS[dtype])
     np.testing.assert_array_equal(values, out.view(NUMPY[dtype]).astype(np.float32))
 
 

@@ -1,4 +1,4 @@
-"""Damaged donors are named, and sound ones raise no alarm."""
+"""Damaged models are named, and healthy ones raise no alarm."""
 
 import ml_dtypes
 import numpy as np
@@ -31,9 +31,9 @@ from tests.support.outside import SMOL, SMOL_INSTRUCT, cached_model
 from tests.support.tiny import VOCABULARY, load_tensors, read_json, write_yaml
 
 
-def test_ninety_donors_with_an_inf_a_huge_value_and_clashing_tokens(tmp_path):
+def test_ninety_models_with_an_inf_a_huge_value_and_clashing_tokens(tmp_path):
     faults = {17: {"edit": spoil(HEAD, np.inf)}, 55: {"edit": spoil(EMBEDDING, 1e12)}, 70: {"spread": 0.2}}
-    names = [f"donor{i:02}" for i in range(90)]
+    names = [f"model{i:02}" for i in range(90)]
     for i, name in enumerate(names):
         make_chatty(fine_tune(tmp_path / name, i + 1, ml_dtypes.bfloat16, **faults.get(i, {})))
     for i, token in {3: "[INST]", 40: "<|eot_id|>", 81: "<|eot_id|>"}.items():
@@ -44,31 +44,31 @@ def test_ninety_donors_with_an_inf_a_huge_value_and_clashing_tokens(tmp_path):
     command, out = ["merge", config, "out"], tmp_path / "out"
 
     refusal = graft(*command, code=2, cwd=tmp_path).stderr
-    assert "donor03, donor40, donor81" in refusal and "id 2:" in refusal and len(refusal.splitlines()) < 15
+    assert "model03, model40, model81" in refusal and "id 2:" in refusal and len(refusal.splitlines()) < 15
     assert not out.exists()
 
     with config.open("a", encoding="utf-8") as file:
         file.writelines(line[4:] + "\n" for line in refusal.splitlines()[-3:])
     refusal = graft(*command, code=2, cwd=tmp_path).stderr
-    assert f"donor17: {HEAD} holds an inf" in refusal
-    assert f"donor55: {EMBEDDING} holds a value of size 1e+12" in refusal.replace("9.99e+11", "1e+12")
+    assert f"model17: {HEAD} holds an inf" in refusal
+    assert f"model55: {EMBEDDING} holds a value of size 1e+12" in refusal.replace("9.99e+11", "1e+12")
     assert "2 problems" in refusal and not list(out.glob("*.safetensors")) and not (out / "config.json").exists()
     assert read_json(out / ".graft" / "merge.json")["done"] == []
 
     result = graft_json(*command, "--set", "on_bad_donor=skip", cwd=tmp_path)
-    assert [(s["model"], s["tensor"]) for s in result["skipped"]] == [("donor17", HEAD), ("donor55", EMBEDDING)]
-    assert [each["model"] for each in result["distances"] if each["outlier"]] == ["donor70"]
+    assert [(s["model"], s["tensor"]) for s in result["skipped"]] == [("model17", HEAD), ("model55", EMBEDDING)]
+    assert [each["model"] for each in result["distances"] if each["outlier"]] == ["model70"]
     assert len(result["tokenizers"]) == 3
     assert all(np.abs(values).max() < 3 for values in load_tensors(out).values())
     assert read_json(out / "generation_config.json")["eos_token_id"] == 2
     assert read_json(out / "config.json")["vocab_size"] == VOCABULARY + 2
     page = (out / "report.html").read_text(encoding="utf-8")
     assert page.count("<td style=") == 90 * 90 and "an inf" in page and "http" not in page
-    assert "donor17" in (out / "README.md").read_text(encoding="utf-8").partition("left out")[2]
+    assert "model17" in (out / "README.md").read_text(encoding="utf-8").partition("left out")[2]
 
 
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"passthrough"}))
-def test_a_skipped_donor_is_as_if_unlisted_for_that_tensor_alone(method, tmp_path, small_tiles):
+def test_a_skipped_model_is_as_if_unlisted_for_that_tensor_alone(method, tmp_path, small_tiles):
     base, models = family(tmp_path)
     count = METHODS[method][0]
     models[count - 1] = fine_tune(tmp_path / "bad", 9, edit=spoil(MLP, np.nan))
@@ -101,14 +101,14 @@ def test_a_bad_base_cannot_be_skipped(tmp_path):
 
 
 @pytest.mark.parametrize("row", [3, VOCABULARY])
-def test_a_skipped_donor_still_gives_its_own_tokens_if_they_are_sound(row, tmp_path):
+def test_a_skipped_model_still_gives_its_own_tokens_if_they_are_healthy(row, tmp_path):
     def edit(tensors):
         tensors[HEAD][row, 0] = 1e12
 
     bad = add_tokens(fine_tune(tmp_path / "bad", 9, edit=edit, vocab_size=VOCABULARY + 1), "<own>")
     settings = average(*family(tmp_path, 2)[1], bad, tokenizer_source="union", on_bad_donor="skip")
     if row == VOCABULARY:
-        with pytest.raises(InputError, match="a row that no other donor has"):
+        with pytest.raises(InputError, match="a token that no other model has"):
             run(settings, tmp_path / "out")
     else:
         np.testing.assert_allclose(merged(settings, tmp_path / "out")[HEAD][-1], load_tensors(bad)[HEAD][-1], rtol=1e-6)
@@ -133,7 +133,7 @@ def peaked(peak, scale=0.02):
         ([peaked(0), peaked(20)], 100, {1}),
     ],
 )
-def test_absurd_is_relative_to_the_tensor_and_to_the_other_donors(inputs, ratio, absurd, tmp_path):
+def test_absurd_is_relative_to_the_tensor_and_to_the_other_models(inputs, ratio, absurd, tmp_path):
     files = [bare(tmp_path / f"{i}.safetensors", w=x.astype(np.float32)) for i, x in enumerate(inputs)]
     try:
         run(average(*files, absurd_ratio=ratio), tmp_path / "out")
@@ -182,7 +182,7 @@ def test_the_stored_mask_constant_of_older_models_is_not_damage(tmp_path):
     assert merged(average(*files), tmp_path / "out")["layers.0.attention.masked_bias"] == -np.inf
 
 
-def test_the_base_still_fills_rows_when_skipping_leaves_one_model(tmp_path):
+def test_the_base_still_fills_embeddings_when_skipping_leaves_one_model(tmp_path):
     base, survivor = fine_tune(tmp_path / "base", 0), rename_token(fine_tune(tmp_path / "a", 1), "<|im_start|>", "<a>")
     settings = recipe("model_stock", base, [survivor, fine_tune(tmp_path / "bad", 2, edit=spoil(HEAD, np.nan))])
     out = merged(settings | {"tokenizer_source": "base", "on_bad_donor": "skip"}, tmp_path / "out")[HEAD]

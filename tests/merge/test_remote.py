@@ -1,4 +1,4 @@
-"""Donors read by range from stand-ins for the Hub and buckets, and output sent to a bucket."""
+"""Models read by range from stand-ins for the Hub and buckets, and output sent to a bucket."""
 
 import os
 from pathlib import Path
@@ -22,7 +22,7 @@ def models(tmp_path):
     return [base, *tunes]
 
 
-def test_hub_donors_are_fetched_once_and_never_stored(hub, models, tmp_path, small_tiles):
+def test_hub_models_are_fetched_once_and_never_stored(hub, models, tmp_path, small_tiles):
     commits = [hub.publish(f"org/{model.name}", model) for model in models]
     run(recipe("ties", models[0], models[1:]), tmp_path / "local")
     result = run(recipe("ties", "org/base", [f"org/{model.name}" for model in models[1:]]), tmp_path / "out")

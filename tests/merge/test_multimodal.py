@@ -1,0 +1,133 @@
+"""Gemma 3 and Mistral 3 merge through their text decoder, and their vision towers come out unchanged."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from graft.core.errors import InputError
+from graft.models.decoder import open_decoder
+from graft.models.lookup import open_model
+from tests.merge.support import (
+    METHODS,
+    TEMPLATE,
+    PretendHosts,
+    add_tokens,
+    average,
+    make_chatty,
+    merged,
+    model_bytes,
+    recipe,
+    run,
+)
+from tests.support.multimodal import LAYOUTS, PROCESSOR_FILES, WRAPPER_TYPES, tiny_wrapper, vision_tensors
+from tests.support.tiny import VOCABULARY, load_tensors, read_json, write_json
+
+EMBEDDING = "language_model.model.embed_tokens.weight"
+PROJECTOR = "multi_modal_projector.mm_input_projection_weight"
+
+
+def vision_bytes(tensors):
+    return {name: values.tobytes() for name, values in vision_tensors(tensors).items()}
+
+
+def edit_tensor(folder, name, value):
+    tensors = {key: values.copy() for key, values in load_tensors(folder).items()}
+    tensors[name].flat[-1] = value
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module", params=WRAPPER_TYPES)
+def models(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return [tiny_wrapper(folder / str(seed), request.param, seed) for seed in range(4)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_equal_vision_tensors_keep_their_bits_under_every_method(method, models, tmp_path):
+    base, *tunes = models
+    unnormalized = {"normalize": False} if method == "linear" else {}
+    out = merged(recipe(method, base, tunes, **unnormalized), tmp_path / "out")
+    assert out.keys() == load_tensors(base).keys()
+    assert vision_bytes(out) == vision_bytes(load_tensors(base)) != {}
+    assert not any(np.array_equal(out[EMBEDDING], load_tensors(model)[EMBEDDING]) for model in models)
+    for name in PROCESSOR_FILES:
+        assert (tmp_path / "out" / name).read_bytes() == (base / name).read_bytes()
+
+
+def test_a_vision_tensor_that_differs_in_one_value_is_merged_whole_on_any_hosts(tmp_path, small_tiles):
+    name = "vision_tower.vision_model.embeddings.patch_embedding.weight"
+    a, b = tiny_wrapper(tmp_path / "a", "gemma3"), edit_tensor(tiny_wrapper(tmp_path / "b", "gemma3"), name, 1)
+    settings = average(a, b, parameters={"weight": 1, "normalize": False})
+    out = merged(settings, tmp_path / "out")
+    np.testing.assert_array_equal(out[name], load_tensors(a)[name] + load_tensors(b)[name])
+    np.testing.assert_array_equal(out[PROJECTOR], load_tensors(a)[PROJECTOR])
+    run(settings, tmp_path / "hosts", PretendHosts(7))
+    assert model_bytes(tmp_path / "hosts") == model_bytes(tmp_path / "out")
+
+
+def test_equal_vision_tensors_are_still_checked(tmp_path):
+    models = [edit_tensor(tiny_wrapper(tmp_path / name, "gemma3"), PROJECTOR, np.nan) for name in "ab"]
+    with pytest.raises(InputError, match=f"{PROJECTOR} holds a NaN"):
+        run(average(*models), tmp_path / "out")
+
+
+def test_work_that_put_vision_tensors_through_the_method_is_finished_the_same_way(tmp_path):
+    a, b = tiny_wrapper(tmp_path / "a", "gemma3"), tiny_wrapper(tmp_path / "b", "gemma3")
+    edit_tensor(b, "language_model.model.layers.0.mlp.up_proj.weight", np.nan)
+    settings = average(a, b, parameters={"weight": 1, "normalize": False})
+    with pytest.raises(InputError, match="a NaN"):
+        run(settings, tmp_path / "out")
+    record = read_json(path := tmp_path / "out" / ".graft" / "job.json")
+    del record["remembered"]["keeps_equal_tensors"]
+    write_json(path, record)
+    assert PROJECTOR not in read_json(path.with_name("merge.json"))["done"]
+    out = merged(settings | {"on_bad_donor": "skip"}, tmp_path / "out")
+    np.testing.assert_array_equal(out[PROJECTOR], 2 * load_tensors(a)[PROJECTOR])
+
+
+@pytest.mark.parametrize("model_type", WRAPPER_TYPES)
+@pytest.mark.parametrize("layouts", [list(LAYOUTS), list(reversed(LAYOUTS))], ids="-".join)
+def test_the_output_has_the_first_inputs_layout(model_type, layouts, tmp_path):
+    first = tiny_wrapper(tmp_path / "first", model_type, 1, layout=layouts[0])
+    for layout in layouts:
+        run(average(first, tiny_wrapper(tmp_path / layout, model_type, 2, layout=layout)), tmp_path / f"out-{layout}")
+    assert load_tensors(tmp_path / f"out-{layouts[1]}").keys() == load_tensors(first).keys()
+    assert model_bytes(tmp_path / f"out-{layouts[0]}") == model_bytes(tmp_path / f"out-{layouts[1]}")
+
+
+@pytest.mark.parametrize("model_type", WRAPPER_TYPES)
+@pytest.mark.parametrize("source", ["trained", "union"])
+def test_a_chat_vector_joins_a_model_with_new_tokens(model_type, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"dtype": ml_dtypes.bfloat16}
+    base = tiny_wrapper(tmp_path / "base", model_type, 0, **options)
+    trained = tiny_wrapper(tmp_path / "trained", model_type, 1, vocab_size=VOCABULARY + 2, **options)
+    add_tokens(trained, "가", "나")
+    chat = make_chatty(tiny_wrapper(tmp_path / "chat", model_type, 2, **options))
+    settings = recipe("task_arithmetic", "base", ["trained", "chat"], weight=1)
+    out = merged(settings | {"tokenizer": {"source": source}, "chat_template": "auto"}, tmp_path / "out")
+
+    b, t, c = (load_tensors(model)[EMBEDDING].astype(np.float32) for model in (base, trained, chat))
+    np.testing.assert_allclose(out[EMBEDDING][:VOCABULARY].astype(np.float32), t[:VOCABULARY] + c - b, atol=3e-3)
+    np.testing.assert_array_equal(out[EMBEDDING][VOCABULARY:].astype(np.float32), t[VOCABULARY:])
+    assert vision_bytes(out) == vision_bytes(load_tensors(base))
+    config, before = read_json(tmp_path / "out" / "config.json"), read_json(base / "config.json")
+    assert "vocab_size" not in config
+    assert (config["vision_config"], config["image_token_index"]) == (before["vision_config"], 1)
+    assert read_json(tmp_path / "out" / "tokenizer_config.json")["chat_template"] == TEMPLATE
+    decoder = open_decoder(open_model(tmp_path / "out"))
+    assert decoder.architecture.vocab_size == VOCABULARY + 2
+    assert decoder.architecture.tie_word_embeddings == (model_type == "gemma3")
+    assert (decoder.tokenizer.stop_ids, decoder.tokenizer.backend.token_to_id("나")) == ({2}, VOCABULARY + 1)
+
+
+def test_slices_of_a_wrappers_decoder_keep_each_layers_attention_type(tmp_path):
+    model = tiny_wrapper(tmp_path / "m", "gemma3")
+    slices = [{"sources": [{"model": model, "layer_range": layers}]} for layers in ([1, 2], [0, 2])]
+    whole = {"models": [model]}
+    modules = {"text_decoder": {"slices": slices}, "vision_tower": whole, "multi_modal_projector": whole}
+    run({"merge_method": "passthrough", "modules": modules}, tmp_path / "out")
+    layers = open_decoder(open_model(tmp_path / "out")).architecture.layers
+    assert [layer.sliding_window for layer in layers] == [None, 5, None]
