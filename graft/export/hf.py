@@ -6,15 +6,16 @@ from graft.core.errors import InputError
 from graft.core.fingerprint import digest
 from graft.core.output import Output, read_record
 from graft.core.storage import Json
-from graft.export.plan import ExportPlan, export_details, largest_file, main_dtype
+from graft.export.plan import ExportPlan, Uploaded, export_details, largest_file, main_dtype
 from graft.models import optimizer_state
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.folder import Model
 from graft.models.lookup import open_model
+from graft.models.writing import version_1
 from graft.models.writing.destinations import hub_pins, write_folder
 from graft.models.writing.folder import file_digest
 from graft.models.writing.plan import plan_folder
-from graft.models.writing.side_files import content, json_file
+from graft.models.writing.side_files import Files, content, json_file
 from graft.weights.dtypes import parse_dtype
 from graft.weights.training import is_training_checkpoint
 
@@ -32,17 +33,24 @@ def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan
         cause = f"{model.name} has no config.json, without which no library can load it."
         raise InputError(cause, "Name the model's folder. To join or split bare shards, use `graft reshard`.")
     details = export_details("hf", main_dtype(tensor for plan in folder.plans for tensor in plan.tensors))
+    records: Files = {}
     if with_optimizer:
         optimizer, record = optimizer_state.draft_moments(model, dtype)
         folder.plans.append(optimizer)
-        folder.files[optimizer_state.RECORD] = json_file(record)
-    files = (name + file_digest(file) for name, file in folder.files.items())
-    source = digest(*(plan.weights.fingerprint for plan in folder.plans), *files)
+        records[optimizer_state.RECORD] = json_file(record)
+    folder.files |= records
+
+    def source_with(files: Files) -> str:
+        hashes = (name + file_digest(file) for name, file in files.items())
+        return digest(*(plan.weights.fingerprint for plan in folder.plans), *hashes)
+
+    def is_same_as(uploaded: Uploaded) -> bool:
+        return uploaded.source == source_with(version_1.copied_files(folder) | records)
 
     def write(output: Output) -> Json:
         return write_folder(output, folder, hub_pins(model), details)
 
-    return ExportPlan(source, largest_file(folder.plans), write, folder.files.keys())
+    return ExportPlan(source_with(folder.files), largest_file(folder.plans), write, folder.files.keys(), is_same_as)
 
 
 def _last_checkpoint(model: Model) -> Model | None:

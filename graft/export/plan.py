@@ -1,7 +1,7 @@
 """What every export format gives the command."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from upath import UPath
@@ -13,6 +13,14 @@ from graft.weights.header import Tensor
 
 
 @dataclass(frozen=True)
+class Uploaded:
+    """An earlier export, as the Hub has it."""
+
+    source: str
+    sha256: Mapping[str, str | None]  # of each file. The Hub knows it only for large ones
+
+
+@dataclass(frozen=True)
 class ExportPlan:
     """An export that has passed every check that needs no values."""
 
@@ -20,6 +28,7 @@ class ExportPlan:
     largest_file: int  # in bytes
     write: Callable[[Output], Json]  # returns `model`, `files` and `bytes`, with the `export_details`
     side_files: Collection[str] = ()  # the paths of what it writes beside the weights
+    is_same_as: Callable[[Uploaded], bool] = lambda uploaded: False  # asked if `source` differs
 
 
 def export_details(format: str, dtype: str, advice: Sequence[str] = ()) -> Json:

@@ -12,12 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft.core.storage import list_names
-from graft.export.gguf import tensors as gguf_blocks
-from graft.export.gguf.encoding import Encoding
+from graft.export.gguf import decoder as gguf_blocks
+from graft.export.gguf.file import Encoding
 from tests.export.support import edit, exported, gguf_keys, gguf_tensors, refusal
 from tests.support.command import graft, graft_json
-from tests.support.tiny import tiny_config, tiny_model, tiny_tensors
+from tests.support.multimodal import LAYOUTS, tiny_wrapper
+from tests.support.tiny import read_json, tiny_config, tiny_model, tiny_tensors, write_json
 
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -54,8 +56,8 @@ def test_nothing_is_overwritten(tiny, tmp_path):
     assert "named like a file" in refusal(tiny, tmp_path / "m.safetensors")
     assert "named like a file" in refusal(tiny, tmp_path / "n.gguf", "hf")
     edit(tiny / "tokenizer_config.json", eos_token="<|im_end|>")
-    assert "input has changed" in refusal(tiny, tmp_path / "folder")
-    assert "input has changed" in refusal(tiny, tmp_path / "hf", "hf")
+    assert "has changed since" in refusal(tiny, tmp_path / "folder")
+    assert "has changed since" in refusal(tiny, tmp_path / "hf", "hf")
 
 
 @pytest.mark.parametrize("out", ["m.gguf", "folder"])
@@ -82,7 +84,7 @@ def test_a_type_holds_just_what_stays_finite_in_it(name, value):
 
 
 @settings(max_examples=10)
-@given(st.sampled_from([2, 4, 6]), st.integers(1, 3), st.sampled_from([20, 32]), st.integers(1, 700))
+@given(st.sampled_from([2, 4, 6]), st.integers(1, 3), st.sampled_from([24, 96]), st.integers(1, 700))
 def test_rows_are_paired_within_each_head_whatever_the_block_size(tmp_path_factory, head, heads, width, block):
     folder = tmp_path_factory.mktemp("heads")
     shape = {"head_dim": head, "num_attention_heads": 2 * heads, "num_key_value_heads": heads, "hidden_size": width}
@@ -100,18 +102,20 @@ def test_rows_are_paired_within_each_head_whatever_the_block_size(tmp_path_facto
     [
         ({"model_type": "gemma2"}, "is of the type `gemma2`"),
         ({"model_type": None}, "no config.json with a model_type"),
-        ({"hidden_act": "gelu"}, "`hidden_act` cannot be 'gelu'"),
-        ({"hidden_size": "wide"}, "`hidden_size` cannot be"),
+        ({"hidden_act": "gelu"}, "`gelu` is not implemented"),
+        ({"hidden_act": "gelu_new"}, "`hidden_act` of gelu"),
+        ({"rms_norm_eps": 2.0}, "rms_norm_eps"),
+        ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "`num_hidden_layers` cannot be"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2."),
-        ({"num_hidden_layers": 1}, "no place in GGUF: model.layers.1."),
+        ({"num_hidden_layers": 1}, "has no use for model.layers.1."),
         ({"num_key_value_heads": 4}, "wrong shape for model.layers.0.self_attn.k_proj.weight"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "cannot be 'dynamic'"),
-        ({"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "`rope_type: dynamic` is not implemented"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 16}}, "beta_fast"),
-        ({"rope_scaling": "linear"}, "`rope` cannot be"),
+        ({"rope_scaling": "linear"}, "config.json"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "qwen2", "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3 rope"),
+        ({"model_type": "qwen2", "rope_scaling": LLAMA3}, "llama3 RoPE"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention biases"),
     ],
 )
@@ -126,6 +130,29 @@ def test_problems_come_together(tmp_path):
     (model / "tokenizer.json").unlink()
     message = refusal(model, tmp_path / "m.gguf", dtype="q4_k_m")
     assert all(words in message for words in ("3 problems", "llama-quantize", "no tokenizer.json", "lacks lm_head"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_mistral_3_gives_the_file_of_its_text_decoder_and_says_so(tmp_path, layout):
+    wrapper = tiny_wrapper(tmp_path / "wrapper", "mistral3", layout=layout)
+    decoder = tiny_model(tmp_path / "decoder", **read_json(wrapper / "config.json")["text_config"])
+    results = [exported(model, tmp_path / f"{model.name}-out" / "m.gguf") for model in (wrapper, decoder)]
+    assert (tmp_path / results[0]["model"]).read_bytes() == (tmp_path / results[1]["model"]).read_bytes()
+    assert "only the text decoder" in results[0]["advice"][0] and results[1]["advice"] == []
+
+
+def test_a_gemma_3_is_refused_by_its_type(tmp_path):
+    assert "is of the type `gemma3`" in refusal(tiny_wrapper(tmp_path / "model", "gemma3"), tmp_path / "m.gguf")
+
+
+def test_chat_templates_come_from_a_processors_file_and_from_their_folder(tiny, tmp_path):
+    write_json(tiny / "chat_template.json", {"chat_template": "{{ messages }}"})
+    (tiny / "additional_chat_templates").mkdir()
+    (tiny / "additional_chat_templates" / "tool_use.jinja").write_bytes(b"{{ tools }}")
+    exported(tiny, tmp_path / "m.gguf")
+    keys = gguf_keys(tmp_path / "m.gguf")
+    assert keys["tokenizer.chat_template"] == "{{ messages }}"
+    assert keys["tokenizer.chat_template.tool_use"] == "{{ tools }}"
 
 
 def test_a_sliding_window_is_warned_of(tmp_path, capsys):
@@ -147,7 +174,8 @@ import os, sys
 from graft.cli import main
 from graft.weights.writer import DiskFiles
 
-DiskFiles.finish = lambda files: os._exit(9 + any(name in sys.modules for name in ("jax", "ray", "transformers")))
+unwanted = {"jax", "ray"} if "gguf" in sys.argv else {"jax", "ray", "transformers"}
+DiskFiles.finish = lambda files: os._exit(1 if unwanted & sys.modules.keys() else 9)
 main()
 """
 

@@ -5,11 +5,12 @@ import json
 import threading
 
 import pytest
-from huggingface_hub import close_session, constants, hf_api
+from huggingface_hub import constants, get_session, hf_api
 
-from graft.commands.export import upload
 from graft.core.errors import InputError, JobError
+from graft.core.retry import Backoff
 from graft.export.hub import repository as hub_repository
+from graft.export.hub import upload
 from graft.models.lookup import open_model
 from graft.weights.hub import file as hub_file
 from graft.weights.writer import DiskFiles
@@ -24,7 +25,7 @@ OUT = "hf://org/korean"
 
 @pytest.fixture(autouse=True)
 def quick_retries(writable_hub, monkeypatch):
-    monkeypatch.setattr(hub_file, "WAITS", (0, 0))
+    monkeypatch.setattr(hub_file, "BACKOFF", Backoff(attempts=3, first=0))
 
 
 def files(hub):
@@ -68,21 +69,23 @@ def test_by_default_large_files_go_through_xet(tiny, hub, tmp_path, monkeypatch)
 
 
 def test_formats_lie_side_by_side_and_a_changed_model_replaces_its_own_files(tiny, hub, tmp_path):
-    (tiny / "notes.txt").write_bytes(b"old")
+    (tiny / "NOTICE").write_bytes(b"old")
     exported(tiny, OUT, "hf")
     exported(tiny, OUT, dtype="q8_0")
     exported(tiny, local := tmp_path / "korean.gguf", dtype="q8_0")
-    (tiny / "notes.txt").unlink()
+    (tiny / "NOTICE").unlink()
     edit(tiny / "config.json", max_position_embeddings=512)
     exported(tiny, OUT, "hf")
-    assert json.loads(files(hub)["config.json"])["max_position_embeddings"] == 512 and "notes.txt" not in files(hub)
+    assert json.loads(files(hub)["config.json"])["max_position_embeddings"] == 512 and "NOTICE" not in files(hub)
     assert files(hub)["korean-Q8_0.gguf"] == local.read_bytes()
     assert "another model" in refused(tiny_model(tmp_path / "other", seed=1))
 
 
 def test_an_output_folder_in_any_place_can_also_go_to_the_hub(tiny, hub, place):
     exported(tiny, place / "out", "hf")
+    (place / "out" / "token.txt").write_bytes(b"private")
     result = exported(tiny, place / "out", "hf", hub="org/korean")
+    assert "token.txt" not in files(hub)
     assert (result["model"], result["hub"]) == (str(place / "out"), OUT)
     assert files(hub)["model.safetensors"] == (place / "out" / "model.safetensors").read_bytes()
 
@@ -153,7 +156,7 @@ def test_a_bad_export_makes_no_repository(tiny, hub, monkeypatch):
     assert "HF_HUB_OFFLINE" in refused(tiny) and not hub.repositories
 
 
-def test_passing_faults_are_outlasted(tiny, hub):
+def test_transient_errors_are_retried(tiny, hub):
     hub.writes.faults = {"create": [503], "part": [500], "commit": [502, -504]}  # the last commit does go through
     exported(tiny, OUT, "hf")
     assert "model.safetensors" in files(hub) and len(hub.repositories["org/korean"].commits) == 2
@@ -161,6 +164,7 @@ def test_passing_faults_are_outlasted(tiny, hub):
 
 def test_a_request_that_is_never_answered_is_sent_again(tiny, hub, monkeypatch):
     monkeypatch.setattr(hub_repository, "SILENCE_SECONDS", 2)
+    timeout = get_session().timeout
     respond, unanswered, ended = hub.respond, [], threading.Event()
 
     def silent_once(request):
@@ -175,8 +179,8 @@ def test_a_request_that_is_never_answered_is_sent_again(tiny, hub, monkeypatch):
         exported(tiny, OUT, "hf")
     finally:
         ended.set()
-        close_session()  # which has the short limit
     assert unanswered and "model.safetensors" in files(hub)
+    assert get_session().timeout == timeout
 
 
 @pytest.mark.parametrize(("format", "name"), [("hf", "config.json"), ("gguf", "korean-F32.gguf")])

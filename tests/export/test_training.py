@@ -5,13 +5,13 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from graft.pipeline.recipes.run import plan_recipe, run_recipe
 
 from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.pipeline.recipes import load_recipe
-from graft.pipeline.recipes.run import plan_recipe, run_recipe
 from tests.export.support import KOREAN, edit, exported, gguf_tensors, refusal
 from tests.launch.recipes import write_recipe
 from tests.support import llama_cpp

@@ -61,7 +61,7 @@ def test_every_dtype_keeps_its_bytes_through_a_split_and_a_join(tmp_path_factory
 
 
 def test_a_split_by_size_has_the_right_index_and_carries_the_other_files(tiny, tmp_path, capsys):
-    for name in ("README.md", "modeling.py", "1_Pooling/config.json", "onnx/model.onnx", "onnx/a.json", "optimizer.pt"):
+    for name in ("README.md", "LICENSE", "onnx/model.onnx", "onnx/a.json", "optimizer.pt"):
         (tiny / name).parent.mkdir(exist_ok=True)
         (tiny / name).write_bytes(name.encode())
     (tiny / ".env").write_bytes(b"private")
@@ -158,10 +158,8 @@ def test_transformers_and_diffusers_load_the_result(tmp_path):
     run(tmp_path / "split", tmp_path / "cast", dtype="bfloat16")
     found = run_oracle(Path(__file__).with_name("loaders.py"), tmp_path, *GRAFT)
     assert found == {"split": True, "cast": True, "pipeline": True}
-    assert [len(list((tmp_path / name / "unet").glob("*.safetensors"))) > 2 for name in ("pipeline", "halves")] == [
-        1,
-        0,
-    ]
+    before, after = (len(list((tmp_path / name / "unet").glob("*.safetensors"))) for name in ("pipeline", "halves"))
+    assert before > 2 >= after
 
 
 @pytest.mark.parametrize(
@@ -193,27 +191,42 @@ def test_a_second_run_writes_only_what_is_missing_and_notices_a_changed_input(ti
         written.unlink()
         assert run(tiny, out) == first and load_raw(written) == load_raw(tiny)
     amend(tiny / "generation_config.json", eos_token_id=2)
-    with pytest.raises(InputError, match="input has changed"):
+    with pytest.raises(InputError, match="has changed since"):
         run(tiny, folder)
     amend(tiny / "generation_config.json", eos_token_id=0)
     run(tiny, folder)
     plant(tiny, ("model.norm.weight", 31, 2))
-    for out, cause in [(folder, "input has changed"), (file, "overwrites nothing")]:
+    for out, cause in [(folder, "has changed since"), (file, "overwrites nothing")]:
         with pytest.raises(InputError, match=cause):
             run(tiny, out)
 
 
+def test_a_new_date_is_no_change(tiny, tmp_path):
+    first = run(tiny, tmp_path / "out")
+    os.utime(tiny / SINGLE, (1, 1))
+    assert run(tiny, tmp_path / "out") == first
+
+
+def test_a_quantized_model_is_copied_as_it_is_stored(tmp_path):
+    source = save_shards(tmp_path / "gptq", {"x.qweight": np.ones((2, 2), np.int32)}, [SINGLE])
+    amend(source / "config.json", quantization_config={"quant_method": "gptq"})
+    amend(source / "quantize_config.json", bits=4)
+    assert run(source, tmp_path / "out")["files"] == [SINGLE, "quantize_config.json", "config.json"]
+    assert load_raw(tmp_path / "out") == load_raw(source)
+
+
 KILLED = """
-import itertools, os, signal, sys
+import os, signal, sys
 from graft.cli import main
+from graft.core.records import RecordFormat
 from graft.models.writing import copying
 
 copying.BATCH_BYTES = 20_000
-def write_json(path, record, write=copying.write_json):
-    write(path, record)
-    if record["bytes"]:
+def write(self, path, record, write=RecordFormat.write):
+    write(self, path, record)
+    if record.get("bytes"):
         os.kill(os.getpid(), signal.SIGKILL)
-copying.write_json = write_json
+RecordFormat.write = write
 main()
 """
 

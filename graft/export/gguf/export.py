@@ -12,7 +12,7 @@ from graft.core.storage import Json, is_file, remove_tree
 from graft.export.gguf.decoder import architecture_name, decoder_keys, decoder_tensors, read_exportable, rope_divisors
 from graft.export.gguf.file import Encoding, GgufFile, parse_encoding
 from graft.export.gguf.vocabulary import vocabulary_keys
-from graft.export.plan import ExportPlan, export_details, main_dtype
+from graft.export.plan import ExportPlan, Uploaded, export_details, main_dtype
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
 from graft.models.writing.destinations import (
@@ -48,17 +48,29 @@ def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
     settings = digest(encoding.name, repr(keys), repr(rope_divisors(architecture)))
     details = export_details("gguf", encoding.name, [_TEXT_ONLY] if model.config.is_wrapper else [])
 
+    ending = f"-{encoding.name}.gguf"
+
+    def is_same_as(uploaded: Uploaded) -> bool:
+        return any(
+            name.endswith(ending) and sha256 == _named(file, name.removesuffix(ending)).sha256()
+            for name, sha256 in uploaded.sha256.items()
+        )
+
     def write(output: Output) -> Json:
         stem = output.path.name.removesuffix(".gguf")
-        named = replace(file, keys={"general.name": stem.encode(errors="replace").decode(), **keys})
-        path = output.path if is_one_file(output) else output.path / f"{stem}-{file.encoding.name}.gguf"
+        named = _named(file, stem)
+        path = output.path if is_one_file(output) else output.path / (stem + ending)
         result = {"model": str(path), "files": [path.name], "bytes": named.size, **details}
         if is_one_file(output):
             _write_alone(output, named, model)
             return result
         return _write_in_folder(output, path, named, model, settings, result)
 
-    return ExportPlan(digest(model.weights.fingerprint, settings), file.tensor_bytes, write)
+    return ExportPlan(digest(model.weights.fingerprint, settings), file.tensor_bytes, write, is_same_as=is_same_as)
+
+
+def _named(file: GgufFile, name: str) -> GgufFile:
+    return replace(file, keys={"general.name": name.encode(errors="replace").decode(), **file.keys})
 
 
 def _write_in_folder(output: Output, path: UPath, file: GgufFile, model: Model, settings: str, result: Json) -> Json:

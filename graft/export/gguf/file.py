@@ -1,5 +1,6 @@
 """Encodes a GGUF file, a few rows at a time."""
 
+import hashlib
 import math
 import tempfile
 from collections.abc import Iterator
@@ -89,6 +90,12 @@ class GgufFile:
             for data in self._pieces():
                 yield int(bar.done), data
                 bar.advance(len(data))
+
+    def sha256(self) -> str:
+        hashed = hashlib.sha256()
+        for _, data in self.contents():
+            hashed.update(data)
+        return hashed.hexdigest()
 
     def _pieces(self) -> Iterator[memoryview]:
         yield memoryview(self._header)

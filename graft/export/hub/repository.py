@@ -31,6 +31,7 @@ class Contents:
     commit: str
     private: bool
     by_graft: dict[str, bool]  # for each file, whether graft was the last to change it
+    sha256: dict[str, str]  # of the large files
     exports: Json  # from the record
 
 
@@ -81,13 +82,14 @@ def read_contents(name: str) -> Contents:
     api = HfApi()
     info = with_retries(lambda: api.model_info(name, timeout=hub_file.TIMEOUT_SECONDS))
     tree = with_retries(lambda: list(api.list_repo_tree(name, recursive=True, expand=True, revision=info.sha)))
-    files = (entry for entry in tree if isinstance(entry, RepoFile))
+    files = [entry for entry in tree if isinstance(entry, RepoFile)]
+    sha256 = {file.path: file.lfs.sha256 for file in files if file.lfs}
     by_graft = {file.path: bool(file.last_commit and file.last_commit.title.startswith(TITLE)) for file in files}
     record: Json = {"exports": {}}
     if by_graft.get(RECORD):
         stored = read_json(locate(str(api.hf_hub_download(name, RECORD, revision=info.sha))))
         record = EXPORTS_RECORD.migrate(stored, f"{RECORD} in hf://{name}")
-    return Contents(str(info.sha), bool(info.private), by_graft, record["exports"])
+    return Contents(str(info.sha), bool(info.private), by_graft, sha256, record["exports"])
 
 
 def with_retries(request: Callable[[], T]) -> T:

@@ -29,7 +29,7 @@ from graft.export.hub.repository import (
     translate_hub_errors,
     with_retries,
 )
-from graft.export.plan import ExportPlan
+from graft.export.plan import ExportPlan, Uploaded
 from graft.models.writing.side_files import CARD
 
 MAX_FILE_BYTES = 500_000_000_000
@@ -64,7 +64,7 @@ class Upload:
 
     def export_through(self, output: Output, plan: ExportPlan) -> Json:
         """Writes the export to `output`, and uploads it from there."""
-        uploaded = self._finished(plan.source)
+        uploaded = self._finished(plan)
         result = plan.write(output)
         if not uploaded:
             self._send(output.path, plan, result)
@@ -74,7 +74,7 @@ class Upload:
         """Uploads the export. Its files wait in the Hub's cache folder until then, so that a failed upload resumes."""
         address = f"hf://{self.repository}"
         waiting = locate(constants.HF_ASSETS_CACHE) / "graft" / digest(self.repository, self.label)
-        if result := self._finished(plan.source):
+        if result := self._finished(plan):
             note(f"{address} is already written.")
         else:
             name = self.repository.partition("/")[2].removesuffix(".gguf").removesuffix(".safetensors")
@@ -84,14 +84,17 @@ class Upload:
         remove_tree(waiting)
         return result | {"model": address, "hub": address}
 
-    def _finished(self, source: str) -> Json | None:
+    def _finished(self, plan: ExportPlan) -> Json | None:
         """Returns the result if this version of the source is there already, or checks that it may be replaced."""
         with translate_hub_errors(self.repository):
             contents = read_contents(self.repository)
-        earlier = contents.exports.get(self.label, {"source": None, "files": []})
-        if earlier["source"] == source and contents.by_graft.keys() >= set(earlier["files"]):
-            return {key: earlier[key] for key in (*_RECORDED_KEYS, "files")}
-        self._writable(contents, earlier["files"])
+        earlier = contents.exports.get(self.label)
+        names = earlier["files"] if earlier else []
+        if earlier and contents.by_graft.keys() >= set(names):
+            uploaded = Uploaded(earlier["source"], {name: contents.sha256.get(name) for name in names})
+            if uploaded.source == plan.source or plan.is_same_as(uploaded):
+                return {key: earlier[key] for key in (*_RECORDED_KEYS, "files")}
+        self._writable(contents, names)
         return None
 
     def _send(self, folder: UPath, plan: ExportPlan, result: Json) -> Json:

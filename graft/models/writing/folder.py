@@ -39,9 +39,7 @@ def finish_folder(out: UPath, writers: Sequence[Writer], files: Files, config: M
     """
     if config is not None:
         files = files | {CONFIG_FILE: json_file(config.to_json())}
-    names = sorted(
-        files, key=lambda name: (name == PIPELINE_INDEX, name == CONFIG_FILE, name.endswith(f"/{CONFIG_FILE}"))
-    )
+    names = sorted(files, key=_write_order)
     for writer in writers:
         writer.finish()
     for name in names:
@@ -68,6 +66,10 @@ def open_partial(path: UPath, size: int) -> DiskFiles | BucketFiles:
     partial = (DiskFiles if is_local(path) else BucketFiles)(path.parent, {path.name: size})
     partial.create()
     return partial
+
+
+def _write_order(name: str) -> tuple[bool, bool, bool]:
+    return name == PIPELINE_INDEX, name == CONFIG_FILE, name.endswith(f"/{CONFIG_FILE}")
 
 
 def _within(out: UPath, writer: Writer, name: str) -> str:

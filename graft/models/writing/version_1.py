@@ -1,10 +1,10 @@
-"""Recognises the outputs whose job record has version 1, when other side files were copied and pinned.
+"""Recognises the outputs and Hub exports of version 1 of the job record, which copied other side files.
 
 The names and rules in this file are part of that stored format. Do not change them.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from graft.core.storage import is_file
 from graft.models.folder import Model
@@ -24,18 +24,27 @@ _LARGEST_FILE = 200_000_000
 
 
 def pinned_files(folder: FolderPlan) -> Files:
-    """Returns the files whose hashes went into the digest of the input, in that order."""
+    """Returns the files whose hashes went into a job record's digest of its input, in that order."""
+    return _files(folder, lambda name: name.rpartition("/")[2] in _PINNED)
+
+
+def copied_files(folder: FolderPlan) -> Files:
+    """Returns the files whose hashes went into the digest of an export on the Hub, in that order."""
+    return _files(folder, lambda name: True)
+
+
+def _files(folder: FolderPlan, is_wanted: Callable[[str], bool]) -> Files:
     model = folder.source
     if model is None or not model.owns_folder:
         return {}
     parts = model.parts()
-    files = _copied(model, parts) if model.is_pipeline else {}
+    files = _own_files(model, is_wanted, parts) if model.is_pipeline else {}
     for name, part in parts.items():
-        files |= {path_in(name, inner): file for inner, file in _copied(part).items()}
+        files |= {path_in(name, inner): file for inner, file in _own_files(part, is_wanted).items()}
     return {name: folder.files.get(name, file) for name, file in files.items()}
 
 
-def _copied(model: Model, parts: Collection[str] = ()) -> Files:
+def _own_files(model: Model, is_wanted: Callable[[str], bool], parts: Collection[str] = ()) -> Files:
     """Every file was copied, except in folders that held weights or a large file, or that lay beside bare shards."""
     sizes = {name: size for name, size in model.tree().items() if name.partition("/")[0] not in parts}
     is_bare = not parts and "config.json" not in sizes
@@ -44,6 +53,6 @@ def _copied(model: Model, parts: Collection[str] = ()) -> Files:
         for name, size in sizes.items()
         if is_bare or _WEIGHTS.fullmatch(name) or size > _LARGEST_FILE
     }
-    kept = [name for name in sizes if name.partition("/")[0] not in skipped and name.rpartition("/")[2] in _PINNED]
+    kept = [name for name in sizes if name.partition("/")[0] not in skipped and is_wanted(name)]
     model.fetch(kept)
     return {name: model.file(name) for name in sorted({*kept, *_PINNED}) if is_file(model.file(name))}

@@ -15,6 +15,7 @@ from graft.weights.dtypes import NUMPY
 from tests.support.command import graft
 from tests.support.files import amend, contents, plant, save_shards
 from tests.support.llama_cpp import quantize
+from tests.support.multimodal import tiny_wrapper
 from tests.support.outside import SMOL, cached_model
 from tests.support.tiny import SAMPLE, load_tensors, read_json, tiny_model, tokenizer_json, write_json
 
@@ -37,8 +38,8 @@ def findings(model):
 )
 def test_bad_values_and_no_others_change(tmp_path_factory, dtype, faults, with_reference):
     folder, random = tmp_path_factory.mktemp("heal"), np.random.default_rng(0)
-    sound, theirs = random.normal(0, 0.1, (2, 20, 15))
-    damaged, expected = sound.astype(NUMPY[dtype]), sound.astype(NUMPY[dtype])
+    healthy, theirs = random.normal(0, 0.1, (2, 20, 15))
+    damaged, expected = healthy.astype(NUMPY[dtype]), healthy.astype(NUMPY[dtype])
     damaged.flat[list(faults)] = list(faults.values())
     expected.flat[list(faults)] = theirs.flat[list(faults)] if with_reference else 0
     model = save_shards(folder / "model", {"w": damaged}, ["w.safetensors"])
@@ -66,7 +67,7 @@ def test_the_command_lists_each_change_and_leaves_its_input_alone(tiny, tmp_path
     assert contents(tiny) == before and findings(tmp_path / "out") == []
 
 
-def test_a_reference_gives_only_sound_values_of_the_same_token(tmp_path):
+def test_a_reference_gives_only_healthy_values_of_the_same_token(tmp_path):
     reference = plant(tiny_model(tmp_path / "reference", 1, tie_word_embeddings=True), (NORM, 0, np.inf))
     model = tiny_model(tmp_path / "model", vocab_size=400)
     (model / "tokenizer.json").write_text(tokenizer_json().replace("<|im_end|>", "<other>"), encoding="utf-8")
@@ -98,6 +99,33 @@ def test_mismatched_special_tokens_come_from_the_reference(tiny, tmp_path, capsy
         ("config.json", "eos_token_id", [0, 2]),
     ]
     assert findings(out) == [] and read_json(out / "config.json")["pad_token_id"] == 2
+
+
+def test_a_model_that_ties_by_default_but_stores_another_head_is_found_and_untied(tiny, tmp_path):
+    config = read_json(tiny / "config.json") | {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}
+    del config["tie_word_embeddings"]
+    write_json(tiny / "config.json", config)
+    assert [finding["kind"] for finding in findings(tiny)] == ["tied"]
+    run(tiny, out := tmp_path / "out")
+    assert read_json(out / "config.json") == config | {"tie_word_embeddings": False}
+    assert findings(out) == []
+    np.testing.assert_equal(load_tensors(out), load_tensors(tiny))
+
+
+def test_an_id_in_a_wrappers_text_decoder_is_restored_there(tmp_path):
+    model, reference = (
+        tiny_wrapper(tmp_path / name, "mistral3", eos_token_id=eos) for name, eos in [("model", 2), ("reference", 0)]
+    )
+    [edit] = run(model, out := tmp_path / "out", reference)["restored"]
+    assert edit == {"file": "config.json", "key": "text_config.eos_token_id", "old": 2, "new": 0}
+    assert read_json(out / "config.json") == read_json(reference / "config.json")
+
+
+def test_a_changed_reference_is_noticed(tiny, tmp_path):
+    reference = tiny_model(tmp_path / "reference", 1)
+    run(plant(tiny, (NORM, 0, np.nan)), tmp_path / "out", reference)
+    with pytest.raises(InputError, match="has changed"):
+        run(tiny, tmp_path / "out", plant(reference, (NORM, 0, 2)))
 
 
 def test_a_pipeline_is_healed_part_by_part(tmp_path):

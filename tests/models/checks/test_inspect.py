@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 
 from graft.commands.inspect import InspectConfig, inspect
 from graft.core.errors import InputError
-from graft.models.checks import scan
+from graft.models import health
 from graft.models.lookup import open_model
 from graft.weights.dtypes import NUMPY, is_float
 from graft.weights.reader import Checkpoint
 from tests.support.command import graft
 from tests.support.files import amend, numbered, plant, save_raw, save_shards
+from tests.support.multimodal import WRAPPER_TYPES, tiny_wrapper
 from tests.support.outside import SMOL, SMOL_INSTRUCT, cached_model
-from tests.support.tiny import load_tensors, tiny_config, tiny_model, tiny_tensors, write_json
+from tests.support.tiny import load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 
 HEAD, EMBEDDING, NORM = "lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"
 
@@ -30,7 +31,7 @@ def kinds(*models, **options):
     return [finding["kind"] for finding in run(*models, **options)["findings"]]
 
 
-def test_a_sound_model_is_described_without_heavy_imports(tiny):
+def test_a_healthy_model_is_described_without_heavy_imports(tiny):
     script = "import atexit, sys; from graft.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
     done = subprocess.run([sys.executable, "-c", script, "inspect", tiny], capture_output=True, text=True, check=True)
     assert not {"jax", "ray", "numba", "transformers", "huggingface_hub"} & set(done.stdout.split())
@@ -60,9 +61,9 @@ def test_the_peak_of_any_bits_is_numpys(tmp_path_factory, dtype, count, seed):
     raw = np.random.default_rng(seed).bytes(count * NUMPY[dtype].itemsize)
     file = save_raw(tmp_path_factory.mktemp("bits") / "w.safetensors", {"w": (dtype, (count,), raw)})
     with pytest.MonkeyPatch.context() as patch, np.errstate(invalid="ignore"):
-        patch.setattr(scan, "CACHED_BYTES", 16)
+        patch.setattr(health, "CACHED_BYTES", 16)
         expected = np.abs(np.frombuffer(raw, NUMPY[dtype]).astype(float)).max()
-        np.testing.assert_equal(scan.scan(open_model(file).weights, "w").peak, expected)
+        np.testing.assert_equal(health.scan(open_model(file).weights, "w").peak, expected)
 
 
 @pytest.mark.parametrize(
@@ -108,9 +109,8 @@ def test_a_value_is_judged_by_its_tensor(tmp_path, name, scale, index, value, fo
 )
 def test_files_that_disagree_are_found(tiny, file, changes, kind, cause):
     amend(tiny / file, **changes)
-    assert [(finding["kind"], cause in finding["cause"]) for finding in run(tiny)["findings"]] == [(kind, True)] * bool(
-        kind
-    )
+    found = [(finding["kind"], cause in finding["cause"]) for finding in run(tiny)["findings"]]
+    assert found == ([(kind, True)] if kind else [])
 
 
 def test_a_tied_flag_is_right_with_an_equal_head_or_none(tmp_path):
@@ -118,6 +118,25 @@ def test_a_tied_flag_is_right_with_an_equal_head_or_none(tmp_path):
     assert kinds(tiny_model(tmp_path, tensors=tensors | {HEAD: tensors[EMBEDDING]}, tie_word_embeddings=True)) == []
     assert kinds(tiny_model(tmp_path, tensors=tensors, tie_word_embeddings=True)) == []
     assert kinds(tiny_model(tmp_path, tensors=tensors, tie_word_embeddings=False), quick=True) == ["tied"]
+
+
+@pytest.mark.parametrize("model_type", WRAPPER_TYPES)
+def test_a_wrapper_is_checked_through_its_text_decoder(tmp_path, model_type):
+    model = tiny_wrapper(tmp_path, model_type)
+    result, text = run(model), read_json(model / "config.json")["text_config"]
+    assert result["findings"] == [] and result["models"][0]["vocabulary"] == {"rows": 384, "tokens": 384}
+    amend(model / "config.json", text_config=text | {"pad_token_id": 384})
+    assert kinds(model) == ["token-ids"]
+    del text["vocab_size"]  # transformers then assumes the size of the published model
+    amend(model / "config.json", text_config=text)
+    assert kinds(model) == ["vocab-size"]
+
+
+def test_a_missing_head_is_found_if_the_model_type_does_not_tie_by_default(tmp_path):
+    config = read_json(tiny_model(tmp_path, tie_word_embeddings=True) / "config.json")
+    del config["tie_word_embeddings"]
+    write_json(tmp_path / "config.json", config)
+    assert kinds(tmp_path, quick=True) == ["tied"]
 
 
 def test_every_truncated_shard_of_a_pipeline_is_named_and_its_other_parts_are_read(tmp_path):
