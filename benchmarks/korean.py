@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from upath import UPath
 
 from graft.core.corpus import read_corpus
-from graft.pipeline.report.table import score_table
+from graft.pipeline.report.summary import score_table
 from graft.trainer.metrics import read_metrics
 
 LANGUAGES = {"ko": "Korean", "en": "English"}

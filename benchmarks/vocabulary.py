@@ -17,8 +17,8 @@ from pathlib import Path
 
 from graft.core.corpus import read_corpus
 from graft.core.progress import listen
-from graft.tokenizer.verify import tokens_per_kilobyte
-from tests.tokenizer.bases import codec_of, expanded, mistral_model, smol_model, tekken_model, unreachable
+from graft.tokenizer.statistics import tokens_per_kilobyte
+from tests.tokenizer.bases import expanded, mistral_model, smol_model, tekken_model, tokenizer_of, unreachable
 
 TOKENS = 15_000
 BASES = {"SmolLM2": smol_model, "Mistral v1": mistral_model, "Tekken": partial(tekken_model, size=131_072)}
@@ -84,14 +84,14 @@ def table(corpora: Path, scratch: Path) -> None:
     held_out = {name: list(read_corpus(corpora / f"{name}.valid.jsonl.gz")) for name in ("ko", "fi", "en")}
     print("| Base | Tokens | Method | Their language | English | Unreachable |")
     for name, build in BASES.items():
-        old = codec_of(base := build(scratch / name))
+        old = tokenizer_of(base := build(scratch / name))
         for language, add in (("ko", 4000), ("ko", TOKENS), ("fi", 4000)):
             for method in ("bpe", "sentencepiece"):
                 out = scratch / f"{name}-{language}-{add}-{method}"
                 expanded(base, out, corpora / f"{language}.train.jsonl.gz", add, method=method)
-                new = codec_of(out)
+                new = tokenizer_of(out)
                 own, english = (
-                    " → ".join(f"{tokens_per_kilobyte(codec, held_out[text]):.1f}" for codec in (old, new))
+                    " → ".join(f"{tokens_per_kilobyte(tokenizer, held_out[text]):.1f}" for tokenizer in (old, new))
                     for text in (language, "en")
                 )
                 lost = len(unreachable(out, range(old.size, new.size)))

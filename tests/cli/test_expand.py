@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.errors import InputError
 from graft.core.hosts import ThisProcess
-from graft.tokenizer import expansion
+from graft.tokenizer import expand as expansion
 from tests.support.command import graft, graft_json
 from tests.support.tiny import SAMPLE, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 from tests.tokenizer.bases import KOREAN, expanded, refusal, sentencepiece_model
@@ -90,7 +90,7 @@ def test_a_unigram_cut_or_stale_tokenizer_model_is_refused(tmp_path):
         (384, "model.embed_tokens.weight", {}, "not an architecture"),
         (384, "lm_head.weight", {}, "has no lm_head.weight"),
         (384, None, {"vocab_size": 400}, "but vocab_size is 400"),
-        (300, None, {}, "only 300 rows"),
+        (300, None, {}, "only 300 embeddings"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(tmp_path, rows, dropped, changes, message):
@@ -121,7 +121,7 @@ def test_a_stopped_run_looks_unfinished_and_a_finished_one_is_not_redone(tiny, t
         Elsewhere(),
     )
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(expansion, "write_new_rows", full_disk)
+        patch.setattr(expansion, "finish_folder", full_disk)
         expand(config, out)
     assert not (out / "config.json").exists()
     assert expand(config, out, hosts) == expand(config, out, hosts)

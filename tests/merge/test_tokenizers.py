@@ -1,5 +1,6 @@
 """The output's vocabulary, and the token ids in each of its files."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from graft.core.errors import InputError
+from graft.models.lookup import open_model
+from graft.models.tokenizer.files import TokenizerFiles
 from tests.merge.support import (
     EMBEDDING,
     HEAD,
@@ -63,7 +66,7 @@ def test_differing_stop_tokens_and_templates_are_warned_of(tmp_path, said):
 
 
 @pytest.mark.parametrize("source", ["base", "union"])
-def test_padding_rows_are_kept_and_new_tokens_take_them_first(source, tmp_path):
+def test_padding_embeddings_are_kept_and_new_tokens_take_them_first(source, tmp_path):
     base, tuned = grown(tmp_path / "base", 0, 16), add_tokens(grown(tmp_path / "tuned", 1, 1), "<new>")
     out = merged(average(tuned, base_model=base, tokenizer_source=source), tmp_path / "out")[EMBEDDING]
     assert len(out) == read_json(tmp_path / "out" / "config.json")["vocab_size"] == VOCABULARY + 16
@@ -108,20 +111,20 @@ def test_a_union_of_different_kinds_of_tokenizer_is_refused(tmp_path):
         run(average(fine_tune(tmp_path / "base", 0), other, tokenizer_source="union"), tmp_path / "out")
 
 
-def test_no_id_in_any_file_is_beyond_the_rows(tmp_path, said):
-    model = add_tokens(fine_tune(tmp_path / "model", 0), "<rowless>")
-    edit_json(model / "tokenizer_config.json", pad_token="<rowless>")
+def test_no_id_in_any_file_is_beyond_the_embeddings(tmp_path, said):
+    model = add_tokens(fine_tune(tmp_path / "model", 0), "<unembedded>")
+    edit_json(model / "tokenizer_config.json", pad_token="<unembedded>")
     edit_json(model / "generation_config.json", pad_token_id=VOCABULARY)
-    with pytest.raises(InputError, match=r"1 ids beyond the 384 rows.*<rowless>"):
+    with pytest.raises(InputError, match=r"1 ids beyond the 384 embeddings.*<unembedded>"):
         run(average(model), tmp_path / "out")
 
     run(average(model, tokenizer_source="base"), tmp_path / "cut")
-    assert "<rowless>" not in "".join(f.read_text(encoding="utf-8") for f in (tmp_path / "cut").glob("*.json"))
+    assert "<unembedded>" not in "".join(f.read_text(encoding="utf-8") for f in (tmp_path / "cut").glob("*.json"))
     assert read_json(tmp_path / "cut" / "generation_config.json")["pad_token_id"] is None
     assert len(merged(average(model, tokenizer_source=model), tmp_path / "grown")[HEAD]) == VOCABULARY + 1
-    assert any("<rowless>, so their rows are zeros" in text for text in said)
+    assert any("<unembedded>, so their embeddings are zeros" in text for text in said)
     run(average(model, allow_token_clash=True), tmp_path / "as it is")
-    assert any("ids beyond the 384 rows" in text for text in said)
+    assert any("ids beyond the 384 embeddings" in text for text in said)
 
     edit_json(fine_tune(model, 0) / "generation_config.json", eos_token_id=[0, 999])
     with pytest.raises(InputError, match=r"`eos_token_id` in the output's generation_config.json would be 999"):
@@ -154,7 +157,7 @@ def test_auto_takes_the_most_common_template_and_warns_if_it_cannot_stop(tmp_pat
         ({"chat_template": "chatlm"}, "no chat template `chatlm`"),
         ({"chat_template": "{% for message in messages %}"}, "is not Jinja"),
         ({"tokenizer": {}, "tokenizer_source": "base"}, "not both"),
-        ({"tokenizer": {"tokens": {"<x>": {"source": "model"}}}}, "has no row for the token '<x>'"),
+        ({"tokenizer": {"tokens": {"<x>": {"source": "model"}}}}, "has no embedding for the token '<x>'"),
     ],
 )
 def test_bad_tokenizer_settings_are_refused(settings, cause, tmp_path, monkeypatch):
@@ -186,7 +189,35 @@ def test_a_first_model_with_no_tokenizer_borrows_one_with_a_warning(tmp_path, sa
     assert any("no tokenizer in" in text and "mute" in text for text in said)
 
 
-def test_the_rowless_image_token_of_a_text_only_model_is_no_fault(tmp_path):
+def test_the_unembedded_image_token_of_a_text_only_model_is_no_fault(tmp_path):
     model = add_tokens(fine_tune(tmp_path / "model", 0), "<image>")
     edit_json(model / "tokenizer_config.json", image_token="<image>")
     assert len(merged(average(model), tmp_path / "out")[HEAD]) == VOCABULARY
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"tokenizer_class": "LlamaTokenizerFast"}, {"padding_side": "left"}),
+        ({"tokenizer_class": "LlamaTokenizer", "padding_side": "right"}, {"padding_side": "right"}),
+        ({"tokenizer_class": "Qwen2Tokenizer"}, {"pad_token": "<|endoftext|>"}),
+        ({"tokenizer_class": "Qwen2Tokenizer", "pad_token": None}, {"pad_token": None}),
+    ],
+)
+def test_a_rebuilt_tokenizer_keeps_what_its_class_implied(stated, expected, tmp_path):
+    base, other = fine_tune(tmp_path / "base", 0), add_tokens(grown(tmp_path / "other", 1, 1), "<new>")
+    edit_json(base / "tokenizer_config.json", **stated)
+    run(average(base, other, tokenizer_source="union"), tmp_path / "out")
+    written = read_json(tmp_path / "out" / "tokenizer_config.json")
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert expected.items() <= written.items()
+
+
+def test_auto_carries_named_templates_and_replaces_those_of_the_base(tmp_path):
+    base, chat = fine_tune(tmp_path / "base", 0), make_chatty(fine_tune(tmp_path / "chat", 1))
+    for model, name in ((base, "old"), (chat, "tool_use")):
+        (model / "additional_chat_templates").mkdir()
+        (model / "additional_chat_templates" / f"{name}.jinja").write_text(name, encoding="utf-8")
+    twin = shutil.copytree(chat, tmp_path / "twin")
+    run(average(base, chat, twin, chat_template="auto"), tmp_path / "out")
+    assert TokenizerFiles(open_model(tmp_path / "out")).chat_templates == {"default": TEMPLATE, "tool_use": "tool_use"}

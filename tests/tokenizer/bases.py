@@ -13,8 +13,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.models.folder import TOKENIZER_FILES
 from graft.models.lookup import open_model
+from graft.models.tokenizer.files import TOKENIZER_FILES
 from graft.models.tokenizer.reader import load_tokenizer
 from tests.support.outside import ORACLES, SMOL_INSTRUCT, cached_model, missing
 from tests.support.tiny import SAMPLE, tiny_model, write_json
@@ -55,7 +55,7 @@ def expanded(model, out, corpus=KOREAN, add=200, **settings):
     )
 
 
-def codec_of(folder):
+def tokenizer_of(folder):
     return load_tokenizer(open_model(folder))
 
 
@@ -81,6 +81,13 @@ def sentencepiece_model(folder, rows=512, **options):
     )
     without_tokenizer(folder, vocab_size=rows, bos_token_id=1, eos_token_id=2)
     (folder / "tokenizer.model").write_bytes(proto.getvalue())
+    return folder
+
+
+def with_only_vocab_and_merges(folder):
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
     return folder
 
 
@@ -131,7 +138,7 @@ def tekken_model(folder, size=32768):
 
 
 def unreachable(folder, ids):
-    """The tokens among `ids` that the merges alone do not make from their own spelling."""
+    """The tokens among `ids` that the merges alone do not make from their own string."""
     settings = json.loads((folder / "tokenizer.json").read_bytes())["model"]
     merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in settings["merges"]]
     bare = models.BPE(settings["vocab"], merges)
@@ -144,3 +151,6 @@ def refusal(*arguments, **settings):
         expanded(*arguments, **settings)
     assert not arguments[1].exists()
     return str(raised.value)
+
+
+codec_of = tokenizer_of  # TRANSITIONAL

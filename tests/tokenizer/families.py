@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from graft.core.corpus import read_corpus
 from tests.support.tiny import SAMPLE, tiny_model, write_json
-from tests.tokenizer.bases import codec_of, sentencepiece_model, without_tokenizer
+from tests.tokenizer.bases import sentencepiece_model, tokenizer_of, without_tokenizer
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -54,7 +54,7 @@ def qwen_model(folder):
 
 def llama2_model(folder):
     """Both files, as Llama 2 and SOLAR have."""
-    codec_of(sentencepiece_model(folder)).backend.save(str(folder / "tokenizer.json"))
+    tokenizer_of(sentencepiece_model(folder)).backend.save(str(folder / "tokenizer.json"))
     return folder
 
 

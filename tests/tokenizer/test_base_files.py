@@ -41,6 +41,15 @@ def test_a_changed_base_is_refused_and_a_copy_is_not(tiny, tmp_path, change):
         expanded(tiny, tmp_path / "out")
 
 
+def test_a_corpus_that_was_edited_to_the_same_size_is_refused(tiny, tmp_path):
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text("하나 하나", encoding="utf-8")
+    expanded(tiny, tmp_path / "out", corpus, add=1)
+    corpus.write_text("나하 나하", encoding="utf-8")
+    with pytest.raises(InputError, match="has changed since"):
+        expanded(tiny, tmp_path / "out", corpus, add=1)
+
+
 def test_a_changed_donor_is_refused(tiny, tmp_path):
     donor = shutil.copytree(tiny, tmp_path / "donor")
     result = expanded(tiny, tmp_path / "out", add=5, init="omp", donor=str(donor))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from sentencepiece import SentencePieceProcessor
 
-from tests.tokenizer.bases import any_text, codec_of, expanded, unreachable
+from tests.tokenizer.bases import any_text, expanded, tokenizer_of, unreachable
 from tests.tokenizer.families import FAMILIES, SCRIPTS, made_up_text, write_documents
 
 HELD_OUT = [made_up_text(script, 300, seed=2) for script in SCRIPTS]
@@ -19,7 +19,9 @@ def each(request, tmp_path_factory):
     base, out = FAMILIES[family](folder / "base"), folder / "out"
     result = expanded(base, out, corpus, 350, method=method, special=["<|tool|>"])
     pieces = SentencePieceProcessor(str(out / "tokenizer.model")) if (base / "tokenizer.model").exists() else None
-    return SimpleNamespace(family=family, out=out, result=result, old=codec_of(base), new=codec_of(out), pieces=pieces)
+    return SimpleNamespace(
+        family=family, out=out, result=result, old=tokenizer_of(base), new=tokenizer_of(out), pieces=pieces
+    )
 
 
 def test_every_script_gets_shorter_by_reachable_tokens(each):

@@ -18,7 +18,7 @@ from graft.tokenizer.init.focus import sparsemax
 from graft.tokenizer.init.omp import pursue
 from tests.merge.support import merged, recipe
 from tests.support.tiny import VOCABULARY, load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
-from tests.tokenizer.bases import KOREAN, codec_of, expanded, refusal
+from tests.tokenizer.bases import KOREAN, expanded, refusal, tokenizer_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 seeds = st.integers(0, 2**32 - 1)
@@ -69,13 +69,13 @@ def test_skip_gram_vectors_factor_the_mutual_information():
 
 
 def test_focus_starts_a_word_from_the_old_word_that_is_used_like_it(tiny, tmp_path):
-    codec, random = codec_of(tiny), np.random.default_rng(0)
-    old = [text for index in range(VOCABULARY) if (text := codec.decode([index]))[0] == " " and text[1:].isalpha()]
+    tokenizer, random = tokenizer_of(tiny), np.random.default_rng(0)
+    old = [text for index in range(VOCABULARY) if (text := tokenizer.decode([index]))[0] == " " and text[1:].isalpha()]
     topics = [[*old[:12], " qqq"], [*old[12:24], " zzz"], old[24:36]]
     lines = ["".join(random.choice(topics[line % 3], 200)) for line in range(60)]
     (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in lines), "utf-8")
     (words := tmp_path / "words.txt").write_text("qqq\nzzz\nxxx", encoding="utf-8")
-    topic_of = {codec.encode([word])[0][0]: place // 12 for place, word in enumerate(old[:36])}
+    topic_of = {tokenizer.encode([word])[0][0]: place // 12 for place, word in enumerate(old[:36])}
     tensors = tiny_tensors(tiny_config())
     for name, columns in ((EMBEDDING, slice(0, 3)), (HEAD, slice(3, 6))):
         tensors[name][list(topic_of), columns] = np.eye(3)[list(topic_of.values())]
@@ -83,7 +83,7 @@ def test_focus_starts_a_word_from_the_old_word_that_is_used_like_it(tiny, tmp_pa
     for init in ("focus", "mean"):
         expanded(base, tmp_path / init, corpus, add=None, words=str(words), init=init)
 
-    [[q], [z], [unseen]] = codec_of(tmp_path / "focus").encode([" qqq", " zzz", " xxx"])
+    [[q], [z], [unseen]] = tokenizer_of(tmp_path / "focus").encode([" qqq", " zzz", " xxx"])
     focus, mean = load_tensors(tmp_path / "focus"), load_tensors(tmp_path / "mean")
     for name, columns in ((EMBEDDING, slice(0, 3)), (HEAD, slice(3, 6))):
         np.testing.assert_allclose(focus[name][[q, z], columns], np.eye(3)[:2], atol=1e-5)
@@ -104,7 +104,7 @@ def donor(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("transplant", [False, True])
-def test_omp_recovers_the_rows_of_a_donor_that_is_the_base_turned(tiny, donor, tmp_path, transplant):
+def test_omp_recovers_the_embeddings_of_a_donor_that_is_the_base_rotated(tiny, donor, tmp_path, transplant):
     folder, truth = donor
     keys = {"transplant": True} if transplant else {"corpus": str(KOREAN), "add": 200}
     assert expand(ExpandConfig(model=str(tiny), donor=str(folder), **keys), tmp_path / "out")["init"] == "omp"
@@ -115,8 +115,8 @@ def test_omp_recovers_the_rows_of_a_donor_that_is_the_base_turned(tiny, donor, t
 
 
 def test_omp_reads_a_wordpiece_donor_and_spells_what_it_lacks(tiny, tmp_path):
-    codec, base = codec_of(tiny), load_tensors(tiny)[EMBEDDING]
-    shared = {text: index for index in range(VOCABULARY) if (text := codec.decode([index])).strip().isalpha()}
+    tokenizer, base = tokenizer_of(tiny), load_tensors(tiny)[EMBEDDING]
+    shared = {text: index for index in range(VOCABULARY) if (text := tokenizer.decode([index])).strip().isalpha()}
     shared = {text: index for text, index in shared.items() if text.isascii() and text == text.rstrip()}
     spelled = [text[1:] if text[0] == " " else "##" + text for text in shared]
     own = np.random.default_rng(0).normal(0, 0.1, (2, 32)).astype(np.float32)
@@ -130,7 +130,7 @@ def test_omp_reads_a_wordpiece_donor_and_spells_what_it_lacks(tiny, tmp_path):
     expanded(tiny, tmp_path / "omp", add=None, words=str(words), init="omp", donor=str(folder))
     expanded(tiny, tmp_path / "mean", add=None, words=str(words))
 
-    [[whole], [pieces], [unknown]] = codec_of(tmp_path / "omp").encode([" 가", " 가나", " 다"])
+    [[whole], [pieces], [unknown]] = tokenizer_of(tmp_path / "omp").encode([" 가", " 가나", " 다"])
     omp, mean = (load_tensors(tmp_path / init)[EMBEDDING] for init in ("omp", "mean"))
     np.testing.assert_allclose(omp[[whole, pieces]], [own[0], own.mean(axis=0)], atol=1e-4)
     assert np.array_equal(omp[unknown], mean[unknown])
@@ -166,7 +166,7 @@ def test_a_family_that_cannot_be_run_falls_back_aloud_unless_the_init_was_named(
         assert "`olmo` is not supported" in refusal(base, tmp_path / init, init=init)
 
 
-def test_untying_gives_the_head_a_copy_of_the_old_rows(tmp_path, capsys):
+def test_untying_gives_the_head_a_copy_of_the_old_embeddings(tmp_path, capsys):
     base = tiny_model(tmp_path / "base", tie_word_embeddings=True)
     expanded(base, tmp_path / "out", untie=True)
     old, new = load_tensors(base), load_tensors(tmp_path / "out")

@@ -9,10 +9,10 @@ from graft.core.config import validate
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.models.tokenizer.token_strings import token_bytes
-from graft.tokenizer.learn.budget import worthwhile
-from graft.tokenizer.verify import tokens_per_kilobyte
+from graft.tokenizer.learn.choice import worthwhile
+from graft.tokenizer.statistics import tokens_per_kilobyte
 from tests.support.tiny import SAMPLE, load_tensors, read_json, tiny_model, write_json
-from tests.tokenizer.bases import KOREAN, codec_of, expanded, refusal, unreachable
+from tests.tokenizer.bases import KOREAN, expanded, refusal, tokenizer_of, unreachable
 from tests.tokenizer.families import FAMILIES, made_up_text, write_documents
 
 VALID = SAMPLE / "ko.valid.jsonl"
@@ -32,7 +32,9 @@ def mixed(tmp_path_factory):
 
 def new_texts(result, out):
     """The whole characters of each new token that has some."""
-    spelled = [data for index, data in token_bytes(codec_of(out).backend).items() if index >= result["first_new_id"]]
+    spelled = [
+        data for index, data in token_bytes(tokenizer_of(out).backend).items() if index >= result["first_new_id"]
+    ]
     return [text for data in spelled if (text := data.decode(errors="ignore").strip())]
 
 
@@ -111,12 +113,12 @@ def test_listed_words_become_one_token_each(bases, tmp_path, capsys, family, add
     result = expanded(
         bases[family], out := tmp_path / "out", VALID if add else [], add, words=str(tmp_path / "words.txt")
     )
-    codec = codec_of(out)
-    [[*start]] = codec.encode(["a\n"])
+    tokenizer = tokenizer_of(out)
+    [[*start]] = tokenizer.encode(["a\n"])
     for word in words:
-        assert len(codec.encode([f"a {word}"])[0]) == 2
-        assert len(codec.encode([f"a\n{word}"])[0]) == len(start) + 1
-    assert unreachable(out, range(result["first_new_id"], codec.size)) == []
+        assert len(tokenizer.encode([f"a {word}"])[0]) == 2
+        assert len(tokenizer.encode([f"a\n{word}"])[0]) == len(start) + 1
+    assert unreachable(out, range(result["first_new_id"], tokenizer.size)) == []
     assert "cuts 1 of the listed words" in capsys.readouterr().err
 
 
@@ -143,7 +145,7 @@ def test_special_tokens_alone_need_no_corpus_and_reach_every_config(tmp_path):
     write_json(base / "special_tokens_map.json", {"additional_special_tokens": ["<|im_start|>"]})
     result = expanded(base, out := tmp_path / "out", [], None, special=["<a>", "<b>"])
     assert (result["added"], result["first_new_id"], result["vocab_size"]) == (2, 503, 1024)
-    assert codec_of(out).backend.encode("<b><a>").ids == [504, 503]
+    assert tokenizer_of(out).backend.encode("<b><a>").ids == [504, 503]
     assert read_json(out / "added_tokens.json") == {"<|endoftext|>": 500, "<a>": 503, "<b>": 504}
     assert read_json(out / "special_tokens_map.json")["additional_special_tokens"] == ["<|im_start|>", "<a>", "<b>"]
     assert read_json(out / "tokenizer_config.json")["added_tokens_decoder"]["504"]["content"] == "<b>"
@@ -157,7 +159,7 @@ def test_a_point_of_the_curve_is_what_that_budget_gives(bases, tmp_path, family,
     point = next(point for point in auto["curve"] if point["added"] == 250)
     result = expanded(base, out := tmp_path / "250", add=250, method=method)
     for name, file in (("corpus", KOREAN), ("valid", VALID)):
-        measured = tokens_per_kilobyte(codec_of(out), read_corpus(file))
+        measured = tokens_per_kilobyte(tokenizer_of(out), read_corpus(file))
         assert point["tokens_per_kilobyte"][name] == pytest.approx(measured, rel=1e-3)
     assert (point["vocab_size"], point["added_parameters"]) == (result["vocab_size"], values(out) - values(base))
 

@@ -14,7 +14,7 @@ from graft.models.lookup import open_model
 from graft.models.tokenizer.chat import encode_prompt
 from graft.models.tokenizer.token_strings import token_bytes
 from tests.support.tiny import SAMPLE, load_tensors, read_json, write_json
-from tests.tokenizer.bases import any_text, codec_of, expanded, refusal, unreachable
+from tests.tokenizer.bases import any_text, expanded, refusal, tokenizer_of, unreachable
 from tests.tokenizer.families import FAMILIES, write_documents
 
 KOREAN = SAMPLE / "ko.valid.jsonl"
@@ -30,10 +30,12 @@ def pruned(request, tmp_path_factory):
     replay = write_documents(folder / "replay.jsonl", [REPLAY])
     result = expanded(base, out, KOREAN, 100, prune=True, replay=str(replay))
     old_ids = read_json(out / "graft_id_map.json")["old_ids"]
-    return SimpleNamespace(base=base, out=out, result=result, old=codec_of(base), new=codec_of(out), old_ids=old_ids)
+    return SimpleNamespace(
+        base=base, out=out, result=result, old=tokenizer_of(base), new=tokenizer_of(out), old_ids=old_ids
+    )
 
 
-def test_kept_tokens_take_their_rows_along(pruned):
+def test_kept_tokens_take_their_embeddings_along(pruned):
     kept = pruned.old_ids[:-100]
     assert pruned.old_ids[-100:] == [None] * 100
     assert 100 < pruned.result["pruned"] == pruned.old.size - len(kept)
@@ -75,7 +77,7 @@ def test_any_text_still_decodes_as_before(pruned, text):
 
 
 @pytest.mark.parametrize("pruned", ["llama3"], indirect=True)
-def test_a_merge_with_the_base_must_match_rows_by_their_tokens(pruned, tmp_path):
+def test_a_merge_with_the_base_must_match_embeddings_by_their_tokens(pruned, tmp_path):
     models = [{"model": str(model), "parameters": {"weight": 1}} for model in (pruned.out, pruned.base)]
     with pytest.raises(InputError, match="ids mean different tokens"):
         merge(MergeConfig(merge_method="linear", models=models), tmp_path / "refused")
@@ -85,13 +87,13 @@ def test_a_merge_with_the_base_must_match_rows_by_their_tokens(pruned, tmp_path)
 
 
 @pytest.mark.parametrize(("own", "theirs"), [("llama2", "llama3"), ("llama3", "llama2")])
-def test_a_transplant_gives_the_donors_ids_and_keeps_the_rows_of_shared_tokens(tmp_path, own, theirs):
+def test_a_transplant_gives_the_donors_ids_and_keeps_the_embeddings_of_shared_tokens(tmp_path, own, theirs):
     base, donor, out = FAMILIES[own](tmp_path / "base"), tmp_path / "donor", tmp_path / "out"
     expanded(FAMILIES[theirs](tmp_path / "seed"), donor, KOREAN, 100)
     result = expanded(base, out, [], None, transplant=True, donor=str(donor), valid=str(KOREAN))
-    old, new, texts = codec_of(base), codec_of(out), [*read_corpus(KOREAN), REPLAY]
-    assert new.documents(texts) == codec_of(donor).documents(texts)
-    assert (new.stop_ids, read_json(out / "config.json")["eos_token_id"]) == (codec_of(donor).stop_ids, new.eos)
+    old, new, texts = tokenizer_of(base), tokenizer_of(out), [*read_corpus(KOREAN), REPLAY]
+    assert new.documents(texts) == tokenizer_of(donor).documents(texts)
+    assert (new.stop_ids, read_json(out / "config.json")["eos_token_id"]) == (tokenizer_of(donor).stop_ids, new.eos)
     assert result["tokens_per_kilobyte"]["valid"]["after"] < 0.7 * result["tokens_per_kilobyte"]["valid"]["before"]
     for name in ("tokenizer.model", "chat_template.jinja"):
         assert (out / name).exists() == (donor / name).exists()

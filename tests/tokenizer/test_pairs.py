@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graft.tokenizer.learn.pairs import GONE, Pairs
+from graft.tokenizer.learn.pairs import EMPTY, PairIndex
 
 
 def replaced(word, pair, symbol):
@@ -34,10 +34,10 @@ word_and_count = st.tuples(st.lists(st.integers(0, 2), max_size=14), st.integers
 @settings(max_examples=150)
 @given(st.lists(word_and_count, min_size=1, max_size=6), st.integers(1, 3))
 def test_merges_as_textbook_bpe_does(words, floor):
-    symbols = np.array([symbol for word, _ in words for symbol in [*word, GONE]], np.int32)
-    pairs = Pairs(symbols, np.array([count for word, count in words for _ in range(len(word) + 1)]), floor)
+    symbols = np.array([symbol for word, _ in words for symbol in [*word, EMPTY]], np.int32)
+    pairs = PairIndex(symbols, np.array([count for word, count in words for _ in range(len(word) + 1)]), floor)
     merges = []
-    while pair := pairs.commonest():
+    while pair := pairs.most_common():
         pairs.merge(100 + len(merges))
         merges.append(pair)
     assert merges == list(textbook_bpe(words, floor))

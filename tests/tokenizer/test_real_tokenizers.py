@@ -16,11 +16,11 @@ from tests.support.outside import real_corpus, run_oracle
 from tests.support.tiny import SAMPLE, write_json
 from tests.tokenizer.bases import (
     any_text,
-    codec_of,
     expanded,
     mistral_model,
     smol_model,
     tekken_model,
+    tokenizer_of,
     unreachable,
 )
 from tests.tokenizer.families import llama2_model, llama3_model, write_documents
@@ -42,7 +42,9 @@ def expansion(factory, base, language, documents=None, **settings):
     if documents:
         corpus = write_documents(factory.mktemp("corpus") / "start.jsonl", islice(read_corpus(corpus), documents))
     result = expanded(base, out := factory.mktemp("out"), corpus, 4000, **settings)
-    return SimpleNamespace(base=base, out=out, corpus=corpus, result=result, old=codec_of(base), new=codec_of(out))
+    return SimpleNamespace(
+        base=base, out=out, corpus=corpus, result=result, old=tokenizer_of(base), new=tokenizer_of(out)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +89,8 @@ def held_out(*languages):
     return [text for language in languages for text in read_corpus(real_corpus(f"{language}.valid.jsonl.gz"))]
 
 
-def per_kilobyte(codec, texts):
-    return 1000 * sum(map(len, codec.encode(texts))) / sum(len(text.encode()) for text in texts)
+def per_kilobyte(tokenizer, texts):
+    return 1000 * sum(map(len, tokenizer.encode(texts))) / sum(len(text.encode()) for text in texts)
 
 
 def test_korean_falls_from_843_to_within_two_percent_of_254_tokens_per_kilobyte(smol):
@@ -128,13 +130,13 @@ def test_any_text_decodes_as_before_in_no_more_tokens(each, text):
 
 def test_sentencepiece_gives_the_same_ids(mistral, mistral_pieces):
     texts = held_out("ko", "fi", "en") + [f"{' ' * n}한국어{' ' * n}그리고 the" for n in range(40)]
-    for folder, codec in (
+    for folder, tokenizer in (
         (mistral.base, mistral.old),
         (mistral.out, mistral.new),
         (mistral_pieces.out, mistral_pieces.new),
     ):
         processor = SentencePieceProcessor(str(folder / "tokenizer.model"))
-        assert processor.encode(texts, num_threads=1) == codec.encode(texts)
+        assert processor.encode(texts, num_threads=1) == tokenizer.encode(texts)
 
 
 def test_transformers_gives_the_same_ids_and_loads_the_weights(smol, mistral, tekken, mistral_pieces, tmp_path):
@@ -152,7 +154,7 @@ def test_transformers_gives_the_same_ids_and_loads_the_weights(smol, mistral, te
     write_json(tmp_path / "cases.json", asked)
     answers = run_oracle(Path(__file__).with_name("transformers_oracle.py"), tmp_path / "cases.json")
     for (out, texts), answer in zip(cases.items(), answers, strict=True):
-        tokenizer, model, codec = Tokenizer.from_file(str(out / "tokenizer.json")), open_model(out), codec_of(out)
-        assert answer.pop("ids") == [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
-        assert answer.pop("prompt") == encode_prompt(model, codec, PROMPT)
-        assert answer == {"size": codec.size, "eos": codec.eos, "faults": [], "rows": model.raw_config["vocab_size"]}
+        backend, model, tokenizer = Tokenizer.from_file(str(out / "tokenizer.json")), open_model(out), tokenizer_of(out)
+        assert answer.pop("ids") == [encoding.ids for encoding in backend.encode_batch_fast(texts)]
+        assert answer.pop("prompt") == encode_prompt(model, tokenizer, PROMPT)
+        assert answer == {"size": tokenizer.size, "eos": tokenizer.eos, "faults": [], "rows": model.config.vocab_size}

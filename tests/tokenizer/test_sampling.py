@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from upath import UPath
 
-from graft.core import corpus, streams
+from graft.core import corpus
 from graft.core.errors import InputError
 from graft.models.lookup import open_model
-from graft.tokenizer.base import read_base
 from graft.tokenizer.learn import words
+from graft.tokenizer.learn.base import read_bpe_tokenizer
 from graft.tokenizer.learn.sampling import sample_documents
-from graft.tokenizer.learn.words import Source, read_text
+from graft.tokenizer.learn.words import CorpusFiles, count_corpus
 from tests.tokenizer.bases import KOREAN, expanded
 from tests.tokenizer.families import made_up_text, write_documents
 
@@ -42,7 +42,7 @@ def sampled(files, fraction, seed=0):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "gzip", "shards", "parquet"])
-def test_a_sample_is_seeded_spread_out_and_of_whole_rows(tmp_path, kind):
+def test_a_sample_is_seeded_spread_out_and_of_whole_records(tmp_path, kind):
     files = stored(tmp_path, kind)
     rows = sampled(files, 0.1)
     assert rows == sampled(files, 0.1) != sampled(files, 0.1, seed=1)
@@ -61,11 +61,11 @@ def test_every_line_belongs_to_exactly_one_block(tmp_path_factory, lengths):
 def test_most_of_a_large_file_and_most_shards_are_never_read(tmp_path, monkeypatch):
     read = Counter()
 
-    def counting(self, buffer, readinto=streams._Reached.readinto):
+    def counting(self, buffer, readinto=corpus._TranslatingFile.readinto):
         read[self.path.name] += (count := readinto(self, buffer))
         return count
 
-    monkeypatch.setattr(streams._Reached, "readinto", counting)
+    monkeypatch.setattr(corpus._TranslatingFile, "readinto", counting)
     assert sampled(stored(tmp_path, "shards"), 0.05)
     assert len(read) == 32
     (large := tmp_path / "large.txt").write_bytes(b"a line of text\n" * 1_000_000)
@@ -89,11 +89,14 @@ def test_a_text_file_too_long_to_be_a_document_can_be_sampled(tiny, tmp_path, mo
 
 def test_memory_is_bounded_and_counts_stay_fair_when_every_word_is_new(tiny, tmp_path, monkeypatch, capsys):
     texts = [f"{made_up_text('Japanese', 4, seed)} the" for seed in range(3000)]
-    sources, base = [Source([UPath(write_documents(tmp_path / "a.jsonl", texts))], "text")], read_base(open_model(tiny))
-    exact = read_text(base, sources)
-    monkeypatch.setattr(words, "MOST_WORD_CHARACTERS", 20_000)
-    monkeypatch.setattr(words, "MOST_PASSAGE_CHARACTERS", 2_000)
-    bounded = read_text(base, sources)
+    sources, base = (
+        [CorpusFiles([UPath(write_documents(tmp_path / "a.jsonl", texts))], "text")],
+        read_bpe_tokenizer(open_model(tiny)),
+    )
+    exact = count_corpus(base, sources)
+    monkeypatch.setattr(words, "MAX_WORD_CHARACTERS", 20_000)
+    monkeypatch.setattr(words, "MAX_PASSAGE_CHARACTERS", 2_000)
+    bounded = count_corpus(base, sources)
     assert sum(map(len, bounded.words)) < 20_100 < sum(map(len, exact.words)) / 4
     assert 1_900 < sum(map(len, bounded.passages)) <= 2_000
     assert bounded.words["Ġthe"] == 3000

@@ -23,7 +23,7 @@ class PairIndex:
         self._index(np.flatnonzero(symbols != EMPTY).astype(np.int32))
 
     def most_common(self) -> tuple[float, int, int] | None:
-        """(count, left, right), or None once no pair reaches the min_count."""
+        """(count, left, right), or None once no pair reaches `min_count`."""
         while self.heap:
             bound, left, right, positions = self.heap[0]
             positions = positions[(self.symbols[positions] == left) & (self.symbols[self.next[positions]] == right)]

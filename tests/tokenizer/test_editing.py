@@ -6,10 +6,10 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, models
 
 from graft.core.corpus import read_corpus
-from graft.tokenizer import expansion
-from graft.tokenizer.base import PieceRules
+from graft.tokenizer import expand as expansion
+from graft.tokenizer.learn.base import PieceRules
 from tests.support.tiny import SAMPLE, VOCABULARY, read_json, tiny_model, write_json
-from tests.tokenizer.bases import any_text, codec_of, expanded, refusal, sentencepiece_model, unreachable
+from tests.tokenizer.bases import any_text, expanded, refusal, sentencepiece_model, tokenizer_of, unreachable
 
 HELD_OUT = [*read_corpus(SAMPLE / "ko.valid.jsonl"), *read_corpus(SAMPLE / "en.valid.jsonl")]
 
@@ -27,46 +27,48 @@ def twice(tmp_path_factory):
     once, out = tmp_path_factory.mktemp("once"), tmp_path_factory.mktemp("twice")
     expanded(base, once, add=300)
     expanded(once, out, add=700)
-    return base, out, codec_of(base), codec_of(out), processor(out)
+    return base, out, tokenizer_of(base), tokenizer_of(out), processor(out)
 
 
 def test_tokenizer_model_gains_the_added_token_then_falling_scores(twice):
-    _, out, _, codec, pieces = twice
-    assert codec.eos == pieces.piece_to_id("<|im_end|>") == 512
+    _, out, _, tokenizer, pieces = twice
+    assert tokenizer.eos == pieces.piece_to_id("<|im_end|>") == 512
     assert pieces.is_control(512)
-    assert [pieces.id_to_piece(i) for i in range(len(pieces))] == [codec.backend.id_to_token(i) for i in range(1513)]
+    assert [pieces.id_to_piece(i) for i in range(len(pieces))] == [
+        tokenizer.backend.id_to_token(i) for i in range(1513)
+    ]
     scores = [min(pieces.get_score(i) for i in range(513)), *(pieces.get_score(i) for i in range(513, 1513))]
     assert scores == sorted(set(scores), reverse=True)
     assert unreachable(out, range(513, 1513)) == []
-    assert pieces.encode(HELD_OUT) == codec.encode(HELD_OUT)
+    assert pieces.encode(HELD_OUT) == tokenizer.encode(HELD_OUT)
 
 
 @given(any_text)
 def test_both_files_agree_on_any_text_and_it_round_trips(twice, text):
-    _, _, base, codec, pieces = twice
-    [old], [new] = base.encode([text]), codec.encode([text])
+    _, _, base, tokenizer, pieces = twice
+    [old], [new] = base.encode([text]), tokenizer.encode([text])
     assert new == pieces.encode(text)
-    assert codec.decode(new) == base.decode(old)
+    assert tokenizer.decode(new) == base.decode(old)
     assert len(new) <= len(old)
 
 
 def test_a_folder_with_only_tokenizer_json_gives_the_same_tokens(twice, tmp_path):
     base = sentencepiece_model(tmp_path / "base", rows=513)
     (base / "tokenizer.model").unlink()
-    twice[2].tokenizer.save(str(base / "tokenizer.json"))
+    twice[2].backend.save(str(base / "tokenizer.json"))
     expanded(base, tmp_path / "out", add=300)
-    assert codec_of(tmp_path / "out").backend.get_vocab().items() <= twice[3].backend.get_vocab().items()
+    assert tokenizer_of(tmp_path / "out").backend.get_vocab().items() <= twice[3].backend.get_vocab().items()
     assert not (tmp_path / "out" / "tokenizer.model").exists()
 
 
-@pytest.mark.parametrize("spelling", ["▁한국", "▁päivä", "食べる", "▁नमस्ते", "▁مَرْحَبًا", "...", "▁("])
-def test_pieces_that_sentencepiece_would_train(spelling):
-    assert PieceRules().allow(spelling)
+@pytest.mark.parametrize("string", ["▁한국", "▁päivä", "食べる", "▁नमस्ते", "▁مَرْحَبًا", "...", "▁("])
+def test_pieces_that_sentencepiece_would_train(string):
+    assert PieceRules().allow(string)
 
 
-@pytest.mark.parametrize("spelling", ["▁▁한", "한▁", "다.", "a한", "▁1", "1년", "\t\t", "가" * 17])
-def test_pieces_that_sentencepiece_would_not_train(spelling):
-    assert not PieceRules().allow(spelling)
+@pytest.mark.parametrize("string", ["▁▁한", "한▁", "다.", "a한", "▁1", "1년", "\t\t", "가" * 17])
+def test_pieces_that_sentencepiece_would_not_train(string):
+    assert not PieceRules().allow(string)
 
 
 def test_added_tokens_keep_their_ids_wherever_they_are_declared(tmp_path):
@@ -105,7 +107,7 @@ def test_every_side_file_fits_the_new_tokenizer(tiny, tmp_path, form):
         "eos_token": "<|endoftext|>",
     }
     assert wanted.items() <= read_json(out / "tokenizer_config.json").items()
-    assert codec_of(out).eos == codec_of(tiny).eos
+    assert tokenizer_of(out).eos == tokenizer_of(tiny).eos
     for name in ("chat_template.jinja", "generation_config.json"):
         assert (out / name).read_bytes() == (tiny / name).read_bytes()
 
@@ -124,11 +126,11 @@ def swap_two_ids(definition):
     ],
 )
 def test_a_faulty_result_is_never_written(tiny, tmp_path, monkeypatch, damage, message):
-    def damaged_files(*arguments, surgery=expansion.tokenizer_files):
-        rewritten = surgery(*arguments)
-        damage(definition := json.loads(rewritten.files["tokenizer.json"]))
-        rewritten.files["tokenizer.json"] = json.dumps(definition).encode()
-        return rewritten
+    def damaged_editor(*arguments, edit=expansion.edit_tokenizer):
+        editor = edit(*arguments)
+        damage(definition := json.loads(editor.files["tokenizer.json"]))
+        editor.files["tokenizer.json"] = json.dumps(definition).encode()
+        return editor
 
-    monkeypatch.setattr(expansion, "tokenizer_files", damaged_files)
+    monkeypatch.setattr(expansion, "edit_tokenizer", damaged_editor)
     assert message in refusal(tiny, tmp_path / "out")
