@@ -37,7 +37,7 @@ def package_files():
 def test_the_wheel_holds_every_file_of_the_package_once():
     packed = [Path(file.distribution_path) for file in WheelBuilder(str(ROOT)).recurse_included_files()]
     assert sorted(packed) == sorted(path.relative_to(PACKAGE.parent) for path in package_files())
-    assert {"graft/configs/schemas/recipe.json", "graft/trainer/loop.py"} <= {path.as_posix() for path in packed}
+    assert {"graft/configs/schemas/recipe.json", "graft/trainer/config.py"} <= {path.as_posix() for path in packed}
 
 
 def test_whatever_a_module_imports_at_its_top_is_declared():
@@ -57,7 +57,18 @@ def test_help_imports_nothing_heavy(arguments):
     modules = json.loads(done.stderr)
     assert "graft" in done.stdout
     packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
-    assert packages <= {"graft", "typer", "annotated_doc", "shellingham", "typing_extensions"}
+    assert not packages & {
+        "numpy",
+        "fsspec",
+        "upath",
+        "ruamel",
+        "jax",
+        "ray",
+        "numba",
+        "huggingface_hub",
+        "transformers",
+    }
+    assert "pydantic" not in packages or "merge" in arguments  # typer loads it to parse options
     assert {name.split(".")[1] for name in modules if name.startswith("graft.")} == {"cli", "core"}
 
 

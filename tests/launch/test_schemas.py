@@ -13,7 +13,8 @@ from graft.core.errors import InputError
 from graft.core.yaml_files import override, read_yaml
 from graft.launch.clusters import backend_from
 from graft.launch.schemas import schema_files
-from graft.pipeline.recipes.commands import COMMANDS
+from graft.pipeline.recipes.stages import STAGE_CLASSES
+from tests.support.outside import ROOT
 
 
 @cache
@@ -25,7 +26,10 @@ def graft_accepts(kind, settings):
     stages = settings["stages"].values() if kind == "recipe" else [{kind: settings}]
     try:
         for command, keys in (entry for stage in stages for entry in stage.items()):
-            backend_from(keys, "test") if command == "cluster" else validate(COMMANDS[command].config, keys, "test")
+            if command == "cluster":
+                backend_from(keys, "test")
+            else:
+                validate(STAGE_CLASSES[command].config_class, keys, "test")
     except InputError:
         return False
     return True
@@ -37,6 +41,12 @@ def test_the_published_files_are_current():
     assert is_current, "Run `python -m graft.launch.schemas`."
     for text in published.values():
         Draft7Validator.check_schema(json.loads(text))
+
+
+def test_every_description_reaches_a_schema():
+    descriptions = read_yaml(ROOT / "graft/pipeline/schemas/descriptions.yaml")
+    published = "".join(schema_files().values())
+    assert [text for keys in descriptions.values() for text in keys.values() if json.dumps(text) not in published] == []
 
 
 @pytest.mark.parametrize("name", examples())

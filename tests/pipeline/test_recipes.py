@@ -1,17 +1,20 @@
 """Loading and checking recipes. Nothing here starts Ray."""
 
+import os
+import re
+
 import pytest
 
-from graft.cli.train import read_train_config
+from graft.cli.training import read_train_config
 from graft.core.config import CONFIGS
 from graft.core.errors import InputError
+from graft.core.hosts import THIS_PROCESS
 from graft.core.output import Output
 from graft.core.storage import list_names, write_whole
 from graft.launch.clusters import ClusterFile
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.folder import RunFolder
-from graft.pipeline.recipes.places import change_models
-from graft.pipeline.recipes.run import plan_recipe
+from graft.pipeline.run import plan_recipe, run_recipe
 from tests.launch.recipes import HOSTILE, four_stages, write_recipe
 from tests.support.command import graft
 from tests.support.tiny import tiny_model
@@ -28,10 +31,10 @@ def plan(folder, stages):
 
 def test_the_quickstart_names_files_that_ship_and_takes_another_corpus():
     stages = load_recipe("quickstart", ["trained.train.steps=5"], corpus="mine.txt").stages
-    korean, english = (source["path"] for source in stages["trained"].settings["data"])
-    assert stages["expanded"].settings["corpus"] == [korean] == ["mine.txt"]
-    assert stages["trained"].settings["steps"] == 5
-    for file in (english, *stages["scores"].settings["text"].values()):
+    korean, english = (source.path for source in stages["trained"].config.data)
+    assert [source.path for source in stages["expanded"].config.corpus] == [korean] == ["mine.txt"]
+    assert stages["trained"].config.steps == 5
+    for file in (english, *stages["scores"].config.text.values()):
         with open(file, encoding="utf-8") as text:
             assert text.readline().startswith("{")
 
@@ -49,23 +52,24 @@ def test_a_pattern_does_not_match_the_runs_own_folder(tmp_path):
 
 def test_every_stage_traces_back_to_the_outside_model(tmp_path, stages):
     recipe = load_recipe(write_recipe(tmp_path, stages))
-    steps, origin = recipe.ancestry(recipe.stages["scores"], "@merged")
-    assert ([step.name for step in steps], origin) == (["merged", "trained", "expanded"], str(tmp_path / "base"))
-    assert recipe.stages["scores"].reads == ["merged"] and recipe.stages["scores"].settings["prompt"] == HOSTILE
+    scores = recipe.stages["scores"]
+    assert [stage.name for stage in recipe.ancestors(scores, "@merged")] == ["merged", "trained", "expanded"]
+    assert recipe.origin(scores, "@merged") == str(tmp_path / "base")
+    assert (scores.reads, scores.config.prompt) == (["merged"], [HOSTILE])
 
 
-def test_models_are_found_wherever_a_merge_names_them_and_nowhere_else():
-    def settings(model):
-        return {
-            "base_model": model,
-            "models": [model, {"model": {"model": model, "lora": "@a"}, "parameters": {"t": [{"filter": "@a"}]}}],
-            "modules": {"text": {"slices": [{"base_model": model, "sources": [{"model": model}]}]}},
-            "tokenizer": {"source": "union", "tokens": {"@a": {"source": {"model": model, "token": "@a"}}}},
-            "tokenizer_source": model,
-            "chat_template": "@a",
-        }
-
-    assert change_models("merge", settings("@a"), str.upper) == settings("@A")
+def test_another_corpus_replaces_a_weighted_one_or_fills_in_a_missing_one(tmp_path, stages):
+    expansion = stages["expanded"]["expand"]
+    expansion["corpus"] = [{"path": expansion["corpus"], "weight": 2}]
+    assert (
+        load_recipe(write_recipe(tmp_path, stages), corpus="mine.txt").stages["trained"].config.data[0].path
+        == "mine.txt"
+    )
+    del expansion["corpus"]
+    assert (
+        load_recipe(write_recipe(tmp_path, stages), corpus="mine.txt").stages["expanded"].config.corpus[0].path
+        == "mine.txt"
+    )
 
 
 @pytest.mark.parametrize("name", ["../up", "a/b", "report.html", ".graft", "", "-x", "a b", "TRAINED", "x\n"])
@@ -100,6 +104,35 @@ def test_all_stages_problems_come_together_before_any_work(tmp_path, stages):
     for expected in ("absent.txt", "Did you mean `steps`", 'tokenizer: {source: "@trained"}', "no-such-model"):
         assert expected in errors
     assert not (tmp_path / "runs").exists() and "Ray" not in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "command"), [("expanded", "expand"), ("trained", "train"), ("merged", "merge"), ("scores", "eval")]
+)
+@pytest.mark.parametrize("names_a_model", [True, False])
+def test_an_invalid_stage_causes_no_errors_in_the_others(tmp_path, stages, name, command, names_a_model):
+    del stages["trained"]["train"]["steps"]
+    stages["trained"]["train"]["stages"] = [{"steps": 2, "train": "new_rows"}]
+    stages[name][command] = stages[name][command] | {"unknown": 1} if names_a_model else {}
+    with pytest.raises(InputError) as raised:
+        load_recipe(write_recipe(tmp_path, stages), out=tmp_path / "out")
+    assert set(re.findall(r"stage `(\w+)`:", str(raised.value))) == {name}
+
+
+def test_an_eval_stage_scores_again_only_if_its_text_has_other_content(tmp_path, tiny):
+    text, out = tmp_path / "held-out.txt", tmp_path / "out"
+    text.write_text("one text", encoding="utf-8")
+    stages = {"scores": {"eval": {"models": str(tiny), "text": str(text)}}}
+    recipe = load_recipe(write_recipe(tmp_path, stages))
+    first = run_recipe(recipe, out, THIS_PROCESS)["stages"]["scores"]
+
+    os.utime(text, (1, 1))
+    assert plan(tmp_path, stages)["stages"]["scores"]["action"] == "skip"
+    assert run_recipe(recipe, out, THIS_PROCESS)["stages"]["scores"] == first | {"skipped": True}
+
+    text.write_text("two text", encoding="utf-8")
+    assert plan(tmp_path, stages)["stages"]["scores"]["action"] == "update"
+    assert run_recipe(recipe, out, THIS_PROCESS)["stages"]["scores"]["result"] != first["result"]
 
 
 def test_a_later_stage_is_checked_against_the_stand_in(tmp_path, stages):
@@ -141,8 +174,8 @@ def test_stale_output_is_moved_aside_in_any_place(tmp_path, stages, place):
     folder, (expanded, trained, *_) = RunFolder(recipe, place / "out"), recipe.stages.values()
 
     def finish(stage, text):
-        folder.note_inputs(stage)
-        with Output(folder.of(stage), stage.command, {}).claim() as output:
+        folder.record_inputs(stage)
+        with Output(folder.out(stage), stage.command).claim() as output:
             write_whole(output.path / "model" / "weights", text)
             output.finish({"done": True})
 
@@ -154,7 +187,7 @@ def test_stale_output_is_moved_aside_in_any_place(tmp_path, stages, place):
         assert folder.redone_inputs(trained) == ["expanded"]
         aside = folder.move_aside(trained)
         assert aside.name == f"trained.old-{round_}" and (aside / "model" / "weights").read_bytes() == text
-        assert not list_names(folder.of(trained))
+        assert not list_names(folder.out(trained))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +204,7 @@ def test_a_file_of_another_kind_is_named_with_its_command(read, file, said):
         read(str(CONFIGS / f"{file}.yaml"))
 
 
-def test_a_missing_bucket_is_told_once(tmp_path, stages, gcs):
+def test_a_missing_bucket_is_reported_once(tmp_path, stages, gcs):
     with pytest.raises(InputError) as raised:
         plan_recipe(load_recipe(write_recipe(tmp_path, stages)), "gs://absent/run")
     assert str(raised.value).count("does not exist") == 1

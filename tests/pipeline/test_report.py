@@ -3,22 +3,19 @@ from pathlib import Path
 import pytest
 
 from graft.core.hosts import THIS_PROCESS
-from graft.pipeline.recipes import Recipe, Stage
-from graft.pipeline.recipes.run import run_recipe
+from graft.pipeline.recipes import Recipe
+from graft.pipeline.report import verdict
 from graft.pipeline.report.chart import loss_curve
-from graft.pipeline.report.verdict import verdict
+from graft.pipeline.run import run_recipe
 from tests.support.tiny import SAMPLE
 
-STAGES = [
-    Stage("aside", "train", {"model": "base"}),
-    Stage("first", "train", {"model": "base"}),
-    Stage("second", "train", {"model": "@first"}),
-]
-RECIPE = Recipe("test", {stage.name: stage for stage in STAGES})
+PARENTS = {"aside": "base", "first": "base", "second": "@first"}
+STAGES = {name: {"train": {"model": model, "data": "ko.txt", "steps": 1}} for name, model in PARENTS.items()}
+RECIPE = Recipe.from_json("test", STAGES)
 
 
-def judged(**scores):
-    stages = {stage.name: {"command": "train", "result": {"tokens": 1000}} for stage in STAGES}
+def verdict_for(**scores):
+    stages = {name: {"command": "train", "result": {"tokens": 1000}} for name in STAGES}
     models = [
         {"model": model, "text": {text: {"bits_per_byte": pair[side]} for text, pair in scores.items()}}
         for side, model in enumerate(["base", "@second"])
@@ -38,12 +35,12 @@ def judged(**scores):
     ],
 )
 def test_the_verdict_follows_the_numbers(scores, beats, words):
-    found = judged(**scores)
+    found = verdict_for(**scores)
     assert found["beats_base"] is beats and words in found["headline"]
 
 
 def test_only_the_training_behind_the_model_is_counted():
-    assert judged()["training_tokens"] == 2000
+    assert verdict_for()["training_tokens"] == 2000
 
 
 def test_a_long_run_with_skipped_steps_makes_a_small_chart():
@@ -54,8 +51,8 @@ def test_a_long_run_with_skipped_steps_makes_a_small_chart():
 
 def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_path):
     texts = {"corpus": str(SAMPLE / "ko.train.jsonl"), "valid": str(SAMPLE / "ko.valid.jsonl")}
-    stage = Stage("grown", "expand", {"model": str(tiny), "add": "auto", "init": "mean", **texts})
-    run = run_recipe(Recipe("test", {"grown": stage}), tmp_path / "run", THIS_PROCESS)
+    stage = {"expand": {"model": str(tiny), "add": "auto", "init": "mean", **texts}}
+    run = run_recipe(Recipe.from_json("test", {"grown": stage}), tmp_path / "run", THIS_PROCESS)
     page, result = Path(run["report"]).read_text(encoding="utf-8"), run["stages"]["grown"]["result"]
     rates = (f"{result['tokens_per_kilobyte'][text]['after']:.0f}" for text in texts)
     cells = "".join(f"<td>{cell}</td>" for cell in ("1,000", "1,408", f"{(1408 - 384) * 32 * 2:,}", *rates))
