@@ -80,7 +80,7 @@ def reshard(config: ReshardConfig, out: Location) -> Json:
 
 
 def _reshard_checkpoint(config: ReshardConfig, model: Model, output: Output) -> Json:
-    from graft.weights.training.manifest import MANIFEST
+    from graft.weights.training import MANIFEST
     from graft.weights.training.rewrite import rewrite_checkpoint
 
     with output.claim():

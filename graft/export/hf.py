@@ -23,7 +23,7 @@ from graft.weights.training import is_training_checkpoint
 def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan:
     """Plans the export. `with_optimizer` adds the optimizer's state, from which a run can restart."""
     dtype = parse_dtype(dtype) if dtype else None
-    if with_optimizer and not optimizer_state.has_moments(model):
+    if with_optimizer and not optimizer_state.has_optimizer_state(model):
         model = _last_checkpoint(model) or model
     folder = plan_folder(model, dtype)
     if CONFIG_FILE in folder.files:
@@ -35,7 +35,7 @@ def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan
     details = export_details("hf", main_dtype(tensor for plan in folder.plans for tensor in plan.tensors))
     records: Files = {}
     if with_optimizer:
-        optimizer, record = optimizer_state.draft_moments(model, dtype)
+        optimizer, record = optimizer_state.plan_optimizer_export(model, dtype)
         folder.plans.append(optimizer)
         records[optimizer_state.RECORD] = json_file(record)
     folder.files |= records

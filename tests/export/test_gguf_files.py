@@ -155,6 +155,15 @@ def test_chat_templates_come_from_a_processors_file_and_from_their_folder(tiny, 
     assert keys["tokenizer.chat_template.tool_use"] == "{{ tools }}"
 
 
+def test_scaling_that_was_added_by_hand_keeps_the_models_rope_theta(tiny, tmp_path):
+    config = read_json(tiny / "config.json") | {"rope_scaling": {"type": "yarn", "factor": 4.0}}
+    del config["rope_theta"]
+    write_json(tiny / "config.json", config | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}})
+    exported(tiny, tmp_path / "m.gguf")
+    keys = gguf_keys(tmp_path / "m.gguf")
+    assert (keys["llama.rope.freq_base"], keys["llama.rope.scaling.type"]) == (1e6, "yarn")
+
+
 def test_a_sliding_window_is_warned_of(tmp_path, capsys):
     exported(tiny_model(tmp_path / "model", model_type="mistral", sliding_window=64), tmp_path / "m.gguf")
     assert "differ after 64 tokens" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from graft.core.corpus import read_corpus
 from tests.export.support import ENGLISH, KOREAN, edit, exported, gguf_keys, refusal
 from tests.support import llama_cpp
 from tests.support.tiny import SAMPLE, tiny_model, write_json
-from tests.tokenizer.bases import codec_of, expanded, mistral_model, sentencepiece_model, tekken_model
+from tests.tokenizer.bases import expanded, mistral_model, sentencepiece_model, tekken_model, tokenizer_of
 
 _PIECES = [
     " ",
@@ -44,7 +44,7 @@ def same_ids(model, text=TEXT):
     """Exports the model, checks llama.cpp's ids, and returns them with the file."""
     exported(model, file := model.with_suffix(".gguf"))
     ids = llama_cpp.token_ids(file, text)
-    assert ids == codec_of(model).backend.encode(text).ids
+    assert ids == tokenizer_of(model).backend.encode(text).ids
     return ids, file
 
 
@@ -114,7 +114,7 @@ def test_sentencepiece_keeps_its_way_with_the_first_space(options, settings, tmp
     keys = gguf_keys(file)
     assert (ids[0], ids[-1]) == (1, 2) and keys["tokenizer.ggml.unknown_token_id"] == 0
     assert keys["tokenizer.ggml.tokens"][511:514] == [
-        codec_of(model).backend.id_to_token(511),
+        tokenizer_of(model).backend.id_to_token(511),
         "[PAD512]",
         "[PAD513]",
     ]
@@ -156,7 +156,7 @@ def test_named_templates_are_all_kept(tiny, tmp_path):
         lambda tokenizer: setattr(tokenizer.model, "ignore_merges", True),
     ],
 )
-def test_a_tokenizer_that_llama_cpp_would_cut_differently_is_refused(change, tiny, tmp_path):
+def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused(change, tiny, tmp_path):
     assert "a guess gives wrong ids" in refusal(with_tokenizer(tiny, change), tmp_path / "model.gguf")
 
 
@@ -165,6 +165,6 @@ def test_sentencepiece_that_normalizes_is_refused(tmp_path):
     assert "(Precompiled, Prepend, Replace, BPE)" in refusal(model, tmp_path / "model.gguf")
 
 
-def test_ids_beyond_the_rows_are_refused(tiny, tmp_path):
+def test_ids_beyond_the_embeddings_are_refused(tiny, tmp_path):
     model = with_tokenizer(tiny, lambda tokenizer: tokenizer.add_tokens(["<new>"]))
-    assert "385 token ids but 384 embedding rows" in refusal(model, tmp_path / "model.gguf")
+    assert "385 token ids but 384 embeddings" in refusal(model, tmp_path / "model.gguf")

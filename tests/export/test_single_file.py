@@ -26,7 +26,8 @@ def denoiser(family, seed=0):
     modules = {name.replace(".N.", f".{i}.") for names in family.table.values() for name in names.split() for i in "01"}
     whole = (".weight", "scale_shift_table", "pos_embed")
     random = np.random.default_rng(seed)
-    return {n + ".weight" * (not n.endswith(whole)): random.normal(size=(4, 2)).astype("f4") for n in sorted(modules)}
+    names = (name if name.endswith(whole) else f"{name}.weight" for name in sorted(modules))
+    return {name: random.normal(size=(4, 2)).astype("f4") for name in names}
 
 
 def saved(folder, tensors):

@@ -5,17 +5,18 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from graft.pipeline.recipes.run import plan_recipe, run_recipe
 
 from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.pipeline.recipes import load_recipe
+from graft.pipeline.run import plan_recipe, run_recipe
 from tests.export.support import KOREAN, edit, exported, gguf_tensors, refusal
 from tests.launch.recipes import write_recipe
 from tests.support import llama_cpp
 from tests.support.command import graft
+from tests.support.files import contents
 from tests.support.outside import SMOL, cached_model
 from tests.support.servers.hub_writes import FINE_GRAINED, READER
 from tests.support.tiny import SAMPLE, load_tensors, read_json, tiny_model
@@ -52,6 +53,19 @@ def test_a_checkpoint_exports_as_the_model_that_training_wrote(run, tmp_path):
     assert np.array_equal(gguf_tensors(tmp_path / "m.gguf")["output.weight"][1], trained["lm_head.weight"])
 
 
+def test_a_checkpoints_export_has_the_side_files_of_its_base_and_no_others(tiny, tmp_path):
+    carried = {"LICENSE": b"terms", "own.py": b"", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
+    (tiny / "additional_chat_templates").mkdir()
+    for name, data in (carried | {"secrets.env": b"private"}).items():
+        (tiny / name).write_bytes(data)
+    edit(tiny / "config.json", auto_map={"AutoModel": "own.Own"})
+    train_here(tiny, tmp_path / "run", steps=2)
+    exported(tmp_path / "run" / "checkpoints" / "2", tmp_path / "hf", "hf")
+    written = contents(tmp_path / "hf")
+    assert written.keys() == contents(tmp_path / "run" / "model").keys() == contents(tiny).keys() - {"secrets.env"}
+    assert {name: written[name] for name in carried} == carried
+
+
 def test_training_restarts_from_an_export_bit_for_bit(run, tmp_path):
     result = exported(run / "checkpoints" / "4", tmp_path / "export", "hf", optimizer=True)
     assert {"optimizer/model.safetensors", "graft_optimizer.json"} < set(result["files"])
@@ -71,7 +85,7 @@ def test_an_adapter_on_what_a_run_wrote_is_not_dropped(run, tmp_path):
     assert "holds no optimizer state" in refusal(f"{run / 'model'}+{lora}", tmp_path / "out", "hf", optimizer=True)
 
 
-def test_what_has_no_moments_or_no_config_is_refused(run, tiny, tmp_path):
+def test_what_has_no_optimizer_state_or_no_config_is_refused(run, tiny, tmp_path):
     assert f"Did you mean {run / 'model'}?" in refusal(run, tmp_path / "m.gguf")
     assert "holds no optimizer state" in refusal(tiny, tmp_path / "out", "hf", optimizer=True)
     with pytest.raises(ValueError, match="Only the format hf"):
@@ -136,7 +150,7 @@ def test_an_expanded_and_trained_smollm2_works_in_llama_cpp(tmp_path):
 
     stored, weights = load_decoder(tmp_path / "run" / "model")
     text = "\n".join([KOREAN, *read_corpus(corpus), *read_corpus(SAMPLE / "en.train.jsonl")])
-    ids = stored.codec.encode([text])[0]
+    ids = stored.tokenizer.encode([text])[0]
     assert llama_cpp.token_ids(file, text) == ids and sum(index >= first for index in ids[:context]) > 20
     logits = decoder_logits(stored.architecture, weights, single_documents([ids[:context]]))[0]
     expected = llama_cpp.perplexity_of_logits(logits, ids[:context])

@@ -201,13 +201,32 @@ def test_a_command_writes_the_right_weights_and_no_others(folder, tmp_path, caps
     assert not {"transformers_weights", "quantization_config"} & read_json(out / "config.json").keys()
 
 
+@pytest.mark.parametrize("command", WRITERS)
+def test_a_command_carries_what_a_loader_reads_and_lists_the_rest(folder, tmp_path, capsys, command):
+    carried = {
+        "LICENSE": b"terms",
+        "own.py": b"from .layers import X",
+        "layers.py": b"",
+        "processor_config.json": b"{}",
+    }
+    for name, data in (carried | {"secrets.env": b"private"}).items():
+        (folder / name).write_bytes(data)
+    amend(single(folder) / "config.json", auto_map={"AutoModel": "own.Own"})
+    command(str(folder), tmp_path / "out")
+    written = contents(tmp_path / "out")
+    assert {name: written[name] for name in carried} == carried and "secrets.env" not in written
+    assert capsys.readouterr().err.count("secrets.env") == 1
+
+
 @pytest.mark.parametrize("case", READ)
 def test_inspect_and_eval_read_the_right_weights(folder, pristine, case):
     make, said = READ[case]
     model, (original, text, expected) = str(make(folder)), pristine
     result = inspect(model, original)
     assert result["mergeable"] and result["distances"][0]["distance"] == 0
-    assert [finding["kind"] for finding in result["findings"]] == ["stale-index"] * (said in ("stale", "has both"))
+    assert [finding["kind"] for finding in result["findings"]] == (
+        ["stale-index"] if said in ("stale", "has both") else []
+    )
     assert bits_per_byte(model, text) == expected
 
 

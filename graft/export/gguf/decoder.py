@@ -61,8 +61,8 @@ def read_exportable(model: Model) -> Architecture:
     if (config.num_hidden_layers or 0) > MAX_LAYERS:
         cause = f"{config.source}: `num_hidden_layers` cannot be over {MAX_LAYERS} in llama.cpp."
         raise InputError(cause, _USE_HF)
-    # The tensors, which are checked later, decide whether this is a language model. The name of its class does not.
-    architecture = read_architecture(config.without("architectures"), to_run=False)
+    # The config as graft would write it. The tensors, not the name of the class, show that this is a language model.
+    architecture = read_architecture(replace(config, values=config.without("architectures").to_json()), to_run=False)
     with Problems() as problems:
         for feature in _unsupported(architecture):
             target = architecture_name(architecture)

@@ -165,11 +165,6 @@ def pin_input(output: Output, now: Input) -> None:
     output.replace("input", now.fingerprint.to_json())
 
 
-def pin(output: Output, source: str) -> None:  # TRANSITIONAL
-    if output.remember("input", lambda: source) != source:
-        raise InputError(f"The input has changed since {output.path} was started.", "Choose another output.")
-
-
 def check_room(output: Output, needed: int) -> None:
     """Checks the free space before a new job. One that resumes has taken some of it already."""
     if not output.record:

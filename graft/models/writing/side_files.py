@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import PurePosixPath
 
 from upath import UPath
@@ -16,6 +16,7 @@ from upath import UPath
 from graft.core.errors import JobError
 from graft.core.progress import note, warn
 from graft.core.storage import Json, is_file
+from graft.models.adapted import WithAdapter
 from graft.models.config import CONFIG_FILE
 from graft.models.folder import Model
 from graft.models.shards import PIPELINE_INDEX, is_usual, joined_name
@@ -72,8 +73,8 @@ def side_files(model: Model, *, unchanged: bool = False, tokenizer: bool = True)
 def licence_files(models: Iterable[Model]) -> Files:
     """Returns the licences and notices of several models. Each text is kept once; a second LICENSE is LICENSE-2."""
     files: dict[str, bytes] = {}
-    for model in models:
-        names = filter(_LICENCE.fullmatch, model.tree()) if model.owns_folder else ()
+    for model in chain.from_iterable(map(_base_and_adapters, models)):
+        names = filter(_LICENCE.fullmatch, model.file_names()) if model.owns_folder else ()
         for name, file in sorted(_at_hand(model, list(names)).items()):
             if (text := content(file)) not in files.values():
                 path = PurePosixPath(name)
@@ -94,6 +95,10 @@ def content(file: UPath | bytes) -> bytes:
 
 def json_file(settings: Json) -> bytes:
     return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def _base_and_adapters(model: Model) -> list[Model]:
+    return [*_base_and_adapters(model.base), model.adapter] if isinstance(model, WithAdapter) else [model]
 
 
 def _loader_files(model: Model, tree: Collection[str], prefix: str = "") -> set[str]:

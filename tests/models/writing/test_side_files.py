@@ -37,7 +37,7 @@ CARRIED = {
     "1_Pooling/config.json": "{}",
     "2_Dense/config.json": "{}",
     "2_Dense/model.safetensors": "weights " * 20,
-    "modeling_own.py": "import train\nfrom .layers import X\nfrom . import (\n    rope,  # secrets\n)\nraise SystemExit",
+    "modeling_own.py": "import train\nfrom .layers import X\nfrom . import (\n    rope,  # secrets\n)\nexit(1)",
     "layers.py": "def load():\n    from .kernels.fast import run\n    from .modeling_own import Own",
     "rope.py": "",
     "kernels/__init__.py": "",
