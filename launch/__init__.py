@@ -1,1 +1,1 @@
-"""Recipes, and running jobs on Ray."""
+"""Runs jobs on Ray: the controller and driver, the supervised workers, and the cluster back ends."""

@@ -1,4 +1,4 @@
-"""What can go wrong on a host, and whether trying again can help."""
+"""The kinds of failure of a worker or a driver, and which of them are retried."""
 
 import errno
 import re
@@ -6,99 +6,141 @@ import signal
 import sys
 import traceback
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
-from graft.core.errors import GraftError, Interrupted, JobError, TransientError
+from graft.core.errors import GraftError, InputError, Interrupted, JobError, TransientError
 
 RESUME = "Run the same command to resume."
-# From the likeliest cause of the others to the least likely. A final failure is not retried.
-KINDS = ("final", "preempted", "lost", "frozen", "stalled", "died", "raised")
-# What JAX and its collectives say on a healthy host when another has gone.
-_ECHO = re.compile(
+
+# What JAX and its collectives print on a healthy host when another host has gone.
+_PEER_GONE = re.compile(
     r"(closed|reset) by (remote )?peer|JAX distributed service|CoordinationService|remote process exited"
 )
-_NO_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|std::bad_alloc")
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|std::bad_alloc")
+
+RetryKey = Literal["preemptions", "crashes"]
+
+
+class FailureKind(StrEnum):
+    """Why work ended early, from the likeliest root cause to the least likely. A job's files store these values."""
+
+    REFUSED = "refused"  # bad input
+    FAILED = "failed"  # an error that a retry would meet again, such as a full disk
+    STOPPED = "stopped"  # by the user
+    INTERRUPTED = "interrupted"  # by SIGTERM, or by the loss of the cluster
+    LOST = "lost"  # a worker's node has gone
+    FROZEN = "frozen"  # a worker has no heartbeat and uses no CPU
+    STALLED = "stalled"  # a worker is alive but makes no progress
+    DIED = "died"  # a worker's process has exited
+    CRASHED = "crashed"  # an unexpected exception, a transient error, or a dead driver
+
+    @classmethod
+    def of(cls, error: BaseException) -> "FailureKind":
+        if isinstance(error, KeyboardInterrupt):
+            return cls.STOPPED
+        if isinstance(error, InputError):
+            return cls.REFUSED
+        if isinstance(error, Interrupted):
+            return cls.INTERRUPTED
+        if isinstance(error, GraftError) and not isinstance(error, TransientError):
+            return cls.FAILED
+        return cls.CRASHED
+
+    @property
+    def retry_key(self) -> RetryKey | None:
+        """The key under `retries` that a restart counts against. None if this kind is never retried."""
+        if self in (self.REFUSED, self.FAILED, self.STOPPED):
+            return None
+        return "preemptions" if self in (self.INTERRUPTED, self.LOST) else "crashes"
 
 
 @dataclass(frozen=True)
 class Failure:
+    """What went wrong on one host."""
+
     host: int
-    kind: str
-    reason: str
-    error: GraftError | None = None  # what to raise if the job ends here
-    last_words: list[str] = field(default_factory=list)
-    mend: str = "Mend the cause."
-    passing: bool = False  # the network is at fault, and time may mend it
+    kind: FailureKind
+    reason: str  # continues the words "Host N"
+    error: GraftError | None = None  # to raise if the job ends here
+    error_names_host: bool = False
+    stderr_tail: list[str] = field(default_factory=list)
+    fix: str = "Correct the cause."
+    transient: bool = False  # the network failed, so a retry should wait first
 
     def __str__(self) -> str:
         return f"Host {self.host} {self.reason}"
 
     @property
     def preempted(self) -> bool:
-        return self.kind in ("preempted", "lost")
+        return self.kind.retry_key == "preemptions"
 
     @property
-    def is_echo(self) -> bool:
-        return self.kind in ("died", "raised") and bool(_ECHO.search(" ".join([self.reason, *self.last_words])))
+    def is_secondary(self) -> bool:
+        """Whether this host failed only because another one did."""
+        output = " ".join([self.reason, *self.stderr_tail])
+        return self.kind in (FailureKind.DIED, FailureKind.CRASHED) and bool(_PEER_GONE.search(output))
 
 
-def diagnose(host: int, error: Exception) -> Failure:
-    """Runs on the worker, so that only text and graft's own errors have to cross to the supervisor."""
-    if isinstance(error, Interrupted):
-        return Failure(host, "preempted", "saved and stopped.", error)
+def classify_exception(host: int, error: Exception) -> Failure:
+    """Describes an exception on the worker, so that only text and graft's own errors are sent to the supervisor."""
+    kind = FailureKind.of(error)
     if isinstance(error, TransientError):
-        return Failure(host, "raised", f"failed: {error.cause}", mend="Check the connection.", passing=True)
+        return Failure(host, kind, f"failed: {error.cause}", fix="Check the connection.", transient=True)
     if isinstance(error, GraftError):
-        return refusal(host, error)
+        return Failure(host, kind, "saved and stopped." if kind is FailureKind.INTERRUPTED else "failed.", error)
     summary = " ".join(f"{type(error).__name__}: {error}".split())[:1000]
-    passing = isinstance(error, ConnectionError)  # a bucket that limits its rate says RESOURCE_EXHAUSTED too
-    if isinstance(error, MemoryError) or (_NO_MEMORY.search(summary) and not passing):
+    transient = isinstance(error, ConnectionError)  # a bucket that limits its rate says RESOURCE_EXHAUSTED too
+    if isinstance(error, MemoryError) or (_OUT_OF_MEMORY.search(summary) and not transient):
         return out_of_memory(host, summary)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return refusal(host, JobError(f"Host {host}'s disk is full: {error}.", f"Make room. {RESUME}"))
+        return fatal(host, JobError(f"Host {host}'s disk is full: {error}.", f"Free some space. {RESUME}"))
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
-    return Failure(host, "raised", f"raised {summary} ({where}).", passing=passing)
+    return Failure(host, kind, f"raised {summary} ({where}).", transient=transient)
 
 
-def autopsy(host: int, code: int, last_words: list[str], kernel_killed_some: bool) -> Failure:
-    """Why a worker ended with that exit code, which is negative for a signal."""
+def classify_exit(host: int, code: int, stderr_tail: list[str], oom_killer_ran: bool) -> Failure:
+    """Describes why a worker exited with `code`, which is negative for a signal."""
     if code == -signal.SIGTERM:
-        return notice(host)
-    if code == -signal.SIGKILL and kernel_killed_some:
+        return preemption(host)
+    if code == -signal.SIGKILL and oom_killer_ran:
         return out_of_memory(host, "Linux killed its worker.")
-    if code == -signal.SIGABRT and (line := next(filter(_NO_MEMORY.search, last_words), None)):
+    if code == -signal.SIGABRT and (line := next(filter(_OUT_OF_MEMORY.search, stderr_tail), None)):
         return out_of_memory(host, line)
     how = f"of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
-    return Failure(host, "died", f"died {how}.", last_words=last_words)
+    return Failure(host, FailureKind.DIED, f"died {how}.", stderr_tail=stderr_tail)
 
 
-def notice(host: int) -> Failure:
-    return Failure(host, "preempted", "got SIGTERM.")
+def preemption(host: int) -> Failure:
+    return Failure(host, FailureKind.INTERRUPTED, "got SIGTERM.")
 
 
-def refusal(host: int, error: GraftError) -> Failure:
-    return Failure(host, "final", "failed.", error)
+def fatal(host: int, error: GraftError) -> Failure:
+    """A failure that is not retried. The text of `error` must name the host."""
+    return Failure(host, FailureKind.of(error), "failed.", error, error_names_host=True)
 
 
 def out_of_memory(host: int, detail: str) -> Failure:
-    mend = "Use more hosts, a smaller batch or sequence length to train, or a lower --memory to merge."
-    return refusal(host, JobError(f"Host {host} ran out of memory: {detail}", mend))
+    fix = "Use more hosts, a smaller batch or sequence length to train, or a lower --memory to merge."
+    return fatal(host, JobError(f"Host {host} ran out of memory: {detail}", fix))
 
 
-def first_cause(failures: list[Failure]) -> Failure:
-    """When one host fails or gets a notice, its peers stop too, and theirs may be the first news."""
-    return min(failures, key=lambda failure: (failure.is_echo, KINDS.index(failure.kind), failure.error is not None))
+def root_cause(failures: list[Failure]) -> Failure:
+    """Picks the failure behind the others. When one host fails its peers stop too, and they may report first."""
+    order = list(FailureKind)
+    return min(failures, key=lambda each: (each.is_secondary, order.index(each.kind), each.error is not None))
 
 
-def stopped() -> Interrupted:
+def sigterm_error() -> Interrupted:
     return Interrupted("The job was stopped by SIGTERM.", RESUME)
 
 
-def raise_stopped(*_: object) -> None:
-    """A SIGTERM handler. The signal may be repeated, and must not break the cleaning up that the first one began."""
+def raise_on_sigterm(*_: object) -> None:
+    """A SIGTERM handler that raises Interrupted, unless the cleanup for an earlier SIGTERM is under way."""
     error = sys.exception()
     while error and not isinstance(error, Interrupted):
         error = error.__context__
     if not error:
-        raise stopped()
+        raise sigterm_error()

@@ -1,36 +1,47 @@
-"""`Hosts` on Ray. Ray starts at the first work, so bad input and finished jobs never wait for it."""
+"""`Hosts` on Ray. Ray starts with the first work, so bad input and finished jobs never wait for it."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from graft.core.hosts import Host, Hosts, Result, Task
-from graft.launch.clusters.base import Cluster, Size
-from graft.launch.clusters.local import LocalCluster
-from graft.launch.failures import raise_stopped
-from graft.launch.supervision.policy import Policy
+from graft.core.hosts import Host, Result, Task
+from graft.launch.failures import raise_on_sigterm
+from graft.launch.policy import Policy
+from graft.launch.ray_cluster import JobSize, LocalCluster, RayCluster
 
 if TYPE_CHECKING:
-    from graft.launch.supervision.supervisor import Supervisor
+    from graft.launch.workers.supervisor import Supervisor
 
 
 @contextmanager
 def ray_hosts(
-    count: int | None = None, cluster: Cluster | None = None, policy: Policy | None = None
-) -> Iterator[Hosts]:
-    """`count` hosts on this machine (one by default), or on the nodes of `cluster` (all by default)."""
+    count: int | None = None,
+    cluster: RayCluster | None = None,
+    policy: Policy | None = None,
+    shared_paths: Sequence[str] = (),
+) -> Iterator["RayHosts"]:
+    """Provides `count` hosts on this machine (one by default), or on the nodes of `cluster` (all by default).
+
+    Before a host gets work, it must see each of the `shared_paths` that this process sees.
+    """
     with ExitStack() as cleanup:
-        yield _RayHosts(cluster or LocalCluster(), count, policy or Policy(), cleanup)
+        hosts = RayHosts(cluster or LocalCluster(), count, policy or Policy(), shared_paths, cleanup)
+        cleanup.callback(_set_sigterm_handler, signal.getsignal(signal.SIGTERM))
+        _set_sigterm_handler(hosts.on_sigterm)
+        yield hosts
 
 
-class _RayHosts:
-    def __init__(self, cluster: Cluster, count: int | None, policy: Policy, cleanup: ExitStack) -> None:
-        self._cluster, self._count, self._policy, self._cleanup = cluster, count, policy, cleanup
-        self._supervisor: Supervisor | None = None
-        self._cleanup.callback(_handle_sigterm, signal.getsignal(signal.SIGTERM))
-        _handle_sigterm(self._on_sigterm)
+@dataclass
+class RayHosts:
+    cluster: RayCluster
+    requested_count: int | None
+    policy: Policy
+    shared_paths: Sequence[str]
+    cleanup: ExitStack
+    supervisor: "Supervisor | None" = None
 
     @property
     def count(self) -> int:
@@ -41,30 +52,31 @@ class _RayHosts:
         return self._size().cores
 
     def together(self, work: Callable[[Host], Result]) -> list[Result]:
-        return self._started().together(work)
+        return self.start().together(work)
 
     def spread(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[tuple[int, Result]]:
-        return self._started().spread(work, tasks) if len(tasks) else iter(())
+        return self.start().spread(work, tasks) if len(tasks) else iter(())
 
-    def _size(self) -> Size:
-        return self._cluster.size(self._count) or self._started().crew.layout.size
+    def start(self) -> "Supervisor":
+        """Connects to Ray and reserves the hosts, unless that is done already."""
+        if self.supervisor is None:
+            layout = self.cleanup.enter_context(self.cluster.start(self.requested_count))
+            _set_sigterm_handler(self.on_sigterm)  # again, since Ray has installed a handler of its own
+            from graft.launch.workers.group import WorkerGroup
+            from graft.launch.workers.supervisor import Supervisor
 
-    def _started(self) -> "Supervisor":
-        if self._supervisor is None:
-            layout = self._cleanup.enter_context(self._cluster.start(self._count))
-            _handle_sigterm(self._on_sigterm)  # again, since Ray has put in a handler of its own
-            from graft.launch.supervision.crew import Crew
-            from graft.launch.supervision.supervisor import Supervisor
+            group = self.cleanup.enter_context(WorkerGroup(layout, self.policy.limits, self.shared_paths))
+            self.supervisor = Supervisor(group, self.policy.retries)
+        return self.supervisor
 
-            crew = self._cleanup.enter_context(Crew(layout, self._policy.limits))
-            self._supervisor = Supervisor(crew, self._policy.retries)
-        return self._supervisor
+    def on_sigterm(self, *_: object) -> None:
+        if not (self.supervisor and self.supervisor.request_stop()):
+            raise_on_sigterm()
 
-    def _on_sigterm(self, *_: object) -> None:
-        if not (self._supervisor and self._supervisor.ask_to_stop()):
-            raise_stopped()
+    def _size(self) -> JobSize:
+        return self.cluster.size(self.requested_count) or self.start().group.layout.size
 
 
-def _handle_sigterm(handler: Any) -> None:
+def _set_sigterm_handler(handler: Any) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)

@@ -1,13 +1,12 @@
 """What Google bills on a free TPU too: every byte that crosses between regions, and files kept after deletion."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from upath import UPath
 
 from graft.core.errors import GraftError, InputError
 from graft.core.progress import warn
-from graft.core.storage import Json, is_bucket, translate_storage_errors
+from graft.core.storage import is_bucket, translate_storage_errors
 
 ALLOW = "set `allow_other_regions: true` in the cluster file, and pay for the traffic"
 
@@ -38,28 +37,29 @@ def check_region(place: UPath, zones: Sequence[str]) -> None:
 
 
 def warn_of_kept_files(out: UPath) -> None:
-    """New buckets keep deleted files for a week, in which a run prunes hundreds of checkpoints."""
+    """Warns of a bucket that keeps deleted files. New ones do for a week, in which a run prunes many checkpoints."""
     if out.protocol != "gs":
         return
-    with (
-        suppress(GraftError, FileNotFoundError),
-        translate_storage_errors(out),
-    ):  # not everyone who may write may read the settings
-        settings = out.fs.call("GET", "b/{}", out.drive, json_out=True)
-        soft = int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
-        if flags := ["--clear-soft-delete"] * bool(soft) + ["--no-versioning"] * _has_versions(settings):
-            command = f"gcloud storage buckets update gs://{out.drive} {' '.join(flags)}"
-            warn(f"gs://{out.drive} keeps deleted files, so every pruned checkpoint is still billed. Run `{command}`.")
-
-
-def _has_versions(settings: Json) -> bool:
-    return settings.get("versioning", {}).get("enabled", False)
+    try:
+        with translate_storage_errors(out):
+            settings = out.fs.info(out.drive)
+    except (GraftError, FileNotFoundError):  # not everyone who may write may read the settings
+        return
+    flags = []
+    if int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+        flags.append("--clear-soft-delete")
+    if settings.get("versioning", {}).get("enabled"):
+        flags.append("--no-versioning")
+    if flags:
+        command = f"gcloud storage buckets update gs://{out.drive} {' '.join(flags)}"
+        warn(f"gs://{out.drive} keeps deleted files, so every pruned checkpoint is still billed. Run `{command}`.")
 
 
 def _location(place: UPath) -> tuple[str, list[str]]:
-    """In words, and the regions that read it for free. No region reads a multi-region for free."""
+    """Returns a bucket's location in words, and the regions that read it for free: none, for a multi-region."""
     try:
-        with translate_storage_errors(place):  # unlike the bucket's own record, this needs only the right to list files
+        # gcsfs has no method for this request. Unlike `info`, it needs only the permission to list files.
+        with translate_storage_errors(place):
             layout = place.fs.call("GET", "b/{}/storageLayout", place.drive, json_out=True)
     except FileNotFoundError:
         raise InputError(f"The bucket {place.drive} does not exist.", "Check its name, or create it.") from None

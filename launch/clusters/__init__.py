@@ -13,7 +13,7 @@ from graft.launch.clusters.backend import Backend
 
 BACKENDS = {  # by name, so that only the one in use is imported
     "tpu": "tpu.backend:TpuCluster",
-    "ssh": "ssh:SshCluster",
+    "ssh": "ssh.backend:SshCluster",
     "ray": "ray_jobs:RayJobs",
     "slurm": "slurm:SlurmCluster",
     "kubernetes": "kubernetes:KubernetesCluster",
@@ -24,18 +24,20 @@ BACKENDS = {  # by name, so that only the one in use is imported
 class ClusterFile:
     settings: Json
     backend: Backend
-    standing: str  # the name of the cluster that `graft cluster up` makes from it
+    persistent_name: str  # of the cluster that `graft cluster up` makes from it
 
     @classmethod
     def read(cls, file: str) -> "ClusterFile":
-        """Nothing is started or contacted."""
+        """Reads and validates a cluster file. Nothing is started or contacted."""
         settings, stem = read_yaml(file), re.sub(r"[^a-z0-9]+", "-", locate(file).stem.lower())
         refuse_other_kinds(file, settings, "cluster")
         return cls(settings, backend_from(settings, file), f"graft-{stem.strip('-')[:24].rstrip('-') or 'cluster'}")
 
 
 def backend_from(settings: Json, source: str) -> Backend:
-    if (kind := settings.get("backend")) not in list(BACKENDS):
+    """Validates a cluster file's settings. `source` names them in errors."""
+    kind = settings.get("backend")
+    if kind not in list(BACKENDS):
         cause = "`backend` is missing" if kind is None else f"graft has no `{kind}` back end"
         raise InputError(f"{source}: {cause}.", f"Write `backend:` and one of: {', '.join(BACKENDS)}.")
     keys = {key: value for key, value in settings.items() if key != "backend"}

@@ -9,17 +9,17 @@ from pydantic import Field
 from upath import UPath
 
 from graft.core.errors import GraftError
-from graft.launch.supervision.policy import Policy
+from graft.launch.policy import Policy
 
 INTERRUPTED = 75  # the driver's exit code after a signal or a lost node: start it again, and it resumes
 SECRETS_FILE = "GRAFT_SECRETS_FILE"  # may name a JSON file of variables, which the driver adds to its own
 
 
 class State(StrEnum):
-    """Of a cluster, or of a driver."""
+    """The state of a cluster, or of a driver."""
 
     ABSENT = "absent"
-    WAITING = "waiting"  # asked for, queued, being set up, or out of reach for the moment
+    WAITING = "waiting"  # asked for, queued, being set up, or unreachable for the moment
     RUNNING = "running"
     ENDED = "ended"  # a cluster that is lost, or a driver whose process has gone
 
@@ -44,12 +44,13 @@ class Backend(Policy):
     """A cluster file. `name` says which cluster: up to 30 lower-case letters, digits and hyphens.
 
     Every method may be called again, by another process, so a back end finds what it made by name and remembers
-    nothing. A GraftError ends the job. An OSError is taken for a passing fault, and the call is made again.
+    nothing. A GraftError ends the job. An OSError counts as transient, and the call is retried.
     """
 
     controller: str = Field(default="local", pattern=r"^(local|ssh://.+)$")
     carry_inputs: bool | None = None  # copy local inputs into OUT; by default, if that is in a bucket
-    look_seconds: ClassVar[float] = 0.25  # the least pause between two looks at a cluster
+    poll_seconds: ClassVar[float] = 0.25  # the shortest pause between two polls of a cluster
+    controller_extra: ClassVar[str] = ""  # the extra of graft that a controller on another machine needs
 
     @property
     def makes_clusters(self) -> bool:
@@ -78,7 +79,7 @@ class Backend(Policy):
         return []
 
     def state(self, name: str) -> Report:
-        """Changes nothing. By default there is no cluster to make: it is there, or a scheduler makes it."""
+        """Reports on the cluster, and changes nothing. By default it is always there, or a scheduler makes it."""
         return Report(State.RUNNING)
 
     def up(self, name: str) -> Report:
@@ -94,7 +95,7 @@ class Backend(Policy):
 
     @abstractmethod
     def driver_state(self, name: str, driver: Driver) -> Report:
-        """A driver that its scheduler will start again is WAITING, not ENDED."""
+        """Reports on the driver. One that its scheduler will start again is WAITING, not ENDED."""
 
     @abstractmethod
     def cancel(self, name: str, driver: Driver) -> None:

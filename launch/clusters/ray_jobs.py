@@ -1,38 +1,59 @@
 """`backend: ray`: a Ray cluster that is already running, reached through its Jobs API."""
 
-import io
 import json
 import os
+import re
 import shlex
+import tempfile
+import threading
 import uuid
-import zipfile
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPException
+from importlib.util import find_spec
 from pathlib import Path
-from urllib.error import HTTPError
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
 
 from pydantic import PositiveInt, field_validator
 from upath import UPath
 
 from graft.core.errors import InputError, JobError
+from graft.core.extras import install_command
 from graft.core.storage import Json
 from graft.launch.clusters.backend import SECRETS_FILE, Backend, Driver, Report, State
 
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
+
+TIMEOUT_SECONDS = 60
 _STATES = {"PENDING": State.WAITING, "RUNNING": State.RUNNING}
-_TOKEN_MEND = "Put the cluster's token in RAY_AUTH_TOKEN, or in the file RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."
+_ADDRESS_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")  # Ray's client prefers these to the address it is given
+_TOKEN_FIX = "Put the cluster's token in RAY_AUTH_TOKEN, or in the file RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."
+
+T = TypeVar("T")
+
+
+class RequestFailed(ConnectionError):
+    """The Jobs API has answered with an error."""
+
+    def __init__(self, error: RuntimeError) -> None:
+        last_line = str(error).strip().rstrip(".").strip().rpartition("\n")[2]
+        super().__init__(f"Ray's Jobs API answered: {last_line[:300]}")
+        found = re.match(r"Request failed with status code (\d+)", str(error))  # Ray's client has no field for it
+        self.status = int(found[1]) if found else None
 
 
 class RayJobs(Backend):
     address: str
     python: str = "python"  # on the head, with graft installed
     nodes: PositiveInt | None = None
+    controller_extra: ClassVar[str] = "ray"
 
     @field_validator("address")
     @classmethod
-    def _is_the_jobs_api(cls, address: str) -> str:
+    def _check_address(cls, address: str) -> str:
         url = urlsplit(address)
         if url.scheme not in ("http", "https") or not url.hostname or url.username or url.port == 0:
             raise ValueError("Give the address of the Jobs API, such as http://127.0.0.1:8265")
@@ -42,79 +63,118 @@ class RayJobs(Backend):
         return self.nodes
 
     def check(self, places: list[UPath]) -> None:
-        if (report := self.state("")).state != State.RUNNING:
-            mend = "Check the address and any SSH tunnel. The head needs ray[default], with its dashboard on."
-            raise InputError(report.detail, mend)
+        report = self.state("")
+        if report.state != State.RUNNING:
+            fix = "Check the address and any SSH tunnel. The head needs ray[default], with its dashboard on."
+            raise InputError(report.detail, fix)
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
-        package = "_ray_pkg_RANDOM.zip"
+        upload = f"A zip of secrets.json, with {sorted(driver.secrets)}"
         return {
-            f"PUT {self.address}/api/packages/gcs/{package}": f"A zip of secrets.json, with {sorted(driver.secrets)}",
-            f"POST {self.address}/api/jobs/": json.dumps(self._request(driver, package), indent=2),
+            f"PUT {self.address}/api/packages/gcs/PACKAGE.zip": upload,
+            f"POST {self.address}/api/jobs/": json.dumps(self._submission(driver, "gcs://PACKAGE.zip"), indent=2),
         }
 
     def state(self, name: str) -> Report:
         try:
-            if version := self._ask("GET", "version"):
-                return Report(State.RUNNING, f"Ray {version['ray_version']} at {self.address}")
+            self._call(lambda client: client)  # a new client asks for the cluster's version
+        except RequestFailed:
             return Report(State.WAITING, f"{self.address} has no Jobs API.")
         except OSError as error:
-            return Report(State.WAITING, f"The Ray cluster at {self.address} does not answer: {error}.")
+            return Report(
+                State.WAITING, f"The Ray cluster at {self.address} does not answer: {str(error).rstrip('.')}."
+            )
+        return Report(State.RUNNING, f"Ray runs at {self.address}")
 
     def submit(self, name: str, driver: Driver) -> None:
-        """The secrets go as a file, because Ray shows a job's variables in its API, logs and command lines."""
-        package, data = f"_ray_pkg_{uuid.uuid4().hex}.zip", io.BytesIO()
-        with zipfile.ZipFile(data, "w") as archive:
-            archive.writestr("secrets.json", json.dumps(driver.secrets))
-        self._ask("PUT", f"packages/gcs/{package}", data.getvalue())
-        self._ask("POST", "jobs/", json.dumps(self._request(driver, package)).encode())
+        """Submits the driver. Its secrets go as a file, since Ray shows a job's variables in its API and logs."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "secrets.json").write_text(json.dumps(driver.secrets), encoding="utf-8")
+            # Ray reuses a folder that has the same content, and the driver deletes secrets.json from it.
+            Path(folder, "nonce").write_text(uuid.uuid4().hex, encoding="utf-8")
+            try:
+                self._call(lambda client: client.submit_job(**self._submission(driver, folder)))
+            except RequestFailed as error:
+                if error.status == HTTPStatus.BAD_REQUEST:
+                    raise JobError(f"{error}.", "See the cluster's dashboard.") from None
+                raise
 
     def driver_state(self, name: str, driver: Driver) -> Report:
-        if (job := self._ask("GET", f"jobs/{driver.id}")) is None:
-            return Report(State.ABSENT)
-        if state := _STATES.get(job["status"]):
+        try:
+            job = self._call(lambda client: client.get_job_info(driver.id))
+        except RequestFailed as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return Report(State.ABSENT)
+            raise
+        if state := _STATES.get(job.status.value):
             return Report(state)
-        return Report(State.ENDED, "\n".join((job["message"] or "").splitlines()[-12:]))
+        return Report(State.ENDED, "\n".join((job.message or "").splitlines()[-12:]))
 
     def cancel(self, name: str, driver: Driver) -> None:
         if self.driver_state(name, driver).state in _STATES.values():
-            self._ask("POST", f"jobs/{driver.id}/stop")
-        with suppress(JobError):  # Ray keeps the record of a job that is still stopping
-            self._ask("DELETE", f"jobs/{driver.id}")
+            self._call(lambda client: client.stop_job(driver.id))
+        with suppress(RequestFailed):  # Ray keeps the record of a job that is still stopping
+            self._call(lambda client: client.delete_job(driver.id))
 
-    def _request(self, driver: Driver, package: str) -> Json:
+    def _submission(self, driver: Driver, working_dir: str) -> Json:
         variables = [f"{key}={value}" for key, value in (driver.environment | {SECRETS_FILE: "/dev/fd/3"}).items()]
-        # Without the job's config, Ray does not copy the package to the other nodes.
+        # Without the job's config, Ray does not copy the working directory to the other nodes.
         command = ["env", "-u", "RAY_JOB_CONFIG_JSON_ENV_VAR", *variables, self.python, *driver.arguments]
         return {
             "submission_id": driver.id,
             "entrypoint": f"exec 3<secrets.json && rm secrets.json && exec {shlex.join(command)}",
-            "runtime_env": {"working_dir": f"gcs://{package}"},
+            "runtime_env": {"working_dir": working_dir},
         }
 
-    def _ask(self, method: str, path: str, body: bytes | None = None) -> Json | None:
-        """None if there is no such thing. Ray's own client would need ray[default] on this machine."""
-        request = Request(f"{self.address}/api/{path}", body, method=method)
-        if token := _token():
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
+    def _call(self, action: Callable[["JobSubmissionClient"], T]) -> T:
+        """Runs `action` with a new client. A refused token is an InputError, and any other failure an OSError."""
+        client_class, token = _client_class(), _token()
+        from ray.exceptions import AuthenticationError
+
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        hidden = {name: os.environ.pop(name) for name in _ADDRESS_VARIABLES if name in os.environ}
         try:
-            with urlopen(request, timeout=30) as response:
-                return json.load(response) if method == "GET" else {}
-        except HTTPError as error:
-            if error.code == HTTPStatus.NOT_FOUND:
-                return None
-            if error.code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                cause = "refused this machine's token" if token else "asks for a token"
-                raise InputError(f"The Ray cluster at {self.address} {cause}.", _TOKEN_MEND) from None
-            said = error.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
-            cause = f"Ray answered {method} {path} with {error.code}: {said}"
-            if error.code == HTTPStatus.BAD_REQUEST or method == "DELETE":
-                raise JobError(cause, "See the cluster's dashboard.") from None
-            raise ConnectionError(cause) from None
-        except (HTTPException, ValueError):
+            return _with_timeout(lambda: action(client_class(self.address, headers=headers)))
+        except AuthenticationError:
+            cause = "refused this machine's token" if token else "asks for a token"
+            raise InputError(f"The Ray cluster at {self.address} {cause}.", _TOKEN_FIX) from None
+        except RuntimeError as error:
+            raise RequestFailed(error) from None
+        except (ValueError, KeyError, TypeError):
             raise ConnectionError("that is not the Jobs API, whose port is 8265 by default") from None
+        finally:
+            os.environ.update(hidden)
+
+
+def _client_class() -> Any:
+    if not (find_spec("aiohttp") and find_spec("requests")):
+        from importlib.metadata import version
+
+        command = install_command(f"ray[default]=={version('ray')}")
+        raise InputError("The `ray` back end needs ray[default] on this machine.", f"Run `{command}`.")
+    from ray.job_submission import JobSubmissionClient
+
+    return JobSubmissionClient
+
+
+def _with_timeout(action: Callable[[], T]) -> T:
+    """Runs `action` on a thread that may be abandoned, since Ray's client would wait on a dead tunnel forever."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(action())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return result.result(TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise ConnectionError(f"Ray sent no answer in {TIMEOUT_SECONDS} seconds") from None
 
 
 def _token() -> str:
+    """Finds the cluster's token. Ray's client would look for it only with RAY_AUTH_MODE set."""
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
     return (os.environ.get("RAY_AUTH_TOKEN") or (file.read_text(encoding="utf-8") if file.is_file() else "")).strip()

@@ -1,6 +1,7 @@
-"""Starts the controller in a session of its own, hands it this process's stdin and streams, and ends.
+"""Starts the controller in a session of its own, passes it this process's stdin and streams, and exits.
 
-A fork would not do: on macOS a forked process may crash at its first HTTP request, as it looks up the system's proxies.
+The command starts this module by name, on `controller: ssh://host` too.
+A fork would not work: on macOS a forked process may crash at its first HTTP request, as it looks up the proxies.
 """
 
 import subprocess
@@ -8,7 +9,7 @@ import sys
 
 if __name__ == "__main__":
     request = sys.stdin.buffer.read()  # now, since sshd closes it when this process ends
-    command = [sys.executable, "-P", "-m", "graft.launch.control.daemon"]
+    command = [sys.executable, "-P", "-m", "graft.launch.control.controller"]
     stdin = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True).stdin
     assert stdin
     with stdin:

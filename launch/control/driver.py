@@ -1,4 +1,7 @@
-"""The driver: a process on the Ray head, or on this machine, that makes one attempt at a job. Usage: JOB"""
+"""The driver: the process, on the Ray head or on this machine, that makes one attempt at a job. Usage: ENCODED_JOB
+
+Saved batch scripts and manifests start this module by name.
+"""
 
 import json
 import os
@@ -11,62 +14,103 @@ from pathlib import Path
 
 from graft import __version__
 from graft.core.errors import GraftError, InputError, Interrupted, Problems
-from graft.core.lease import InUse, give_way, hold
+from graft.core.hosts import THIS_PROCESS
+from graft.core.lease import InUse, exit_on_lost_lease, hold
 from graft.core.output import PRIVATE
-from graft.core.storage import Json
+from graft.core.process import own_process
+from graft.core.storage import Json, is_local
 from graft.launch.clusters.backend import INTERRUPTED, SECRETS_FILE
-from graft.launch.control.inputs import UNSEEN_MEND
+from graft.launch.control.inputs import work_folders
 from graft.launch.control.job import Job
-from graft.launch.control.journal import read_facts
-from graft.launch.control.outcome import CANNOT_START
-from graft.launch.control.recording import Recording, is_replaced
-from graft.launch.control.variables import adopt, without_secrets
-from graft.launch.control.work import perform
+from graft.launch.control.job_state import ControllerState, JobRecord, Outcome
+from graft.launch.control.reporter import StatusReporter, is_replaced
+from graft.launch.environment import redact_secrets, set_variables
+from graft.launch.policy import Policy
+from graft.trainer.hardware import allow_malloc_tuning
 
 PREDECESSOR_SECONDS = 120
 
 
 def main() -> None:
-    job = Job.from_word(sys.argv[1])
+    allow_malloc_tuning()
     try:
-        _settle_in(job)
-        Recording(job).run(partial(_drive, job))
+        record = JobRecord.decode(sys.argv[1])
+        with own_process():
+            _set_up_or_report(record)
+            launched_at = record.launched_at if record.attempt else None
+            StatusReporter(record.path, record.attempt, launched_at).run(partial(_run_attempt, record))
     except GraftError as error:
-        print(without_secrets(f"error: {error}"), file=sys.stderr)
+        print(redact_secrets(f"error: {error}"), file=sys.stderr)
         sys.exit(INTERRUPTED if isinstance(error, Interrupted) else error.exit_code)
 
 
-def _settle_in(job: Job) -> None:
-    """What goes wrong here cannot be told through OUT."""
-    here = f"{CANNOT_START} on {socket.gethostname()}"
-    if job.graft != __version__:
-        raise InputError(f"{here}: it has graft {__version__}, not {job.graft}.", "Install the same version there.")
+def run_locally(job: Job, policy: Policy | None = None) -> Json:
+    """Runs a whole job on this machine: in this process, or on local Ray workers for a recipe or `--hosts`."""
+    if job.hosts is None and job.command.name != "run":
+        return job.command.run(job.out, THIS_PROCESS)
+    from graft.launch.hosts import ray_hosts
+
+    with ray_hosts(job.hosts, policy=policy) as hosts:
+        return job.command.run(job.out, hosts)
+
+
+def _set_up_or_report(record: JobRecord) -> None:
+    """Sets this process up. A refusal cannot be stored in OUT yet, so the controller reads it from the output."""
+    try:
+        with Problems() as problems, problems.checking(f"The driver cannot start on {socket.gethostname()}"):
+            _set_up(record)
+    except InputError as error:
+        if record.attempt:
+            print(redact_secrets(Outcome.of(error).to_line()), file=sys.stderr)
+        raise
+
+
+def _set_up(record: JobRecord) -> None:
+    if record.version != __version__:
+        raise InputError(f"it has graft {__version__}, not {record.version}.", "Install the same version there.")
     if file := os.environ.pop(SECRETS_FILE, None):
-        adopt(json.loads(Path(file).read_bytes()))
-    adopt({name: path for name, path in job.path_variables.items() if os.path.exists(path)})
-    with suppress(OSError):  # a job that names only buckets can do without
-        os.chdir(job.directory)
-    if job.attempt:
-        with Problems() as problems, problems.checking(here):
-            if not read_facts(job.path, "controller"):
-                raise InputError(f"it cannot see {job.path}.", "Write to a bucket, or a disk that every host has.")
-        if is_replaced(job):
-            give_way(job.path)
+        set_variables(json.loads(Path(file).read_bytes()))
+    set_variables({name: path for name, path in record.path_variables.items() if os.path.exists(path)})
+    with suppress(OSError):  # a job that names only buckets does not need it
+        os.chdir(record.directory)
+    if record.attempt:
+        if ControllerState.read(record.path) is None:
+            raise InputError(f"it cannot see {record.path}.", "Write to a bucket, or a disk that every host has.")
+        if is_replaced(record.path, record.attempt):
+            exit_on_lost_lease(record.path)
 
 
-def _drive(job: Job) -> Json:
-    if unseen := [path for path in job.local_inputs if not os.path.exists(path)]:
-        raise InputError(f"{socket.gethostname()} cannot see {', '.join(unseen)}.", UNSEEN_MEND)
-    if job.attempt > 1:
-        _await_predecessor(job)
-    return perform(job)
+def _run_attempt(record: JobRecord) -> Json:
+    if missing := [path for path in record.local_inputs if not os.path.exists(path)]:
+        fix = "Keep inputs in a bucket or on a disk that every host has, or set `carry_inputs: true` for the cluster."
+        raise InputError(f"{socket.gethostname()} cannot see {', '.join(missing)}.", fix)
+    if record.attempt > 1:
+        _wait_for_predecessor(record)
+    job = Job.from_record(record)
+    if record.part == "all":
+        return run_locally(job, Policy(**record.policy))
+    if record.part == "cluster":
+        return _run_on_cluster(job, record)
+    return job.command.run(job.out, THIS_PROCESS, record.part)
 
 
-def _await_predecessor(job: Job) -> None:
-    """A driver on a cluster that was given up may still live. It ends when it next looks into OUT."""
+def _run_on_cluster(job: Job, record: JobRecord) -> Json:
+    from graft.launch.hosts import ray_hosts
+    from graft.launch.ray_cluster import RunningCluster
+
+    folders = [folder.path for folder in (job.path, *work_folders(job)) if is_local(folder)]
+    shared_paths = [*record.local_inputs, *folders]
+    with ray_hosts(job.hosts, RunningCluster(record.nodes), Policy(**record.policy), shared_paths) as hosts:
+        if record.local_inputs:
+            hosts.start().check_hosts()
+        return job.command.run(job.out, hosts, "cluster")
+
+
+def _wait_for_predecessor(record: JobRecord) -> None:
+    """Waits until OUT is free. A driver on an abandoned cluster may still run, until it next reads OUT."""
     deadline = time.monotonic() + PREDECESSOR_SECONDS
     while time.monotonic() < deadline:
-        with suppress(InUse), hold(job.path / PRIVATE):
+        with suppress(InUse), hold(record.path / PRIVATE):
             return
         time.sleep(2)
 

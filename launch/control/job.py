@@ -1,68 +1,75 @@
-"""A job: all that a driver needs to know, small enough to be one word of its command line."""
+"""A job: a command with its typed configs, and the folder that it writes."""
 
-import base64
-import json
-import os
-import time
-import zlib
-from dataclasses import asdict, dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any
 
-import xxhash
 from upath import UPath
 
-from graft import __version__
+from graft.core.config import canonical_settings
 from graft.core.output import writable
 from graft.core.storage import Json, locate
-from graft.launch.clusters.backend import Driver
-
-Part = Literal["all", "before", "cluster", "after"]  # the work before and after needs no accelerator
+from graft.launch.clusters import backend_from
+from graft.launch.control.job_state import JobRecord, short_hash
+from graft.pipeline.commands import Command, command_from_json
 
 
 @dataclass(frozen=True)
 class Job:
-    # What the user asked for.
-    command: Literal["run", "train", "merge"]
-    settings: dict[str, Json]  # as a recipe's `stages`: {name: {command: its settings}}
+    command: Command
     out: str
-    options: Json = field(default_factory=dict)
     hosts: int | None = None
-    directory: str = field(default_factory=os.getcwd)  # at which relative paths start
-
-    # What the launch found.
-    graft: str = __version__
-    launched: float = field(default_factory=time.time)
-    policy: Json = field(default_factory=dict)
-    nodes: int | None = None  # to wait for
-    local_inputs: list[str] = field(default_factory=list)  # which every host must see
-    path_variables: dict[str, str] = field(default_factory=dict)  # set only where their paths exist
-    last_on_cluster: str | None = None  # a recipe's stage, if others are left for after
-    finish_ids: dict[str, str | None] | None = None  # of a recipe's stages, at the launch
-
-    # What the controller wants of this driver.
-    part: Part = "all"
-    attempt: int = 0  # counts the drivers that controllers have started for `out`; 0 has no controller
 
     @property
     def path(self) -> UPath:
         return writable(locate(self.out))
 
-    @property
-    def name(self) -> str:
-        """Of the job's cluster. It depends on OUT alone, so that no kill can lead to a second one."""
-        return f"graft-{digest(str(self.path))[:10]}"
-
-    def driver(self, environment: dict[str, str], secrets: dict[str, str]) -> Driver:
-        word = base64.urlsafe_b64encode(zlib.compress(json.dumps(self.as_json()).encode())).decode()
-        return Driver(f"{self.name}-{self.attempt}", ["-m", "graft.launch.control.driver", word], environment, secrets)
-
-    def as_json(self) -> Json:
-        return json.loads(json.dumps(asdict(self), default=str))
+    def to_record(self, **launch: Any) -> JobRecord:
+        """Returns the stored form. `launch` gives the record's other fields."""
+        stored = _store_command(self.command.to_json())
+        return JobRecord(command=self.command.name, out=str(self.path), hosts=self.hosts, **stored, **launch)
 
     @classmethod
-    def from_word(cls, word: str) -> "Job":
-        return cls(**json.loads(zlib.decompress(base64.urlsafe_b64decode(word))))
+    def from_record(cls, record: JobRecord) -> "Job":
+        return cls(command_from_json(_load_command(record)), record.out, record.hosts)
+
+    def digest(self, cluster_settings: Json | None) -> str:
+        """Hashes what the user asked for. Keys at their default are left out, so adding one changes no digest."""
+        record = self.to_record()
+        stages = [[name, *body] for name, body in record.settings.items()]
+        configs = [canonical_settings(config) for config in self.command.configs]
+        cluster = None
+        if cluster_settings:
+            backend = backend_from(cluster_settings, "the cluster file")
+            cluster = [cluster_settings["backend"], canonical_settings(backend)]
+        return short_hash([record.command, stages, configs, record.options, self.hosts, cluster])
 
 
-def digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, default=str).encode())
+def _store_command(command: Json) -> Json:
+    """Turns `Command.to_json()` into fields of a `JobRecord`, which holds every command as a recipe's stages."""
+    if command["name"] == "train":
+        return {"settings": {"train": {"train": command["config"]}}, "options": {"profile": command["profile"]}}
+    if command["name"] == "merge":
+        stages = {str(index): {"merge": merge} for index, merge in enumerate(command["merges"])}
+        return {"settings": stages, "options": {"intermediates": command["intermediates"]}}
+    return {
+        "settings": command["stages"],
+        "options": {"name": command["recipe"]},
+        "finish_ids": command["finish_ids"],
+        "last_on_cluster": command["last_on_cluster"],
+    }
+
+
+def _load_command(record: JobRecord) -> Json:
+    if record.command == "train":
+        config = record.settings["train"]["train"]
+        return {"name": "train", "config": config, "profile": record.options.get("profile", False)}
+    if record.command == "merge":
+        merges = [stage["merge"] for stage in record.settings.values()]
+        return {"name": "merge", "merges": merges, "intermediates": record.options.get("intermediates")}
+    return {
+        "name": "run",
+        "recipe": record.options["name"],
+        "stages": record.settings,
+        "finish_ids": record.finish_ids,
+        "last_on_cluster": record.last_on_cluster,
+    }

@@ -1,69 +1,78 @@
-"""Where a job stands, from what lies in its folder."""
+"""Works out the status of a job from the files in its folder."""
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.output import read_record, writable
 from graft.core.storage import Json, Location, locate
-from graft.launch.control.journal import is_alive, is_asked_to_stop, read_facts
-from graft.launch.control.outcome import Outcome
-from graft.launch.control.tally import seconds_so_far
+from graft.launch.control.job_state import ControllerState, DriverState, ProcessState, is_stop_requested
+from graft.launch.failures import FailureKind
 
 ACTIVE = ("waiting", "running", "stopping")
-_STATES = {"refused": "failed", "crashed": "failed"}
 
 
 def job_folder(location: Location) -> UPath:
+    """Returns the folder, if it is the output of a job."""
     out = writable(locate(location))
-    if not read_record(out) and not read_facts(out, "controller"):
+    if not read_record(out) and ControllerState.read(out) is None:
         raise InputError(f"{out} is not the output of a graft job.", "Name the folder that the job writes to.")
     return out
 
 
 def status(out: UPath) -> Json:
-    controller, driver, record = read_facts(out, "controller"), read_facts(out, "driver"), read_record(out)
-    job = controller["request"]["job"] if controller else {}
-    if controller and not driver.get("attempt", 1) and driver["updated"] > controller["updated"]:
-        controller, job = {}, {}  # a run with no controller has come since
+    """Returns what `graft status --json` prints."""
+    controller, driver, record = ControllerState.read(out), DriverState.read(out), read_record(out)
+    if controller and driver and driver.attempt == 0 and driver.updated_at > controller.updated_at:
+        controller = None  # a run without a controller has come since
     state, detail = _state(out, controller, driver, record)
-    position, result = driver.get("position") or {}, record.get("result") or {}
-    seconds = seconds_so_far(driver, job.get("launched", 0)) if state in ACTIVE else driver.get("seconds")
+    figures, result = driver or DriverState(), record.get("result") or {}
+    if state in ACTIVE:
+        seconds: float | None = figures.seconds_until_now(controller.request.job.launched_at if controller else 0)
+    else:
+        seconds = driver.seconds if driver else None
     return {
         "folder": str(out),
-        "command": job.get("command") or record["command"],
+        "command": controller.request.job.command if controller else record["command"],
         "state": state,
         "detail": detail,
-        "stage": driver.get("stage"),
-        "step": driver.get("step", result.get("steps")),
-        "steps": driver.get("steps", result.get("steps")),
-        "loss": result.get("loss", driver.get("loss")),
-        "position": position or None,
-        "eta_seconds": position.get("eta_seconds") if state == "running" else None,
-        "restarts": driver.get("restarts", 0),
-        "preemptions": controller.get("preemptions", 0),
+        "stage": figures.stage,
+        "step": result.get("steps") if figures.step is None else figures.step,
+        "steps": result.get("steps") if figures.steps is None else figures.steps,
+        "loss": result.get("loss", figures.loss),
+        "position": figures.position,
+        "eta_seconds": figures.position["eta_seconds"] if figures.position and state == "running" else None,
+        "restarts": figures.restarts,
+        "preemptions": controller.preemptions if controller else 0,
         "seconds": seconds,
-        "useful_share": min(1, driver.get("useful_seconds", 0) / seconds) if seconds else None,
-        "cluster": controller.get("cluster"),
+        "useful_share": min(1, figures.useful_seconds / seconds) if seconds else None,
+        "cluster": controller.cluster_name if controller else None,
         "controller": _process(controller),
         "driver": _process(driver),
     }
 
 
-def _state(out: UPath, controller: Json, driver: Json, record: Json) -> tuple[str, str | None]:
-    if outcome := Outcome.recorded(controller or driver):
-        return _STATES.get(outcome.state, outcome.state), str(outcome.error) if outcome.error else None
-    if not controller and not driver:
+def _state(
+    out: UPath, controller: ControllerState | None, driver: DriverState | None, record: Json
+) -> tuple[str, str | None]:
+    """Returns the job's state, and a sentence that explains it."""
+    in_charge = controller or driver
+    if in_charge is None:
         return "finished" if "result" in record else "unknown", None
-    working = is_alive(driver) and driver["attempt"] == controller.get("attempt", 0)
-    if controller and not is_alive(controller):
+    if outcome := in_charge.outcome:
+        failed = outcome.state in (FailureKind.REFUSED, FailureKind.CRASHED)
+        return "failed" if failed else str(outcome.state), str(outcome.error) if outcome.error else None
+    working = driver is not None and driver.is_alive() and driver.attempt == (controller.attempt if controller else 0)
+    if controller and not controller.is_alive():
         detail = "Its controller has died, and may have left a cluster up. Run the same command again, or `graft stop`."
         return "running" if working else "abandoned", detail
     if not controller and not working:
-        return "abandoned", "It ended without a word. Run the same command to resume."
-    if is_asked_to_stop(out):
+        return "abandoned", "Its process has exited without storing a result. Run the same command to resume."
+    if is_stop_requested(out):
         return "stopping", None
-    return ("running", None) if working else ("waiting", controller["waiting"])
+    if controller and not working:
+        return "waiting", controller.waiting_for
+    return "running", None
 
 
-def _process(facts: Json) -> Json | None:
-    return {"host": facts["host"], "pid": facts["pid"]} if is_alive(facts) else None
+def _process(state: ProcessState | None) -> Json | None:
+    return {"host": state.host, "pid": state.pid} if state and state.is_alive() else None

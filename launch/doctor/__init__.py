@@ -14,7 +14,10 @@ HERE = "this machine"
 
 
 def doctor(cluster: str | None = None, out: str | None = None) -> Json:
-    """Starts no machine and installs nothing. With neither a cluster nor a bucket, it contacts nothing."""
+    """Examines this machine, and any output and cluster. Returns `hosts` and `findings`.
+
+    It starts no machine and installs nothing. With neither a cluster nor a bucket, it contacts nothing.
+    """
     backend = ClusterFile.read(cluster).backend if cluster else None
     places = [locate(out)] if out is not None else []
     hosts, problems = {HERE: examine(*places)}, Problems()
@@ -25,13 +28,13 @@ def doctor(cluster: str | None = None, out: str | None = None) -> Json:
             backend.check(places)
         with findings_of(problems):
             hosts |= _cluster_hosts(backend, [str(place) for place in places if is_bucket(place)], problems)
-    found = [{"host": host, **finding} for host, facts in hosts.items() for finding in facts.pop("findings", [])]
+    found = [{"host": host, **finding} for host, info in hosts.items() for finding in info.pop("findings", [])]
     found += [{"host": None, "cause": error.cause, "mend": error.mend} for error in problems.errors.values()]
     return {"hosts": hosts, "findings": found}
 
 
 def _cluster_hosts(backend: Backend, buckets: list[str], problems: Problems) -> dict[str, Json]:
-    """Each host tries the bucket with its own credentials."""
+    """Examines the cluster's hosts. Each tries the bucket with its own credentials."""
     hosts: dict[str, Json] = {}
     for name in backend.names() or ["graft-doctor"]:  # a list of hosts is there with no cluster on it too
         versions = {}

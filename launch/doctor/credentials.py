@@ -1,4 +1,4 @@
-"""Where each service's client will find its credentials. Only their places are told, and no service is asked."""
+"""Where each service's client will find its credentials. Only their locations are shown, and no service is asked."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from graft.core.errors import InputError, Problems
 
 
 def find_credentials(problems: Problems) -> dict[str, str | None]:
-    """Having none is no finding: public models need none, and a cloud machine has an account of its own."""
+    """Finds each service's credentials. None is fine: public models need none, and a cloud VM has its own account."""
     found: dict[str, str | None] = {}
     for service, find in {"Hub": _hub, "Google": _google, "AWS": _aws}.items():
         found[service] = None
@@ -33,18 +33,18 @@ def _hub() -> str | None:
 
 
 def _google() -> str | None:
-    mend = "Point GOOGLE_APPLICATION_CREDENTIALS at a key file, or run `gcloud auth application-default login`."
+    fix = "Point GOOGLE_APPLICATION_CREDENTIALS at a key file, or run `gcloud auth application-default login`."
     named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
     gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config" / "gcloud")
     file = named or str(gcloud / "application_default_credentials.json")
     if not os.path.isfile(file):
         if named:  # not quoted, since people paste the key itself there
-            raise InputError("GOOGLE_APPLICATION_CREDENTIALS does not name a file.", mend)
+            raise InputError("GOOGLE_APPLICATION_CREDENTIALS does not name a file.", fix)
         return None
     try:
         json.loads(Path(file).read_text(encoding="utf-8"))["type"]
     except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"Google's clients cannot read {file} as credentials.", mend) from None
+        raise InputError(f"Google's clients cannot read {file} as credentials.", fix) from None
     return file
 
 

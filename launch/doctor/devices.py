@@ -17,18 +17,12 @@ _SETTINGS = {
     "cpu": {"JAX_PLATFORMS": "cpu"},
     "gpu": {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
     # One chip on its own: else libtpu asks the metadata server for the slice's other hosts, and waits for them.
-    "tpu": {
-        "JAX_PLATFORMS": "tpu",
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_VISIBLE_CHIPS": "0",
-        "TPU_HOST_BOUNDS": "1,1,1",
-        "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1",
-    },
+    "tpu": {"JAX_PLATFORMS": "tpu", "TPU_SKIP_MDS_QUERY": "1", **hardware.single_host_tpu_env(1)},
 }
 
 
 def find_devices() -> list[str]:
-    """Each device's kind."""
+    """Lists the kind of each device that JAX finds."""
     platform = hardware.present_platform(ROOT)
     if platform == "cpu" and _has_nvidia_card() and "CUDA_VISIBLE_DEVICES" not in os.environ:
         raise InputError(

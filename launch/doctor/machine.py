@@ -17,28 +17,28 @@ from graft.core.sizes import format_size
 from graft.core.storage import Json, is_bucket, is_local, locate, nearest_folder, translate_storage_errors, write_whole
 from graft.launch.doctor.credentials import find_credentials
 from graft.launch.doctor.devices import find_devices
-from graft.launch.ssh.facts import own_facts
+from graft.launch.ssh.facts import host_info
 
-LEAST_DISK, LEAST_MEMORY = 5 * 10**9, 2 * 10**9  # about what the quickstart takes
+MIN_DISK_BYTES, MIN_MEMORY_BYTES = 5 * 10**9, 2 * 10**9  # about what the quickstart takes
 
 
 def examine(out: UPath | None = None) -> Json:
     problems = Problems()
-    facts: Json = {"installed": True, "versions": own_facts(), "devices": [], "writable": None}
+    info: Json = {"installed": True, "versions": host_info(), "devices": [], "writable": None}
     with findings_of(problems):
-        facts["devices"] = find_devices()
-    facts |= {"free_memory": _free_memory(problems), "free_disk": _free_disk(out, problems)}
-    facts["credentials"] = find_credentials(problems)
+        info["devices"] = find_devices()
+    info |= {"free_memory": _free_memory(problems), "free_disk": _free_disk(out, problems)}
+    info["credentials"] = find_credentials(problems)
     if out is not None:
         with findings_of(problems):
             _try_writing(out)
-            facts["writable"] = str(out)
-    return facts | {"findings": [{"cause": error.cause, "mend": error.mend} for error in problems.errors.values()]}
+            info["writable"] = str(out)
+    return info | {"findings": [{"cause": error.cause, "mend": error.mend} for error in problems.errors.values()]}
 
 
 @contextmanager
 def findings_of(problems: Problems) -> Iterator[None]:
-    """What a job would wait out, or fail on, is a finding here like any other."""
+    """Records any error as a finding, also one that a job would wait out."""
     try:
         with problems.checking():
             yield
@@ -48,7 +48,8 @@ def findings_of(problems: Problems) -> Iterator[None]:
 
 
 def _free_memory(problems: Problems) -> int:
-    if (free := psutil.virtual_memory().available) < LEAST_MEMORY:
+    free = psutil.virtual_memory().available
+    if free < MIN_MEMORY_BYTES:
         problems.add(f"Only {format_size(free)} of memory is free.", "End other programs, or use a larger machine.")
     return free
 
@@ -61,14 +62,14 @@ def _free_disk(out: UPath | None, problems: Problems) -> dict[str, int]:
         folders[os.getcwd() if out is None else out.path] = "write to"
     free = {folder: shutil.disk_usage(nearest_folder(locate(folder))).free for folder in folders}
     for folder, change in folders.items():
-        if free[folder] < LEAST_DISK:
+        if free[folder] < MIN_DISK_BYTES:
             cause = f"The disk of {folder} has only {format_size(free[folder])} free."
-            problems.add(cause, f"Make room, or {change} a folder on a larger disk.")
+            problems.add(cause, f"Free some space, or {change} a folder on a larger disk.")
     return free
 
 
 def _try_writing(out: UPath) -> None:
-    """Leaves nothing, not even the folder. A job must also be able to delete: it prunes its checkpoints."""
+    """Writes and deletes a file, as a job that prunes checkpoints must. Leaves nothing, not even the folder."""
     if is_local(out):
         try:
             tempfile.TemporaryFile(dir=nearest_folder(out)).close()

@@ -1,1 +1,1 @@
-"""Turns machines that answer SSH into a Ray cluster that runs this very graft."""
+"""Runs graft on another machine over SSH: the connection, the installation, and the programs that run there."""

@@ -14,32 +14,32 @@ from graft.core.errors import Problems
 from graft.core.progress import warn
 from graft.launch.ssh.wheel import code_digest
 
-Facts = dict[str, str]
+HostInfo = dict[str, str]
 
 
-def own_facts() -> Facts:
+def host_info() -> HostInfo:
     versions = {"Python": platform.python_version(), "Ray": metadata.version("ray"), "JAX": metadata.version("jax")}
     return versions | {"graft": __version__, "code": code_digest(), "address": _private_address()}
 
 
-def check_versions(hosts: dict[str, Facts]) -> None:
-    """graft must be this machine's. The rest need only agree among the hosts, since no work runs here."""
+def check_versions(hosts: dict[str, HostInfo]) -> None:
+    """Refuses hosts whose graft is not this machine's, or whose Python, Ray or JAX differ among themselves."""
     (first, expected), *_ = hosts.items()
-    mend = "Install the same version on every host, or remove `python` so that graft installs it."
+    fix = "Install the same version on every host, or remove `python` so that graft installs it."
     with Problems() as problems:
-        for host, facts in hosts.items():
-            if facts["graft"] != __version__:
-                problems.add(f"{host} has graft {facts['graft']}, and this machine has {__version__}.", mend)
+        for host, info in hosts.items():
+            if info["graft"] != __version__:
+                problems.add(f"{host} has graft {info['graft']}, and this machine has {__version__}.", fix)
             for name in ("Python", "Ray", "JAX"):
-                if facts[name] != expected[name]:
-                    problems.add(f"{host} has {name} {facts[name]}, and {first} has {expected[name]}.", mend)
+                if info[name] != expected[name]:
+                    problems.add(f"{host} has {name} {info[name]}, and {first} has {expected[name]}.", fix)
     own_code = code_digest()
-    if others := [host for host, facts in hosts.items() if facts["code"] != own_code]:
+    if others := [host for host, info in hosts.items() if info["code"] != own_code]:
         warn(f"The code of graft {__version__} on {', '.join(others)} is not the same as on this machine.")
 
 
 def _private_address() -> str:
-    """The one that SSH came in by, if that is private. Networks that exist only inside the machine do not count."""
+    """Returns a private address that peers can reach, and prefers the one that SSH came in by."""
     addresses = [
         entry.address
         for interface, entries in psutil.net_if_addrs().items()
@@ -52,4 +52,4 @@ def _private_address() -> str:
 
 
 if __name__ == "__main__":
-    print(json.dumps(own_facts()))
+    print(json.dumps(host_info()))

@@ -3,11 +3,14 @@
 import hashlib
 import platform
 import shlex
+import subprocess
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
-from graft.launch.ssh.machine import Script, remote_path
+from graft.core.errors import InputError
+from graft.core.progress import note
+from graft.launch.ssh.machine import Machine, Script, Unreachable, remote_path
 from graft.launch.ssh.wheel import pins, running_wheel
 
 OPTIONAL = ("gcsfs", "s3fs", "wandb", "google-cloud-tpu")  # a machine gets those that this one has
@@ -17,7 +20,7 @@ if nvidia-smi -L >/dev/null 2>&1; then extra='[cuda]'
 elif [ -c /dev/accel0 ] || [ -c /dev/vfio/0 ]; then extra='[tpu]'
 else extra=; fi"""
 
-# The lock is for hosts that share a home folder. The last file written marks the environment as whole.
+# The lock is for hosts that share a home folder. The last file written marks the environment as complete.
 _INSTALL = """\
 home={folder}
 {choose_extra}
@@ -40,16 +43,16 @@ touch "installed$extra"
 @dataclass(frozen=True)
 class Installation:
     existing: str | None = None  # the Python of an environment that has graft already
-    extra: str | None = None  # graft's extra for the accelerator, or "" for none; by default each machine looks
+    extra: str | None = None  # graft's extra, or "" for none; by default, the one for the machine's accelerator
 
     @property
     def python(self) -> str:
-        """A word of a script."""
+        """The path of its Python, quoted for a script."""
         return remote_path(self.existing or f"{_folder()}/env/bin/python")
 
     @property
     def script(self) -> Script:
-        """Does nothing where it has run before."""
+        """The script that installs graft. It does nothing where it has run before."""
         wheel, exact = running_wheel(), platform.python_version()
         chosen = f"extra='[{self.extra}]'" if self.extra else "extra="
         text = _INSTALL.format(
@@ -66,14 +69,34 @@ class Installation:
 
 @cache
 def _pins() -> list[str]:
-    return pins(["tpu", "cuda", "gcs", "s3", "wandb"])
+    return pins(["tpu", "cuda", "gcs", "s3", "wandb", "ray"])
 
 
 @cache
 def _folder() -> str:
-    recipe = running_wheel().content + repr([platform.python_version(), _pins()]).encode()
-    return f"~/.cache/graft/installs/{hashlib.sha256(recipe).hexdigest()[:12]}"
+    content = running_wheel().content + repr([platform.python_version(), _pins()]).encode()
+    return f"~/.cache/graft/installs/{hashlib.sha256(content).hexdigest()[:12]}"
 
 
 def _optional() -> list[str]:
     return [name for name in OPTIONAL if any(metadata.distributions(name=name))]
+
+
+def run_controller_on(url: str, extra: str, arguments: list[str], stdin: bytes) -> subprocess.CompletedProcess[bytes]:
+    """Runs `python ARGUMENTS` on `ssh://[user@]host[:port][/path/to/python]`.
+
+    Unless the URL names a Python, this graft is installed there first, with that `extra`.
+    """
+    name, _, path = url.removeprefix("ssh://").partition("/")
+    machine = Machine(name)
+    installation = Installation((path if path.startswith("~/") else f"/{path}") if path else None, extra)
+    try:
+        if not installation.existing:
+            note(f"Installing graft on {name}, unless it is there already.")
+            machine.run(installation.script)
+        command = f"{installation.python} -P {shlex.join(arguments)}"
+        return machine.attempt(Script("start the controller", command, stdin, seconds=600))
+    except Unreachable as error:
+        raise InputError(
+            f"The controller's machine {error}", f"Check that `ssh ssh://{name}` logs in without a prompt."
+        ) from None

@@ -71,7 +71,7 @@ class Machine:
         return ["ssh", "-T", *(f"-o{key}={value}" for key, value in options), parts["host"].strip("[]"), "bash -s"]
 
     def attempt(self, script: Script) -> subprocess.CompletedProcess[bytes]:
-        """Returns however the script ends, and raises Unreachable if that is not known."""
+        """Runs the script, whatever its exit status. Raises Unreachable if that status is not known."""
         try:
             done = subprocess.run(
                 self.command(),
@@ -84,25 +84,26 @@ class Machine:
         except subprocess.TimeoutExpired:
             raise Unreachable(f"{self.name} did not {script.purpose} in {script.seconds} seconds") from None
         if done.returncode == 255 or done.returncode < 0:
-            said = _tail(done.stderr, 1) or "the connection broke"
-            if re.search("command-line|Bad (configuration|owner)|bad configuration", said):
-                raise InputError(f"ssh refuses its settings: {said}", "Mend `ssh_options`, or ~/.ssh/config.")
-            denied = re.search("Permission denied|key verification failed|authentication failures", said)
-            raise (Denied if denied else Unreachable)(f"{self.name} cannot be reached: {said}")
+            stderr = _tail(done.stderr, 1) or "the connection broke"
+            if re.search("command-line|Bad (configuration|owner)|bad configuration", stderr):
+                raise InputError(f"ssh refuses its settings: {stderr}", "Correct `ssh_options`, or ~/.ssh/config.")
+            denied = re.search("Permission denied|key verification failed|authentication failures", stderr)
+            raise (Denied if denied else Unreachable)(f"{self.name} cannot be reached: {stderr}")
         done.stdout = done.stdout.partition(f"\n{_BEGIN}\n".encode())[2]
         return done
 
     def run(self, script: Script) -> str:
+        """Runs the script and returns its output. Raises ScriptFailed if it fails."""
         done = self.attempt(script)
         if done.returncode:
-            said = _tail(done.stderr, 15) or f"exit status {done.returncode}"
-            mend = "Mend that, and run the same command. --dry-run shows the script."
-            raise ScriptFailed(f"{self.name} could not {script.purpose}: {said}", mend)
+            stderr = _tail(done.stderr, 15) or f"exit status {done.returncode}"
+            fix = "Correct that, and run the same command. --dry-run shows the script."
+            raise ScriptFailed(f"{self.name} could not {script.purpose}: {stderr}", fix)
         return done.stdout.decode(errors="replace").strip()
 
 
 def on_each(machines: Sequence[Machine], action: Callable[[Machine], T]) -> list[T]:
-    """In parallel. If some fail, the first one's error is raised once all have ended."""
+    """Runs `action` for all machines in parallel. If some fail, the first error is raised once all have ended."""
 
     def act(index: int, machine: Machine) -> T:
         time.sleep(index * STAGGER_SECONDS)
@@ -114,12 +115,12 @@ def on_each(machines: Sequence[Machine], action: Callable[[Machine], T]) -> list
 
 
 def remote_path(path: str) -> str:
-    """One word of a script, in which only a leading `~/` has a meaning."""
+    """Quotes a path for a script, so that only a leading `~/` is expanded."""
     return '"$HOME"/' + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
 
 
 def path_option(path: os.PathLike[str]) -> str:
-    """ssh splits an option's value at spaces, and expands `%`."""
+    """Quotes a path for an option of ssh, which splits a value at spaces and expands `%`."""
     return '"' + re.sub(r'(["\\])', r"\\\1", os.fspath(path)).replace("%", "%%") + '"'
 
 

@@ -1,7 +1,7 @@
 """Runs one Ray node until it, or another node of its cluster, dies. Usage: FOLDER IP [HEAD]
 
-FOLDER/address holds the head's address for as long as the cluster is whole. `ray start` would also run the dashboard's
-process, which asks cloud metadata servers where it is.
+FOLDER/address holds the head's address for as long as the cluster has all its nodes.
+A dry run's saved scripts start this module by name.
 """
 
 import signal
@@ -10,16 +10,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ray._private.node import Node
 from ray.exceptions import RayError
 
-from graft.launch.clusters.local_head import start_node
+from graft.launch.ray_node import NodeWithoutDashboard, start_node
 
 POLL_SECONDS = 1
 GRACE_SECONDS = 20  # for the driver to report a lost node, before its own goes too
 
 
-def _start(folder: Path, ip: str, head: str | None) -> Node:
+def _start(folder: Path, ip: str, head: str | None) -> NodeWithoutDashboard:
     return start_node(
         str(folder / "ray"),
         head=not head,
@@ -30,7 +29,7 @@ def _start(folder: Path, ip: str, head: str | None) -> Node:
     )
 
 
-def _lost_a_node(head: Node) -> bool:
+def _lost_a_node(head: NodeWithoutDashboard) -> bool:
     with suppress(RayError):  # if the head stays silent, its raylet gives up
         return any(node.state == node.DEAD for node in head.get_gcs_client().get_all_node_info(10).values())
     return False

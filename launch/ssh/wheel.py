@@ -29,7 +29,7 @@ class Wheel:
 
 @cache  # a checkout may be edited while its job runs, and the next slice must still get the same code
 def running_wheel() -> Wheel:
-    """The same files give the same bytes."""
+    """Builds a wheel of the running graft. The same files give the same bytes."""
     installed = metadata.distribution(DISTRIBUTION)
     stem = f"{DISTRIBUTION}-{installed.version}"
     files = dict(_package_files()) | {f"{stem}.dist-info/WHEEL": _FORMAT.encode()}
@@ -45,7 +45,7 @@ def running_wheel() -> Wheel:
 
 
 def code_digest() -> str:
-    """Tells apart two commits that have one version number."""
+    """Hashes graft's source, to tell apart two commits that have one version number."""
     digest = hashlib.sha256()
     for name, data in sorted(_package_files()):
         if name.endswith(".py"):
@@ -79,9 +79,9 @@ def _package_files() -> Iterator[tuple[str, bytes]]:
 
 
 def _record(files: dict[str, bytes], own_name: str) -> bytes:
-    rows = csv.writer(text := io.StringIO())
+    lines = csv.writer(text := io.StringIO())
     for name, data in sorted(files.items()):
         digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-        rows.writerow([name, f"sha256={digest}", len(data)])
-    rows.writerow([own_name, "", ""])
+        lines.writerow([name, f"sha256={digest}", len(data)])
+    lines.writerow([own_name, "", ""])
     return text.getvalue().encode()

@@ -14,7 +14,7 @@ from ray._private import services, utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from graft.launch.clusters.local_head import NodeWithoutDashboard, node_folder
+from graft.launch.ray_node import NodeWithoutDashboard, node_folder
 from tests.support.servers.gcs import Gcs
 from tests.support.servers.hub import Hub
 

@@ -7,7 +7,7 @@ FAULTS = [
     faults.killed_worker,
     faults.frozen_worker,
     faults.stalled_step,
-    faults.notice_to_worker,
+    faults.sigterm_to_worker,
     faults.kill_during_save,
     faults.lost_node,
     faults.killed_controller,

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from graft.core.errors import InputError, Problems
-from graft.launch.clusters.ssh import SshCluster
+from graft.launch.clusters.ssh.backend import SshCluster
 from graft.launch.doctor import devices, doctor, machine
 from graft.launch.doctor.credentials import find_credentials
 from tests.launch.namespace import isolated, plain_environment
@@ -26,8 +26,8 @@ def healthy(monkeypatch):
     """So that findings about this machine do not depend on the one that runs the tests."""
     monkeypatch.setattr(machine, "find_devices", lambda: ["cpu"])
     monkeypatch.setattr(machine, "find_credentials", lambda problems: {})
-    monkeypatch.setattr(machine, "LEAST_DISK", 0)
-    monkeypatch.setattr(machine, "LEAST_MEMORY", 0)
+    monkeypatch.setattr(machine, "MIN_DISK_BYTES", 0)
+    monkeypatch.setattr(machine, "MIN_MEMORY_BYTES", 0)
 
 
 def causes(result):
@@ -116,8 +116,8 @@ def test_broken_credentials_are_named_and_not_shown(monkeypatch, variable, value
 
 def test_little_room_and_a_bad_output_are_told_together(healthy, monkeypatch, tmp_path):
     assert doctor(out=str(tmp_path / "out"))["findings"] == []
-    monkeypatch.setattr(machine, "LEAST_DISK", 5 * 10**9)
-    monkeypatch.setattr(machine, "LEAST_MEMORY", 2 * 10**9)
+    monkeypatch.setattr(machine, "MIN_DISK_BYTES", 5 * 10**9)
+    monkeypatch.setattr(machine, "MIN_MEMORY_BYTES", 2 * 10**9)
     monkeypatch.setattr(machine.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**9))
     monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
     (tmp_path / "file").touch()

@@ -16,9 +16,10 @@ import pytest
 
 from graft.core.errors import InputError, Interrupted, JobError, Problems
 from graft.core.hosts import usable_cores
+from graft.core.process import is_own_process
 from graft.core.progress import Message, Position, Restart, begin, listen, note, progress, warn
 from graft.launch.hosts import ray_hosts
-from graft.launch.supervision.policy import Limits, Policy, Retries
+from graft.launch.policy import Limits, Policy, Retries
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # so that no worker has to import pytest
 
@@ -41,7 +42,7 @@ def hosts(tmp_path_factory):
 @pytest.fixture
 def limit(hosts, monkeypatch):
     """Short limits only where a test waits for one, since a loaded machine could overstep them."""
-    return lambda **limits: monkeypatch.setattr(hosts._started().crew, "limits", Limits(**limits))
+    return lambda **limits: monkeypatch.setattr(hosts.start().group, "limits", Limits(**limits))
 
 
 @pytest.fixture
@@ -126,14 +127,14 @@ def test_a_dead_host_restarts_all_after_the_old_ones_have_gone(hosts, events, tm
     ("generation", "sent", "kind"),
     [
         (0, signal.SIGSTOP, "frozen"),
-        (0, signal.SIGTERM, "preempted"),
+        (0, signal.SIGTERM, "interrupted"),
         (1, signal.SIGKILL, "died"),
-        (2, signal.SIGTERM, "preempted"),
+        (2, signal.SIGTERM, "interrupted"),
         (2, signal.SIGKILL, "lost"),
         (2, signal.SIGSTOP, "lost"),
     ],
 )
-def test_a_worker_its_nursery_or_its_keeper_is_replaced(hosts, events, limit, tmp_path, generation, sent, kind):
+def test_a_worker_its_fork_server_or_its_actor_is_replaced(hosts, events, limit, tmp_path, generation, sent, kind):
     def work(host):
         line = [psutil.Process(), *psutil.Process().parents()]
         if count_call(tmp_path, host.index) > 1:
@@ -176,7 +177,7 @@ def test_a_stalled_step_is_blamed_on_the_host_that_is_behind(hosts, events, limi
     assert restarts(events) == [("stalled", 1)] and "while reading data" in warnings(events)[0]
 
 
-def test_a_notice_lets_every_host_save_and_has_a_budget_of_its_own(hosts, events, tmp_path):
+def test_sigterm_lets_every_host_save_and_has_a_budget_of_its_own(hosts, events, tmp_path):
     def work(host):
         attempt, asked = count_call(tmp_path, host.index), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: asked.set())
@@ -192,7 +193,7 @@ def test_a_notice_lets_every_host_save_and_has_a_budget_of_its_own(hosts, events
 
     with pytest.raises(JobError, match=r"preempted 4 times in a row. Host 1 got SIGTERM"):
         hosts.together(work)
-    assert [kind for kind, _ in restarts(events)] == ["preempted", "raised", "preempted", "preempted"]
+    assert [kind for kind, _ in restarts(events)] == ["interrupted", "crashed", "interrupted", "interrupted"]
     assert (tmp_path / "saved").stat().st_size == 4
 
 
@@ -201,15 +202,15 @@ def test_the_real_error_is_raised_whole_with_its_host_and_not_retried(hosts, eve
         if host.index == 0:
             raise RuntimeError("Connection closed by peer")
         with Problems() as problems:
-            problems.add("One.", "Mend it.")
-            problems.add("Two.", "Mend it.")
+            problems.add("One.", "Correct it.")
+            problems.add("Two.", "Correct it.")
 
     with pytest.raises(InputError, match=r"(?s)^Host 1: .*One.*Two"):
         hosts.together(work)
     assert not warnings(events)
 
 
-def test_only_failures_without_headway_spend_the_retries(hosts, events, tmp_path):
+def test_only_failures_without_progress_spend_the_retries(hosts, events, tmp_path):
     def work(host):
         if host.index == 0:
             attempt = count_call(tmp_path, "attempts")
@@ -217,7 +218,7 @@ def test_only_failures_without_headway_spend_the_retries(hosts, events, tmp_path
                 os.write(2, b"Check failed in attempt %d\n" % attempt)
                 os._exit(1)
 
-    with pytest.raises(JobError, match=r"3 times in a row. Host 0 died .*output:\s+Check failed in attempt 3\s+mend"):
+    with pytest.raises(JobError, match=r"3 times in a row. Host 0 died .*output:\s+Check failed in attempt 3\s+fix"):
         hosts.together(work)
     assert restarts(events) == [("died", 0)] * 4
 
@@ -256,6 +257,39 @@ def test_closing_an_old_iterator_leaves_the_next_one_alone(hosts):
     assert sorted([first, *new]) == [(0, 2), (1, 3), (2, 4)]
 
 
+def test_every_host_must_see_the_shared_paths_that_exist(hosts, monkeypatch, tmp_path):
+    monkeypatch.setattr(hosts.start().group, "shared_paths", [str(tmp_path), str(tmp_path / "not written yet")])
+    hosts.start().check_hosts()
+    exists = os.path.exists
+    monkeypatch.setattr(os.path, "exists", lambda path: path == str(tmp_path / "not written yet") or exists(path))
+    with pytest.raises(InputError, match=r"^Host \d \(127.0.0.1\) cannot see \S+/not written yet\."):
+        hosts.start().check_hosts()
+
+
+def test_a_worker_is_one_of_grafts_own_processes(hosts):
+    assert list(hosts.spread(lambda _: is_own_process(), [0])) == [(0, True)]
+
+
+def test_rays_report_of_a_dead_actor_stays_off_stdout(tmp_path):
+    code = """
+import os, sys, time, psutil
+from graft.launch.hosts import ray_hosts
+
+def work(marker):
+    if not os.path.exists(marker):
+        open(marker, "w").close()
+        psutil.Process().parents()[1].kill()
+        time.sleep(600)
+    return "result"
+
+with ray_hosts(1) as hosts:
+    [(_, result)] = hosts.spread(work, [sys.argv[1]])
+print(result)
+"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "marker"], capture_output=True, text=True)
+    assert done.stdout == "result\n" and "was lost" in done.stderr, done.stderr
+
+
 def fail(error, _):
     raise error
 
@@ -268,7 +302,7 @@ def fail(error, _):
         (OSError(28, "No space left on device"), "disk is full"),
     ],
 )
-def test_what_a_retry_cannot_mend_is_not_retried(hosts, events, error, message):
+def test_what_a_retry_cannot_fix_is_not_retried(hosts, events, error, message):
     with pytest.raises(JobError, match=message):
         list(hosts.spread(partial(fail, error), [0]))
     assert not warnings(events)

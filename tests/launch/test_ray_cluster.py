@@ -17,9 +17,10 @@ import pytest
 
 from graft.core.errors import InputError
 from graft.launch.clusters import ClusterFile, backend_from
-from graft.launch.clusters.joined import lay_out
 from graft.launch.clusters.kubernetes import manifests
-from graft.launch.control.job import Job
+from graft.launch.control.job_state import JobRecord
+from graft.launch.ray_cluster import place_hosts
+from tests.launch.adapters import write_adapter
 from tests.launch.namespace import beside, isolated, plain_environment
 from tests.launch.processes import command_lines
 from tests.launch.recipes import four_stages, write_recipe
@@ -101,7 +102,8 @@ def merge_of(inputs):
 def test_a_rayjobs_entrypoint_runs_as_kuberay_submits_it(site):
     """In HTTPMode the operator posts it to the Jobs API as it stands, with no runtime environment."""
     out = site.folder / "it's $(out)"
-    job = Job("merge", {"merge": {"merge": merge_of(site.folder)}}, str(out), directory="/", nodes=2, part="cluster")
+    settings = {"merge": {"merge": merge_of(site.folder)}}
+    job = JobRecord(command="merge", settings=settings, out=str(out), directory="/", nodes=2, part="cluster")
     spec = manifests.ray_job(backend_from({"backend": "kubernetes"}, ""), job.driver({}, {}))["spec"]
     submit = """
 import os, sys, time
@@ -128,6 +130,15 @@ def test_what_a_host_cannot_see_is_named(site):
     assert f"cannot see {site.laptop / 'out'}" in said and "Starting again" not in said
 
 
+def test_an_adapter_that_a_host_cannot_see_is_named(site):
+    merge, adapter = merge_of(site.folder), site.folder / "head-only" / "lora"
+    write_adapter(adapter)
+    merge["models"][1]["model"] = {"model": {"path": merge["models"][1]["model"]}, "lora": str(adapter)}
+    recipe = write_recipe(site.laptop, {"merged": {"merge": merge}})
+    done = site.run(*GRAFT, "run", recipe, "-o", site.folder / "adapted", "--cluster", "ray.yaml", code=2)
+    assert f"(127.0.0.3) cannot see {adapter}." in done.stderr
+
+
 def test_a_wrong_token_is_refused_before_anything_is_written(site):
     assert "refused this machine's token" in merge_on(site, site.folder, "never", RAY_AUTH_TOKEN="wrong")
     assert not (site.laptop / "never").exists()
@@ -135,12 +146,12 @@ def test_a_wrong_token_is_refused_before_anything_is_written(site):
 
 def test_nodes_with_accelerators_do_the_work():
     nodes = [{"CPU": 8}, {"CPU": 240, "TPU": 4}, {"CPU": 112, "TPU": 4}]
-    layout = lay_out(nodes, None)
+    layout = place_hosts(nodes, None)
     assert (layout.size.count, layout.size.cores, layout.resources) == (2, 112, {"CPU": 112, "TPU": 4})
     with pytest.raises(InputError, match="needs 3 nodes with a TPU, and the cluster has 2"):
-        lay_out(nodes, 3)
+        place_hosts(nodes, 3)
     with pytest.raises(InputError, match="from 1 to 8 GPUs"):
-        lay_out([{"CPU": 8, "GPU": 1}, {"CPU": 8, "GPU": 8}], None)
+        place_hosts([{"CPU": 8, "GPU": 1}, {"CPU": 8, "GPU": 8}], None)
 
 
 @pytest.mark.parametrize(

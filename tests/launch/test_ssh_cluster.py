@@ -14,8 +14,8 @@ from graft.core.config import validate
 from graft.core.errors import InputError
 from graft.launch.clusters import ClusterFile
 from graft.launch.clusters.backend import Driver, State
-from graft.launch.clusters.ssh import SshCluster
-from graft.launch.ssh.facts import check_versions, own_facts
+from graft.launch.clusters.ssh.backend import SshCluster
+from graft.launch.ssh.facts import check_versions, host_info
 from graft.launch.ssh.machine import Machine, Script, ScriptFailed, remote_path
 from tests.launch.lab import open_lab
 from tests.launch.processes import command_lines, named, until
@@ -185,7 +185,7 @@ def test_doctor_reaches_each_host(lab):
 
 
 def test_hosts_must_agree_on_versions(capsys):
-    own = own_facts()
+    own = host_info()
     with pytest.raises(InputError, match=r"(?s)b has Python 3\.9\.0, and a has.*c has graft 0\.0\.1"):
         check_versions({"a": own, "b": own | {"Python": "3.9.0"}, "c": own | {"graft": "0.0.1"}})
     check_versions({"a": own, "b": own | {"code": "edited"}})

@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import given
@@ -12,54 +13,55 @@ from hypothesis import strategies as st
 
 from graft.core.errors import InputError, JobError, TransientError
 from graft.core.progress import Activity, Message, Position, listen
-from graft.launch.failures import Failure, autopsy, diagnose, first_cause
-from graft.launch.supervision.budget import Budget
-from graft.launch.supervision.child import Child, News
-from graft.launch.supervision.nursery import Nursery
-from graft.launch.supervision.parcel import Order, pack
-from graft.launch.supervision.policy import Limits, Retries
-from graft.launch.supervision.slices import SLICE_NAME, WORKER_ID, clear_tpu_lock, find_slices
-from graft.launch.supervision.watchdog import Watch, overdue
+from graft.launch.failures import Failure, FailureKind, classify_exception, classify_exit, root_cause
+from graft.launch.policy import Limits, Retries
+from graft.launch.workers.actor import WorkerHandle, WorkerStatus
+from graft.launch.workers.process import PRELOADED_MODULES, Call, ForkServer, SerializedFn
+from graft.launch.workers.supervisor import RestartBudget
+from graft.launch.workers.tpu_slices import SLICE_NAME, WORKER_ID, clear_tpu_lock, find_slices
+from graft.launch.workers.watchdog import Watchdog, find_timeouts
 from tests.launch.processes import until
 
 STEP, SAVE = Activity("taking a step", brief=True), Activity("saving")
 
 
-def watching(*events, host=0, patience=1, alone=False):
-    (watch := Watch(host, Limits(), patience, alone)).hear(News(list(events), pulse=True))
+def watching(*events, host=0, timeout_scale=1, independent=False):
+    (watch := Watchdog(host, Limits(), timeout_scale, independent)).on_status(
+        WorkerStatus(list(events), heartbeat=True)
+    )
     return watch
 
 
-def seconds_until_overdue(*watches, pulse=True, cpu=0.0, events=(), most=20_000):
+def seconds_until_overdue(*watches, heartbeat=True, cpu=0.0, events=(), most=20_000):
     for second in range(1, most + 1):
         for watch in watches:
             watch.tick(1)
-            watch.hear(News(list(events), pulse, second * cpu))
-        if failures := overdue(list(watches)):
+            watch.on_status(WorkerStatus(list(events), heartbeat, second * cpu))
+        if failures := find_timeouts(list(watches)):
             return second, failures[0].kind, failures[0].host
     return None
 
 
 @pytest.fixture
-def said():
+def events_shown():
     listen((events := []).append)
     yield events
     listen(None)
 
 
-def test_a_worker_is_frozen_only_with_no_pulse_and_no_use_of_the_cpu():
-    assert seconds_until_overdue(watching(STEP), pulse=False) == (31, "frozen", 0)
-    assert seconds_until_overdue(watching(STEP), pulse=False, cpu=0.002) == (31, "frozen", 0)
-    assert seconds_until_overdue(watching(alone=True), pulse=False, cpu=1) is None
+def test_a_worker_is_frozen_only_with_no_heartbeat_and_no_use_of_the_cpu():
+    assert seconds_until_overdue(watching(STEP), heartbeat=False) == (31, "frozen", 0)
+    assert seconds_until_overdue(watching(STEP), heartbeat=False, cpu=0.002) == (31, "frozen", 0)
+    assert seconds_until_overdue(watching(independent=True), heartbeat=False, cpu=1) is None
 
 
 def test_a_living_worker_stalls_by_the_limit_of_what_it_does():
     assert seconds_until_overdue(watching(STEP), cpu=1) == (121, "stalled", 0)
     assert seconds_until_overdue(watching(STEP), events=[Message("Trying again.")]) == (121, "stalled", 0)
     assert seconds_until_overdue(watching(SAVE)) == (1801, "stalled", 0)
-    assert seconds_until_overdue(watching(SAVE, patience=4)) == (7201, "stalled", 0)
+    assert seconds_until_overdue(watching(SAVE, timeout_scale=4)) == (7201, "stalled", 0)
     assert seconds_until_overdue(watching(SAVE), events=[Position("load", 1, 9, "weights")]) is None
-    assert seconds_until_overdue(watching(alone=True), cpu=0.002) == (1801, "stalled", 0)
+    assert seconds_until_overdue(watching(independent=True), cpu=0.002) == (1801, "stalled", 0)
 
 
 def test_slow_steps_stretch_the_limit_until_they_are_long_past():
@@ -67,7 +69,7 @@ def test_slow_steps_stretch_the_limit_until_they_are_long_past():
         watch = watching(STEP)
         for seconds in durations:
             watch.tick(seconds)
-            watch.hear(News([STEP], pulse=True))
+            watch.on_status(WorkerStatus([STEP], heartbeat=True))
         return seconds_until_overdue(watch)[0]
 
     assert (after(100, 1), after(100, *[1] * 50)) == (1001, 121)
@@ -78,92 +80,115 @@ def test_a_host_that_waits_for_a_slow_peer_has_not_stalled():
 
 
 @given(
-    st.lists(st.sampled_from(["died", "frozen", "preempted", "lost", "headway"])), st.integers(0, 3), st.integers(0, 3)
+    st.lists(st.sampled_from(["died", "frozen", "interrupted", "lost", "progress"])),
+    st.integers(0, 3),
+    st.integers(0, 3),
 )
 def test_a_job_ends_exactly_when_one_budget_is_overdrawn(history, crashes, preemptions):
-    budget, left = Budget(Retries(crashes=crashes, preemptions=preemptions), "Again", 2), [crashes, preemptions]
+    budget, left = RestartBudget(Retries(crashes=crashes, preemptions=preemptions), "Again", 2), [crashes, preemptions]
     for kind in history:
-        if kind == "headway":
-            budget.refill()
+        if kind == "progress":
+            budget.reset()
             left = [crashes, preemptions]
             continue
-        left[kind in ("preempted", "lost")] -= 1
+        left[kind in ("interrupted", "lost")] -= 1
         if min(left) < 0:
             with pytest.raises(JobError):
-                budget.spend(Failure(0, kind, "failed."))
+                budget.spend(Failure(0, FailureKind(kind), "failed."))
             return
-        budget.spend(Failure(0, kind, "failed."))
+        budget.spend(Failure(0, FailureKind(kind), "failed."))
 
 
-def test_the_first_error_is_told_in_full_and_its_repeats_are_not(said):
-    budget = Budget(Retries(crashes=2), "Again", 2)
+def test_the_first_error_is_shown_in_full_and_its_repeats_are_not(events_shown):
+    budget = RestartBudget(Retries(crashes=2), "Again", 2)
     for host in (1, 0):
-        budget.spend(Failure(host, "raised", "raised KeyError: 'first'."))
+        budget.spend(Failure(host, FailureKind.CRASHED, "raised KeyError: 'first'."))
     with pytest.raises(JobError, match=r"3 times in a row. Host 1 raised KeyError: 'first'"):
-        budget.spend(Failure(0, "died", "died."))
-    assert ["KeyError" in event.text for event in said] == [True, False]
+        budget.spend(Failure(0, FailureKind.DIED, "died."))
+    assert ["KeyError" in event.text for event in events_shown] == [True, False]
 
 
-def test_each_stall_in_a_row_gives_the_next_attempt_longer(said):
-    budget, patience = Budget(Retries(), "Again", 2), []
-    for kind in ("stalled", "died", "stalled", "headway", "preempted", "stalled"):
-        budget.refill() if kind == "headway" else budget.spend(Failure(0, kind, "failed."))
-        patience.append(budget.patience)
-    assert patience == [4, 4, 16, 16, 16, 4]
+def test_each_stall_in_a_row_gives_the_next_attempt_longer(events_shown):
+    budget, timeout_scale = RestartBudget(Retries(), "Again", 2), []
+    for kind in ("stalled", "died", "stalled", "progress", "interrupted", "stalled"):
+        budget.reset() if kind == "progress" else budget.spend(Failure(0, FailureKind(kind), "failed."))
+        timeout_scale.append(budget.timeout_scale)
+    assert timeout_scale == [4, 4, 16, 16, 16, 4]
 
 
 def raised(host, error):
     try:
         raise error
     except Exception as caught:
-        return diagnose(host, caught)
+        return classify_exception(host, caught)
 
 
-def test_a_bucket_that_is_out_of_reach_is_tried_again_after_growing_pauses(said, monkeypatch):
+@pytest.mark.parametrize(
+    ("retries", "expected"), [(Retries(), [15, 60, 300]), (Retries(crashes=4), [15, 60, 300, 300])]
+)
+def test_an_unreachable_bucket_is_retried_after_growing_pauses(events_shown, monkeypatch, retries, expected):
     monkeypatch.setattr("time.sleep", (pauses := []).append)
-    budget = Budget(Retries(crashes=5), "Again", 2)
-    with pytest.raises(JobError, match=r"6 times in a row. Host 1 failed: gs://b could not be reached"):
+    budget = RestartBudget(retries, "Again", 2)
+    with pytest.raises(JobError, match=r"times in a row. Host 1 failed: gs://b could not be reached"):
         while True:
             budget.spend(raised(1, TransientError("gs://b could not be reached.", "Check the connection.")))
-    assert pauses == [15, 60, 300, 300]
+    assert pauses == expected
 
 
-def test_the_cause_is_told_from_its_echoes():
-    echoes = [
+def test_the_root_cause_is_found_among_secondary_failures():
+    secondary = [
         raised(0, ValueError("UNKNOWN: Gloo all-reduce failed: Connection closed by peer [10.0.0.2]:4711")),
-        autopsy(
+        classify_exit(
             1,
             -signal.SIGABRT,
             ["Terminating process because the JAX distributed service detected fatal errors."],
             False,
         ),
     ]
-    for cause in (raised(2, KeyError("x")), autopsy(2, -signal.SIGSEGV, [], False), Failure(2, "lost", "was lost.")):
-        assert first_cause([*echoes, cause]) is cause
+    for cause in (
+        raised(2, KeyError("x")),
+        classify_exit(2, -signal.SIGSEGV, [], False),
+        Failure(2, FailureKind.LOST, "was lost."),
+    ):
+        assert root_cause([*secondary, cause]) is cause
 
 
 def test_only_a_lack_of_memory_is_taken_for_one():
-    assert raised(0, ConnectionError("RESOURCE_EXHAUSTED: 429 rate limit")).kind == "raised"
-    assert autopsy(0, -signal.SIGSEGV, [], True).kind == "died"
-    assert "out of memory" in str(autopsy(0, -signal.SIGABRT, ["what():  std::bad_alloc"], False).error)
+    assert raised(0, ConnectionError("RESOURCE_EXHAUSTED: 429 rate limit")).kind == "crashed"
+    assert classify_exit(0, -signal.SIGSEGV, [], True).kind == "died"
+    assert "out of memory" in str(classify_exit(0, -signal.SIGABRT, ["what():  std::bad_alloc"], False).error)
 
 
-@pytest.mark.parametrize(("kills", "kind"), [(3, "died"), (4, "final")])
+@pytest.mark.parametrize(("kills", "kind"), [(3, "died"), (4, "failed")])
 def test_a_kill_is_for_memory_if_the_kernel_has_just_counted_one(tmp_path, monkeypatch, kills, kind):
     (counters := tmp_path / "vmstat").write_bytes(b"pgfault 9\noom_kill 3\n")
-    monkeypatch.setattr("graft.launch.supervision.child.KERNEL_COUNTERS", counters)
+    monkeypatch.setattr("graft.launch.workers.actor.KERNEL_COUNTERS", counters)
 
     def work(_):
         counters.write_bytes(b"pgfault 12\noom_kill %d\n" % kills)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    nursery = Nursery(0, sys.path)
-    with nursery.process, nursery.channel:
-        child = Child(0, nursery, [])
-        child.send(pack(work))
-        child.send(Order(pickle.dumps(None), {}))
-        assert until(lambda: child.news(1).outcome).kind == kind
-        child.kill()
+    fork_server = ForkServer(0, sys.path)
+    with fork_server.process, fork_server.channel:
+        worker = WorkerHandle(0, fork_server, [])
+        worker.send(SerializedFn.of(work))
+        worker.send(Call(pickle.dumps(None), {}))
+        assert until(lambda: worker.status(1).outcome).kind == kind
+        worker.kill()
+
+
+@pytest.mark.parametrize(("hosts", "prefix"), [(1, ""), (2, "Host 1: ")])
+def test_an_error_gets_its_host_once_whatever_its_first_word(hosts, prefix):
+    budget = RestartBudget(Retries(), "Again", hosts)
+    with pytest.raises(InputError, match=f"^{prefix}Host names must be short"):
+        budget.spend(raised(1, InputError("Host names must be short.", "Shorten them.")))
+    with pytest.raises(JobError, match=r"^Host 1 ran out of memory"):
+        budget.spend(raised(1, MemoryError()))
+
+
+@pytest.mark.parametrize("module", PRELOADED_MODULES)
+def test_the_modules_that_the_fork_server_preloads_exist(module):
+    assert find_spec(module)
 
 
 def nodes(**slices):
@@ -178,13 +203,13 @@ def test_hosts_follow_their_slices_in_libtpus_order():
     head = {"Alive": True, "Resources": {"CPU": 8.0}, "Labels": {}}
     both = find_slices([head, *nodes(b=12, a=12)], 24, 4)
     assert [tuple(labels.values()) for labels in both.selectors()] == [(s, str(n)) for s in "ab" for n in range(12)]
-    assert [both.joined(host, "10.0.0.2")["MEGASCALE_SLICE_ID"] for host in (0, 11, 12)] == ["0", "0", "1"]
+    assert [both.multislice_env(host, "10.0.0.2")["MEGASCALE_SLICE_ID"] for host in (0, 11, 12)] == ["0", "0", "1"]
     one = find_slices(nodes(b=2, a=2), 2, 4)
     one.check_whole()
-    assert one.joined(1, "10.0.0.2") == {} and one.alone()["TPU_HOST_BOUNDS"] == "1,1,1"
+    assert one.multislice_env(1, "10.0.0.2") == {} and one.single_host_env()["TPU_HOST_BOUNDS"] == "1,1,1"
     with pytest.raises(InputError, match="only some of the 2 hosts of the TPU slice b"):
         find_slices(nodes(a=2, b=2), 3, 4).check_whole()
-    assert find_slices(nodes(a=1), 1, 4).alone() == {} and find_slices([head], 1, 0).selectors() is None
+    assert find_slices(nodes(a=1), 1, 4).single_host_env() == {} and find_slices([head], 1, 0).selectors() is None
 
 
 def test_libtpus_lock_file_goes_unless_it_is_held(tmp_path):

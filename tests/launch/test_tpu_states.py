@@ -17,9 +17,9 @@ from graft.core.errors import InputError, JobError
 from graft.core.storage import locate
 from graft.launch.clusters import ClusterFile
 from graft.launch.clusters.backend import Driver, Report, State
-from graft.launch.clusters.tpu import backend, claim
+from graft.launch.clusters.ssh.fleet import Fleet
+from graft.launch.clusters.tpu import backend, slices
 from graft.launch.clusters.tpu.backend import TpuCluster
-from graft.launch.ssh.fleet import Fleet
 from graft.launch.ssh.machine import Denied
 from tests.support.outside import ROOT
 from tests.support.servers.tpu import NO_CAPACITY, NO_QUOTA, QUOTA_IN_USE, Fate, Resource, TpuApi
@@ -41,7 +41,7 @@ def server():
 def api(server, monkeypatch, tmp_path):
     server.reset()
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(claim, "POLL_SECONDS", 0)
+    monkeypatch.setattr(slices, "POLL_SECONDS", 0)
     hosts_answer(monkeypatch, Report(State.RUNNING))
     return server
 
@@ -117,7 +117,7 @@ def test_zones_without_capacity_are_asked_again_after_a_pause(api, monkeypatch):
     report = bring_up(tpu := cluster(api))
     assert report.state is State.WAITING and "Limit: 32" in report.detail and "no more capacity" in report.detail
     assert api.asked == [A, B] and not api.resources
-    monkeypatch.setattr(claim, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(slices, "PAUSE_SECONDS", 0)
     assert bring_up(tpu).state is State.RUNNING and api.asked == [A, B, A]
 
 
@@ -234,11 +234,11 @@ def test_only_faults_that_may_pass_are_left_to_be_tried_again(api, code, error):
         cluster(api).up(NAME)
 
 
-@pytest.mark.parametrize(("code", "mend"), [(16, "application-default login"), (7, "TPU Admin role")])
-def test_a_login_or_a_right_that_lapses_is_waited_for_and_read_again(api, code, mend):
+@pytest.mark.parametrize(("code", "fix"), [(16, "application-default login"), (7, "TPU Admin role")])
+def test_a_login_or_a_right_that_lapses_is_waited_for_and_read_again(api, code, fix):
     bring_up(tpu := cluster(api))
     api.faults, client = [code], tpu._service._client
-    with pytest.raises(ConnectionError, match=mend):
+    with pytest.raises(ConnectionError, match=fix):
         tpu.state(NAME)
     assert tpu.state(NAME).state is State.RUNNING and tpu._service._client is not client
 
@@ -259,7 +259,7 @@ def test_silent_hosts(api, monkeypatch):
     bring_up(tpu := cluster(api))
     hosts_answer(monkeypatch, Denied("Permission denied"))
     assert cluster(api).up(NAME).state is State.WAITING  # the key takes a while to arrive
-    monkeypatch.setattr(backend, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(backend, "UNREACHABLE_SECONDS", 0)
     with pytest.raises(JobError, match="OS Login"):
         cluster(api).up(NAME)
     assert tpu.up(NAME).state is cluster(api).state(NAME).state is State.WAITING  # a job may be running there
@@ -314,7 +314,7 @@ def test_bad_settings_are_refused(change):
         validate(TpuCluster, KEYS | change, "cluster.yaml")
 
 
-def test_a_projects_name_and_a_string_of_zones_are_mended_in_plain_words():
+def test_a_projects_name_and_a_string_of_zones_are_corrected_in_plain_words():
     with pytest.raises(InputError, match=r"(?s)project's ID.*zones as \["):
         validate(TpuCluster, KEYS | {"project": "My Project", "zones": f"{A}, {B}"}, "cluster.yaml")
 

@@ -6,24 +6,24 @@ import sys
 from pathlib import Path
 from typing import ClassVar
 
-import yaml
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json, is_bucket, is_local
+from graft.core.yaml_files import dump_yaml
 from graft.launch.clusters.backend import Driver, Report, State
 from graft.launch.clusters.kubernetes.manifests import code_maps, own_labels, ray_job, secret
 from graft.launch.clusters.kubernetes.settings import KubernetesSettings
-from graft.launch.clusters.programs import ask
+from graft.launch.clusters.programs import run_program
 from graft.launch.regions import check_region
 
-MEND = "Check the cluster file, your rights in its namespace, and that the cluster runs KubeRay 1.5.1 or later."
+FIX = "Check the cluster file, your rights in its namespace, and that the cluster runs KubeRay 1.5.1 or later."
 INSTALL_TRIES = 3
 
 
 class KubernetesCluster(KubernetesSettings):
-    look_seconds: ClassVar[float] = 2
+    poll_seconds: ClassVar[float] = 2
 
     def check(self, places: list[UPath]) -> None:
         with Problems() as problems:
@@ -40,8 +40,8 @@ class KubernetesCluster(KubernetesSettings):
 
     def check_places(self, places: list[UPath]) -> None:
         if places and is_local(places[0]) and not any(map(Path(places[0].path).is_relative_to, self.volumes)):
-            mend = "Write to a bucket, or to a volume in `volumes` that this machine has at the same path."
-            raise InputError(f"The pods cannot write to {places[0]}.", mend)
+            fix = "Write to a bucket, or to a volume in `volumes` that this machine has at the same path."
+            raise InputError(f"The pods cannot write to {places[0]}.", fix)
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
         kubectl = shlex.join(self._kubectl)
@@ -53,7 +53,7 @@ class KubernetesCluster(KubernetesSettings):
             lines.append(" \\\n  ".join([f"{kubectl} create secret generic {driver.id}", *files]))
             labels = [f"{key}={value}" for key, value in own_labels(driver.id).items()]
             lines.append(f"{kubectl} label secret {driver.id} {' '.join(labels)}")
-        manifest = yaml.safe_dump(ray_job(self, driver), sort_keys=False, width=sys.maxsize)
+        manifest = dump_yaml(ray_job(self, driver))
         lines.append(f"{kubectl} create -f - <<'MANIFEST'\n{manifest}MANIFEST\n")
         return {f"{driver.id}.sh": "\n".join(lines)}
 
@@ -71,11 +71,11 @@ class KubernetesCluster(KubernetesSettings):
             return Report(State.ENDED, status.get("message", phase))
         if phase == "Running":
             return Report(State.RUNNING, f"RayJob {driver.id} is running.")
-        reasons = sorted(set(map(_hold_up, self._get("pods", {"app.kubernetes.io/instance": driver.id}))) - {""})
+        reasons = sorted(set(map(_pending_reason, self._get("pods", {"app.kubernetes.io/instance": driver.id}))) - {""})
         return Report(State.WAITING, " ".join([f"RayJob {driver.id} is {phase.lower()}.", *reasons]))
 
     def cancel(self, name: str, driver: Driver) -> None:
-        self._ask("delete", "rayjobs.ray.io,configmaps,secrets", _selector(own_labels(driver.id)))
+        self._run_kubectl("delete", "rayjobs.ray.io,configmaps,secrets", _selector(own_labels(driver.id)))
 
     def _google_zones(self) -> list[str]:
         try:
@@ -86,14 +86,16 @@ class KubernetesCluster(KubernetesSettings):
         return sorted({identity.split("/")[3] for identity in identities if identity.startswith("gce://")})
 
     def _create(self, objects: list[Json], *options: str) -> None:
-        """Unlike `apply`, this never changes an object that exists, nor copies a Secret into an annotation."""
-        self._ask("create", "--validate=strict", *options, "--filename=-", stdin="\n".join(map(json.dumps, objects)))
+        """Creates the objects. Unlike `apply`, it changes none that exists, and copies no Secret to an annotation."""
+        self._run_kubectl(
+            "create", "--validate=strict", *options, "--filename=-", stdin="\n".join(map(json.dumps, objects))
+        )
 
     def _get(self, kind: str, labels: dict[str, str]) -> list[Json]:
-        return json.loads(self._ask("get", kind, _selector(labels), "--output=json"))["items"]
+        return json.loads(self._run_kubectl("get", kind, _selector(labels), "--output=json"))["items"]
 
-    def _ask(self, *arguments: str, stdin: str = "") -> str:
-        return ask([*self._kubectl, *arguments], MEND, stdin)
+    def _run_kubectl(self, *arguments: str, stdin: str = "") -> str:
+        return run_program([*self._kubectl, *arguments], FIX, stdin)
 
     @property
     def _kubectl(self) -> list[str]:
@@ -105,8 +107,8 @@ def _selector(labels: dict[str, str]) -> str:
     return "--selector=" + ",".join(f"{key}={value}" for key, value in labels.items())
 
 
-def _hold_up(pod: Json) -> str:
-    """Why a pod has not started, if Kubernetes says. It would try a broken installation for ever."""
+def _pending_reason(pod: Json) -> str:
+    """Why a pod has not started, if Kubernetes says. Raises if graft cannot be installed in it."""
     status = pod.get("status", {})
     for container in status.get("initContainerStatuses", []):
         failure = container.get("lastState", {}).get("terminated", {})

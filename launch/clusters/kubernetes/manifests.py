@@ -67,7 +67,7 @@ def ray_job(settings: KubernetesSettings, driver: Driver) -> Json:
 
 
 def _head(settings: KubernetesSettings, driver: Driver) -> Json:
-    """It runs the driver, on an ordinary node, so that it outlives the spot ones."""
+    """The head's pod, which runs the driver on an ordinary node, so that it outlives the spot ones."""
     ray = {
         "resources": {"requests": {"cpu": "1"}, "limits": {"memory": str(settings.head_memory)}},
         "envFrom": [{"secretRef": {"name": driver.id, "optional": True}}],
@@ -141,7 +141,7 @@ def _installer(settings: KubernetesSettings, extras: list[str]) -> Json:
 
 
 def _wheel_parts(job: str) -> dict[str, bytes]:
-    """By the name of the ConfigMap that holds each."""
+    """Splits the wheel into parts, by the name of the ConfigMap that holds each."""
     wheel = running_wheel().content
     starts = range(0, len(wheel), PART_BYTES)
     return {f"{job}-code-{index}": wheel[start : start + PART_BYTES] for index, start in enumerate(starts)}
@@ -156,7 +156,7 @@ def _object(kind: str, job: str, name: str, **fields: object) -> Json:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as `$`."""
+    """Escapes a value. Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as `$`."""
     return text.replace("$", "$$")
 
 

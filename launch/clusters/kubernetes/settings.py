@@ -10,18 +10,18 @@ from graft.core.config import Config, Size
 from graft.launch.clusters.backend import Backend
 
 _GKE_NAMES = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "v5p": "tpu-v5p-slice", "v6e": "tpu-v6e-slice"}
-_FLAT = ("v5e", "v6e")
+_TWO_DIMENSIONAL = ("v5e", "v6e")
 
 
-class Slice(Config):
+class TpuSliceConfig(Config):
     type: Literal["v4", "v5e", "v5p", "v6e"]
     topology: str = Field(pattern=r"^[1-9][0-9]*(x[1-9][0-9]*){1,2}$")
     chips_per_host: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _whole_hosts(self) -> Self:
-        if self.topology.count("x") != (1 if self.type in _FLAT else 2):
-            raise ValueError(f"A {self.type} topology looks like {'4x4' if self.type in _FLAT else '2x2x4'}")
+        if self.topology.count("x") != (1 if self.type in _TWO_DIMENSIONAL else 2):
+            raise ValueError(f"A {self.type} topology looks like {'4x4' if self.type in _TWO_DIMENSIONAL else '2x2x4'}")
         if self.chips % self.host_chips:
             raise ValueError(f"{self.topology} does not divide into hosts of {self.host_chips} chips")
         return self
@@ -32,7 +32,7 @@ class Slice(Config):
 
     @property
     def host_chips(self) -> int:
-        return self.chips_per_host or (self.chips if self.type in _FLAT and self.chips <= 8 else 4)
+        return self.chips_per_host or (self.chips if self.type in _TWO_DIMENSIONAL and self.chips <= 8 else 4)
 
     @property
     def selector(self) -> dict[str, str]:
@@ -47,7 +47,7 @@ class KubernetesSettings(Backend):
     namespace: str | None = None
     nodes: PositiveInt = 1
     gpus_per_node: NonNegativeInt = 0
-    tpu: Slice | None = None
+    tpu: TpuSliceConfig | None = None
     cpus_per_node: PositiveInt = 8
     memory: Size = 32 * 2**30  # of each node
     head_memory: Size = 8 * 2**30

@@ -12,24 +12,24 @@ from upath import UPath
 from graft.core.errors import JobError
 from graft.core.progress import warn
 from graft.launch.clusters.backend import Driver, Report, State
-from graft.launch.clusters.programs import ask
+from graft.launch.clusters.programs import run_program
 from graft.launch.clusters.slurm.script import batch_script, output_option
 from graft.launch.clusters.slurm.settings import SlurmSettings, seconds
 
-MEND = "Mend the cluster file. `sinfo` lists the partitions and their limits."
+FIX = "Correct the cluster file. `sinfo` lists the partitions and their limits."
 _FAILED = {"BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 _GONE = {"", "CANCELLED", "COMPLETED", *_FAILED}
 
 
 class SlurmCluster(SlurmSettings):
-    look_seconds: ClassVar[float] = 2
+    poll_seconds: ClassVar[float] = 2
 
     def host_count(self) -> int:
         return self.nodes
 
     def check(self, places: list[UPath]) -> None:
         if self.controller == "local":
-            ask(["sbatch", "--test-only"], MEND, batch_script(self, Driver("graft-check", [])))
+            run_program(["sbatch", "--test-only"], FIX, batch_script(self, Driver("graft-check", [])))
             self._check_time()
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
@@ -37,7 +37,7 @@ class SlurmCluster(SlurmSettings):
 
     def submit(self, name: str, driver: Driver) -> None:
         self._log(driver).parent.mkdir(parents=True, exist_ok=True)
-        ask(self._sbatch(driver), MEND, batch_script(self, driver), driver.secrets)
+        run_program(self._sbatch(driver), FIX, batch_script(self, driver), driver.secrets)
         self._log(driver).touch()  # Slurm forgets a job minutes after its end, so this file shows that there was one
 
     def driver_state(self, name: str, driver: Driver) -> Report:
@@ -58,13 +58,15 @@ class SlurmCluster(SlurmSettings):
     def cancel(self, name: str, driver: Driver) -> None:
         while (job := _newest_job(driver)).state not in _GONE:
             if job.state != "COMPLETING":  # a job that has requeued itself comes back from this state
-                ask(["scancel", "--quiet", job.number], "Cancel it by hand.")
+                run_program(["scancel", "--quiet", job.number], "Cancel it by hand.")
             time.sleep(1)
         self._log(driver).unlink(missing_ok=True)
 
     def _check_time(self) -> None:
-        """Slurm accepts a job too long for its partition, and never starts it. A QOS may lift the limit."""
-        for partition, limit in map(str.split, ask(["sinfo", "--noheader", "--format=%P %l"], MEND).splitlines()):
+        """Warns of a job too long for its partition, which Slurm accepts and never starts. A QOS may allow it."""
+        for partition, limit in map(
+            str.split, run_program(["sinfo", "--noheader", "--format=%P %l"], FIX).splitlines()
+        ):
             chosen = partition.rstrip("*") == self.partition if self.partition else partition.endswith("*")
             if chosen and limit[0].isdigit() and seconds(self.time) > seconds(limit):
                 warn(f"`time` is over the partition's limit of {limit}, so the job may never start. Lower it.")
@@ -76,14 +78,16 @@ class SlurmCluster(SlurmSettings):
         return Path(self.log_folder).expanduser().absolute() / f"{driver.id}.log"
 
 
-class _Job(NamedTuple):
+class _SlurmJob(NamedTuple):
     number: str = ""
     state: str = ""
     reason: str = ""
 
 
-def _newest_job(driver: Driver) -> _Job:
-    """This user's job of that name. It is empty if Slurm knows of none."""
+def _newest_job(driver: Driver) -> _SlurmJob:
+    """Returns this user's newest job of that name, with empty fields if Slurm knows of none."""
     mine = [f"--user={getpass.getuser()}", f"--name={driver.id}"]
-    listed = ask(["squeue", "--noheader", "--all", "--states=all", "--sort=-i", "--format=%i|%T|%r", *mine], MEND)
-    return _Job(*listed.partition("\n")[0].split("|", 2))
+    listed = run_program(
+        ["squeue", "--noheader", "--all", "--states=all", "--sort=-i", "--format=%i|%T|%r", *mine], FIX
+    )
+    return _SlurmJob(*listed.partition("\n")[0].split("|", 2))

@@ -49,7 +49,7 @@ def batch_script(settings: SlurmSettings, driver: Driver) -> str:
 
 
 def output_option(log: Path) -> str:
-    """Slurm expands `%j` and its like in this path, unless the path holds a backslash."""
+    """Returns `--output` for this path, escaped: Slurm expands `%j` and the like, unless it holds a backslash."""
     text = str(log)
     return "--output=" + (text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%"))
 
@@ -76,7 +76,7 @@ def _options(settings: SlurmSettings, driver: Driver) -> dict[str, object]:
 
 
 def _directive(name: str, value: object) -> str:
-    """sbatch reads these lines itself. It knows quotes and backslashes, and expands nothing."""
+    """Returns one #SBATCH line. sbatch reads quotes and backslashes there, and expands nothing."""
     if value is True:
         return f"#SBATCH --{name}"
     text = str(value)

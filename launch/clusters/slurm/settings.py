@@ -19,7 +19,7 @@ def _one_line(text: str) -> str:
     return text
 
 
-Line = Annotated[str, AfterValidator(_one_line)]
+OneLine = Annotated[str, AfterValidator(_one_line)]
 
 
 class SlurmSettings(Backend):
@@ -29,9 +29,9 @@ class SlurmSettings(Backend):
     memory: Size | None = None  # of each node
     time: str
     save_seconds: PositiveInt = 300
-    partition: Line | None = None
-    account: Line | None = None
-    options: dict[str, StrictBool | Line] = Field(default_factory=dict)
+    partition: OneLine | None = None
+    account: OneLine | None = None
+    options: dict[str, StrictBool | OneLine] = Field(default_factory=dict)
     setup: str = ""
     python: str | None = None
     log_folder: str = "~/.cache/graft/slurm"
@@ -57,14 +57,15 @@ class SlurmSettings(Backend):
     def _time_to_work(self) -> Self:
         if self.save_seconds > 65535:
             raise ValueError("Slurm takes a `save_seconds` of at most 65535")
-        # Slurm may warn a minute early. A job warned at its start would requeue for ever.
-        if 0 < (limit := seconds(self.time)) <= self.save_seconds + 60:
+        # Slurm may warn a minute early. A job warned at its start would requeue forever.
+        limit = seconds(self.time)
+        if 0 < limit <= self.save_seconds + 60:
             raise ValueError(f"`time` is {limit} seconds, which leaves none for work. Raise it or lower `save_seconds`")
         return self
 
 
 def seconds(time: str) -> int:
-    """Slurm reads `5` and `5:00` as five minutes, but `1-5` and `1-5:00` as a day and five hours."""
+    """Parses a time limit. To Slurm `5` and `5:00` are five minutes, but `1-5` and `1-5:00` are 29 hours."""
     days, _, clock = time.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)

@@ -1,7 +1,7 @@
 """What srun runs on each node: Ray, and on the head the driver too. Usage: HEAD_NODE DRIVER_ARGUMENT...
 
 Ray is started here, and not by `ray start`, so that it takes free ports and ends without `ray stop`, which would also
-end other jobs' clusters on a shared node.
+end other jobs' clusters on a shared node. Saved batch scripts start this module by name.
 """
 
 import os
@@ -11,24 +11,24 @@ import subprocess
 import sys
 import time
 
-from graft.launch.clusters.base import RAY_SETTINGS
+from graft.launch.ray_cluster import RAY_SETTINGS
 
 HEAD_SECONDS = 600
 POLL_SECONDS = 0.5
-CLEAR_SECONDS = 3
+CLEANUP_SECONDS = 3
 
 
 def main(head_node: str, *arguments: str) -> int:
     # Slurm may send SIGTERM to every process of the job. Ray's inherit this mask, and so outlive the save.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     os.environ.update(RAY_SETTINGS)
-    from graft.launch.clusters.local_head import node_folder
+    from graft.launch.ray_node import node_folder
 
     ip, port = os.environ["RAY_ADDRESS"].split(":")
     with node_folder() as folder:
         if os.environ["SLURMD_NODENAME"] == head_node:
             _start_ray(folder, ip, head=True, gcs_server_port=int(port))
-            code = _drive(arguments)
+            code = _run_driver(arguments)
         else:
             _wait_for_head(ip, int(port))
             _start_ray(folder, socket.gethostbyname(socket.gethostname()), head=False, gcs_address=f"{ip}:{port}")
@@ -36,12 +36,12 @@ def main(head_node: str, *arguments: str) -> int:
                 time.sleep(POLL_SECONDS)
             return 0
     if code:  # srun then kills the other tasks, which are still clearing their folders
-        time.sleep(CLEAR_SECONDS)
+        time.sleep(CLEANUP_SECONDS)
     return code
 
 
 def _start_ray(folder: str, ip: str, head: bool, **address: object) -> None:
-    from graft.launch.clusters.local_head import start_node
+    from graft.launch.ray_node import start_node
 
     start_node(
         folder,
@@ -55,7 +55,7 @@ def _start_ray(folder: str, ip: str, head: bool, **address: object) -> None:
     )
 
 
-def _drive(arguments: tuple[str, ...]) -> int:
+def _run_driver(arguments: tuple[str, ...]) -> int:
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
@@ -75,7 +75,7 @@ def _wait_for_head(ip: str, port: int) -> None:
 
 
 def _is_closed(ip: str, port: int) -> bool:
-    """Silence does not count: it may pass, and if the head's node is lost, Slurm ends the job."""
+    """Whether the port refuses connections. A timeout does not count: Slurm ends the job if a node is lost."""
     try:
         socket.create_connection((ip, port), timeout=10).close()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The back end: a `Claim` gets the slice, and a `Fleet` runs Ray on its hosts."""
+"""The back end: a `SliceAllocator` gets the slice, and a `Fleet` runs Ray on its hosts."""
 
 import time
 from contextlib import suppress
@@ -13,29 +13,28 @@ from graft.core.extras import install_command
 from graft.core.progress import warn
 from graft.core.storage import is_local
 from graft.launch.clusters.backend import Driver, Report, State
+from graft.launch.clusters.ssh.fleet import Fleet
 from graft.launch.clusters.tpu import keys
-from graft.launch.clusters.tpu.claim import Claim
 from graft.launch.clusters.tpu.settings import DEFAULT_USER, TpuSettings
-from graft.launch.clusters.tpu.slices import Phase, Slice, Slices
+from graft.launch.clusters.tpu.slices import Phase, Slice, SliceAllocator, SliceService
 from graft.launch.regions import check_region
-from graft.launch.ssh.fleet import Fleet
 from graft.launch.ssh.install import Installation
 from graft.launch.ssh.machine import Machine, Unreachable, path_option
 from graft.launch.ssh.wheel import running_wheel
 
-PATIENCE_SECONDS = 900  # with hosts that do not answer, while the API says that they are up
+UNREACHABLE_SECONDS = 900  # with hosts that do not answer, while the API says that they are up
 
 
 @dataclass
 class _Contact:
-    """How this process has fared with the hosts of one slice."""
+    """Whether this process has reached the hosts of one slice, and since when they have been silent."""
 
     reached: bool = False
     silent_since: float | None = None
 
 
 class TpuCluster(TpuSettings):
-    _claims: dict[str, Claim] = PrivateAttr(default_factory=dict)
+    _allocators: dict[str, SliceAllocator] = PrivateAttr(default_factory=dict)
     _contacts: dict[str, _Contact] = PrivateAttr(default_factory=dict)
 
     def check(self, places: list[UPath]) -> None:
@@ -61,8 +60,8 @@ class TpuCluster(TpuSettings):
                     problems.add(cause, "Use gs://BUCKET/FOLDER, or mount the folder on every host with `setup`.")
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
-        order = self.order(name, "PUBLIC_KEY")
-        requests = {title: text for zone in self.zones for title, text in self._service.describe(zone, order).items()}
+        spec = self.spec(name, "PUBLIC_KEY")
+        requests = {title: text for zone in self.zones for title, text in self._service.describe(zone, spec).items()}
         machines = [self._machine(name, f"HOST_{index}_IP", "", "ID", index) for index in range(self.host_count())]
         return requests | self._fleet_of(name, machines).describe(driver)
 
@@ -70,12 +69,12 @@ class TpuCluster(TpuSettings):
         return sorted({name for zone in self.zones for name in self._service.names(zone)})
 
     def state(self, name: str) -> Report:
-        found = self._claim(name).look()
+        found = self._allocator(name).current()
         return self._report(name, found, set_up=False) if found else Report(State.ABSENT)
 
     def up(self, name: str) -> Report:
-        running_wheel()  # now, and not in some days
-        found = self._claim(name).advance(self.order(name, keys.public_key(self.ssh_key)))
+        running_wheel()  # so that the slice gets the code as it is before days in the queue
+        found = self._allocator(name).advance(self.spec(name, keys.public_key(self.ssh_key)))
         if isinstance(found, Report):
             return found
         if found.accelerator != self.accelerator:
@@ -84,12 +83,12 @@ class TpuCluster(TpuSettings):
         return self._report(name, found, set_up=True)
 
     def down(self, name: str) -> None:
-        self._claim(name).release()
-        del self._claims[name]
+        self._allocator(name).release()
+        del self._allocators[name]
         keys.known_hosts(name).unlink(missing_ok=True)
 
     def fleet(self, name: str) -> Fleet | None:
-        found = (self._service.find(zone, name) for zone in self._claim(name).zones)
+        found = (self._service.find(zone, name) for zone in self._allocator(name).zones)
         return next((self._fleet_on(name, each) for each in found if each and each.phase is Phase.READY), None)
 
     def _report(self, name: str, found: Slice, set_up: bool) -> Report:
@@ -101,24 +100,24 @@ class TpuCluster(TpuSettings):
         try:
             ray = fleet.up() if set_up else fleet.state()
         except Unreachable as error:
-            return self._silence(contact, found, f"{subject} is up, but {error}", set_up)
+            return self._report_unreachable(contact, found, f"{subject} is up, but {error}", set_up)
         self._contacts[found.identity] = _Contact(reached=True)
         return Report(ray.state, f"{subject} is up. {ray.detail}")  # never ENDED: `up` starts a lost Ray again
 
-    def _silence(self, contact: _Contact, found: Slice, detail: str, set_up: bool) -> Report:
-        """Hosts that may be at work, and that the API calls healthy, are waited for: the fault may be on this side."""
+    def _report_unreachable(self, contact: _Contact, found: Slice, detail: str, set_up: bool) -> Report:
+        """Reports on silent hosts. Those that may be working, and are healthy by the API, are waited for."""
         contact.silent_since = contact.silent_since or time.monotonic()
-        if time.monotonic() - contact.silent_since >= PATIENCE_SECONDS:
+        if time.monotonic() - contact.silent_since >= UNREACHABLE_SECONDS:
             if not found.healthy:
                 return Report(State.ENDED, detail)
             if set_up and not contact.reached:
-                mend = "Open port 22 in the firewall. If OS Login is enforced, set `os_login`, `user` and `ssh_key`."
-                raise JobError(detail, mend)
+                fix = "Open port 22 in the firewall. If OS Login is enforced, set `os_login`, `user` and `ssh_key`."
+                raise JobError(detail, fix)
         return Report(State.WAITING, detail)
 
-    def _claim(self, name: str) -> Claim:
-        fresh = Claim(self._service, name, list(dict.fromkeys(self.zones)), self.minutes_per_zone * 60)
-        return self._claims.setdefault(name, fresh)
+    def _allocator(self, name: str) -> SliceAllocator:
+        fresh = SliceAllocator(self._service, name, list(dict.fromkeys(self.zones)), self.minutes_per_zone * 60)
+        return self._allocators.setdefault(name, fresh)
 
     def _fleet_on(self, name: str, found: Slice) -> Fleet:
         machines = [
@@ -141,10 +140,10 @@ class TpuCluster(TpuSettings):
         return Machine(reached_at, host_keys | login, address)
 
     @cached_property
-    def _service(self) -> Slices:
+    def _service(self) -> SliceService:
         try:
             from graft.launch.clusters.tpu.api import QueuedResources
         except ImportError:
-            mend = f"Run `{install_command('google-cloud-tpu', 'gcsfs')}`."
-            raise InputError("The `tpu` back end needs google-cloud-tpu.", mend) from None
+            fix = f"Run `{install_command('google-cloud-tpu', 'gcsfs')}`."
+            raise InputError("The `tpu` back end needs google-cloud-tpu.", fix) from None
         return QueuedResources(self.project, self.endpoint)

@@ -13,21 +13,20 @@ def own_key() -> Path:
 
 
 def known_hosts(name: str) -> Path:
-    """Apart from the user's own file, since a slice's addresses pass to other machines."""
+    """The slice's known_hosts file. It is not the user's own, since the addresses are later reused."""
     return _folder() / f"{name}.known_hosts"
 
 
 def public_key(given: str | None) -> str:
-    """Of the given private key, or else of graft's own, which is made on first use."""
+    """Returns the public key of the given private key, or else of graft's own, which is made on first use."""
     _folder().mkdir(0o700, parents=True, exist_ok=True)
     key = Path(given).expanduser() if given else own_key()
     with FileLock(_folder() / "lock"):
         if not given and not key.exists():
             _keygen(key, "-q", "-t", "ed25519", "-N", "", "-C", "graft")
     public = Path(f"{key}.pub")  # a key that has a passphrase cannot be read without it
-    return " ".join(
-        (public.read_text(encoding="utf-8") if public.exists() else _keygen(key, "-y", "-P", "")).split()[:2]
-    )
+    text = public.read_text(encoding="utf-8") if public.exists() else _keygen(key, "-y", "-P", "")
+    return " ".join(text.split()[:2])  # without its comment
 
 
 def _keygen(key: Path, *arguments: str) -> str:
@@ -36,7 +35,7 @@ def _keygen(key: Path, *arguments: str) -> str:
     except FileNotFoundError:
         raise InputError("There is no `ssh-keygen` on this machine.", "Install the OpenSSH client.") from None
     if done.returncode:
-        raise InputError(f"{key} cannot serve as an SSH key: {done.stderr.strip()}", "Mend `ssh_key`, or remove it.")
+        raise InputError(f"{key} cannot serve as an SSH key: {done.stderr.strip()}", "Correct `ssh_key`, or remove it.")
     return done.stdout
 
 

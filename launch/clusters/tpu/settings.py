@@ -1,4 +1,4 @@
-"""The keys of `backend: tpu`, and the order for a slice that they make."""
+"""The keys of `backend: tpu`, and the slice that they specify."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Self
@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from graft.core.config import as_list
-from graft.launch.clusters.over_ssh import OverSsh
-from graft.launch.clusters.tpu.slices import OWNER_LABEL, Order
+from graft.launch.clusters.ssh.backend import OverSsh
+from graft.launch.clusters.tpu.slices import OWNER_LABEL, SliceSpec
 
 RUNTIME_VERSIONS = {
     **dict.fromkeys(["v2", "v3", "v4"], "tpu-ubuntu2204-base"),
@@ -74,10 +74,10 @@ class TpuSettings(OverSsh):
         family, _, size = self.accelerator.partition("-")
         return 1 if int(size) <= 8 else int(size) // (4 if family in COUNTED_IN_CHIPS else 8)
 
-    def order(self, name: str, public_key: str) -> Order:
+    def spec(self, name: str, public_key: str) -> SliceSpec:
         # With OS Login on for the project, a VM would ignore the keys in its metadata.
         login = {"enable-oslogin": "FALSE", "ssh-keys": f"{self.user or DEFAULT_USER}:{public_key}"}
-        return Order(
+        return SliceSpec(
             name=name,
             accelerator=self.accelerator,
             runtime_version=self.runtime_version or RUNTIME_VERSIONS[self.accelerator.partition("-")[0]],

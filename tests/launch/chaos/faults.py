@@ -20,12 +20,12 @@ def frozen_worker(job, host):
     return f"Host {host} froze"
 
 
-def notice_to_worker(job, host):
+def sigterm_to_worker(job, host):
     job.worker(host).terminate()
     return f"Host {host} got SIGTERM"
 
 
-def notice_to_driver(job, _):
+def sigterm_to_driver(job, _):
     job.driver().terminate()
     return "Stopped by SIGTERM after step \\d+, which is saved"
 
@@ -49,7 +49,7 @@ def kill_during_restart(job, host):
 
 
 def stalled_step(job, host):
-    """Halts the main thread alone, as a debugger does, so the pulse goes on unless it held Python's lock."""
+    """Halts the main thread alone, as a debugger does, so the heartbeat goes on unless it held Python's lock."""
     pid, held, ptrace = job.worker(host).pid, threading.Event(), ctypes.CDLL(None).ptrace
 
     def hold():

@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 
 from graft.core.storage import locate
-from graft.launch.control.journal import read_facts
+from graft.launch.control.job_state import ControllerState
 from graft.launch.control.log import LogReader
 from tests.launch.processes import gone, matching, named, until
 from tests.support.command import GRAFT
@@ -61,7 +61,7 @@ class ChaosJob:
 
     def controller(self):
         with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(read_facts(locate(self.out), "controller")["pid"])
+            process = psutil.Process(ControllerState.read(locate(self.out)).pid)
             return None if gone(process) else process
 
     def local_processes(self):

@@ -14,10 +14,10 @@ from tests.support.tiny import tiny_model, write_yaml
 from tests.support.training import losses, metrics, train_settings, weight_bytes
 
 TWENTY = [
-    *[faults.killed_worker, faults.notice_to_worker] * 3,
+    *[faults.killed_worker, faults.sigterm_to_worker] * 3,
     *[faults.frozen_worker, faults.kill_during_save, faults.lost_node, faults.killed_controller] * 2,
     *[faults.stalled_step, faults.kill_during_restart, faults.preempted_slice],
-    *[faults.notice_to_driver, faults.killed_driver, faults.preempted_slice],
+    *[faults.sigterm_to_driver, faults.killed_driver, faults.preempted_slice],
 ]
 STEPS_PER_FAULT = 10
 SPARE_STEPS = 30  # for faults that come late on a loaded machine
@@ -93,11 +93,11 @@ def _shuffled(chosen, chance):
 
 
 def _check_log(strike, log):
-    """The fault is named, and the job goes on from a recent checkpoint: after a notice, from the very last step."""
+    """The fault is named, and the job goes on from a recent checkpoint: after SIGTERM, from the very last step."""
     lines = [line for line in log if strike.at < line.time < strike.training]
     named = [line.time for line in lines if re.search(strike.sign, line.text)]
     loaded = [line.time for line in lines if line.text.startswith("Compiling")]
     assert named and loaded, "\n".join(map(str, [strike, *lines]))
     strike.noticed, strike.replaced = named[0], loaded[-1]
     resumed = [0, *(int(found[1]) for line in lines if (found := re.match(r"Resuming after step (\d+)", line.text)))]
-    assert strike.step - resumed[-1] <= (0 if strike.fault.startswith("notice") else 2 * SAVE_EVERY), strike
+    assert strike.step - resumed[-1] <= (0 if strike.fault.startswith("sigterm") else 2 * SAVE_EVERY), strike

@@ -2,26 +2,34 @@
 
 import itertools
 import shutil
-from dataclasses import asdict
 
 import pytest
 
 from graft.core import progress
 from graft.core.errors import InputError, JobError, TransientError
 from graft.core.lease import TakenOver
-from graft.launch.clusters import ClusterFile
+from graft.core.retry import Backoff
+from graft.core.storage import locate
+from graft.launch import polling
+from graft.launch.clusters import ClusterFile, persistent
 from graft.launch.clusters.backend import Backend, Report, State
-from graft.launch.control import attempt, controller, journal, pace, request, standing
+from graft.launch.control import controller, job_state
 from graft.launch.control.controller import Controller
-from graft.launch.control.job import Job
-from graft.launch.control.journal import Journal, ask_to_stop, read_facts
+from graft.launch.control.job_state import (
+    ControllerRequest,
+    ControllerState,
+    DriverState,
+    JobRecord,
+    Outcome,
+    StateWriter,
+    request_stop,
+)
 from graft.launch.control.log import LogReader
-from graft.launch.control.outcome import STOPPED, Outcome
-from graft.launch.control.request import Request
 from graft.launch.control.status import status
+from graft.launch.failures import FailureKind
 
-FINISHED = Outcome("finished", result={"model": "m"})
-INTERRUPTED = Outcome("interrupted", [["A notice came.", "Resume."]])
+FINISHED = Outcome(state="finished", result={"model": "m"})
+INTERRUPTED = Outcome.failure(FailureKind.INTERRUPTED, "SIGTERM came.")
 
 
 class Killed(BaseException):
@@ -33,6 +41,7 @@ class Cloud:
 
     def __init__(self):
         self.clusters, self.drivers, self.history, self.fates = {}, {}, [], []
+        self.last_output = "its last output"
         self.calls, self.kill_at, self.faults, self.useful = 0, None, {}, 0
 
     def tick(self, verb):
@@ -45,18 +54,16 @@ class Cloud:
 
     def meet_fate(self, name, job):
         fate = self.fates.pop(0) if job.part == "cluster" else FINISHED
-        if fate == "headway":
+        if fate == "progress":
             self.useful, fate = self.useful + 1, "die"
-        written = Journal(job.path, "driver")
-        written.facts = {"attempt": job.attempt, "useful_seconds": self.useful}
-        written.facts |= {"outcome": asdict(fate)} if isinstance(fate, Outcome) else {}
-        FLUSH(written)
+        outcome = fate if isinstance(fate, Outcome) else None
+        FLUSH(StateWriter(job.path, DriverState(attempt=job.attempt, useful_seconds=self.useful, outcome=outcome)))
         if fate == "preempt":
             self.clusters[name] = State.ENDED
         return State.RUNNING if fate == "freeze" else State.ENDED
 
 
-FLUSH = Journal.flush
+FLUSH = StateWriter.flush
 
 
 @pytest.fixture
@@ -69,7 +76,7 @@ def cloud(monkeypatch):
 
         def submit(self, name, driver):
             assert not cloud.drivers, "two drivers at once"
-            job = Job.from_word(driver.arguments[-1])
+            job = JobRecord.decode(driver.arguments[-1])
             cloud.drivers[driver.id] = [job, State.WAITING, 0]
             cloud.history.append(job.part)
             cloud.tick("submit")
@@ -81,7 +88,7 @@ def cloud(monkeypatch):
             entry[2] += 1
             if entry[2] == 2:
                 entry[1] = cloud.meet_fate(name, entry[0])
-            return Report(entry[1], "its last words" if entry[1] == State.ENDED else "queued")
+            return Report(entry[1], cloud.last_output if entry[1] == State.ENDED else "queued")
 
         def cancel(self, name, driver):
             cloud.tick("cancel")
@@ -115,24 +122,31 @@ def cloud(monkeypatch):
         FLUSH(self)
 
     cloud.backend = Slices
-    monkeypatch.setattr(request, "backend_from", lambda settings, source: Slices(retries=settings["retries"]))
+    monkeypatch.setattr(controller, "backend_from", lambda settings, source: Slices(retries=settings["retries"]))
     monkeypatch.setattr(controller, "ThisMachine", Drivers)
-    monkeypatch.setattr(Journal, "flush", flush)
-    monkeypatch.setattr(Journal, "start", lambda self, before_each: setattr(cloud, "look_around", before_each))
-    monkeypatch.setattr(pace.Pace, "wait", lambda self: None)
-    monkeypatch.setattr(journal.os, "fsync", lambda file: None)
+    monkeypatch.setattr(StateWriter, "flush", flush)
+    monkeypatch.setattr(StateWriter, "start", lambda self, before_each: setattr(cloud, "on_heartbeat", before_each))
+    monkeypatch.setattr(polling.PollInterval, "wait", lambda self: None)
+    monkeypatch.setattr(polling, "BACKOFF", Backoff(attempts=None, first=0))
+    monkeypatch.setattr(job_state.os, "fsync", lambda file: None)
     yield cloud
     progress.listen(None)
 
 
+def request_for(out, parts=("cluster",), **retries):
+    job, settings = JobRecord(command="train", settings={}, out=str(out)), {"retries": retries}
+    return ControllerRequest(
+        job=job, parts=parts, digest="", cluster_settings=settings, persistent_cluster="graft-mine"
+    )
+
+
 def control(out, parts=("cluster",), **retries):
-    job = Job("train", {}, str(out))
-    Controller.first(Request(job, list(parts), "asked", {"retries": retries}, "graft-mine"), 1).run()
-    return status(job.path)
+    Controller.new(request_for(out, parts, **retries), 1).run()
+    return status(locate(out))
 
 
-def said(out):
-    return "\n".join(line.text for line in LogReader(Job("train", {}, str(out)).path).new_lines())
+def log_text(out):
+    return "\n".join(line.text for line in LogReader(locate(out)).new_lines())
 
 
 def test_killed_at_any_moment_it_is_replaced_and_nothing_is_made_twice_or_left(cloud, tmp_path):
@@ -143,10 +157,10 @@ def test_killed_at_any_moment_it_is_replaced_and_nothing_is_made_twice_or_left(c
             control(out, ["before", "cluster", "after"])
             break
         except Killed:
-            cloud.kill_at, path = None, Job("train", {}, str(out)).path
-            Controller.adopting(read_facts(path, "controller")).run()
+            cloud.kill_at, path = None, locate(out)
+            Controller.adopt(ControllerState.read(path)).run()
         assert cloud.history == ["before", "up", "cluster", "down", "up", "cluster", "down", "after"], moment
-        assert Outcome.recorded(read_facts(path, "controller")) == FINISHED
+        assert ControllerState.read(path).outcome == FINISHED
         assert status(path)["preemptions"] == 1 and not cloud.drivers
     assert moment > 40
 
@@ -155,22 +169,30 @@ def test_killed_at_any_moment_it_is_replaced_and_nothing_is_made_twice_or_left(c
     ("fates", "ends"),
     [
         (["preempt", INTERRUPTED, "die", FINISHED], None),
-        (["preempt", INTERRUPTED, "preempt"], "2 retries after preemptions are spent. The cluster was lost."),
-        (["die", "preempt", "die"], "1 retries after crashes are spent. The driver died. Its last output:\n    its"),
-        (["die", "headway", "headway", FINISHED], None),
+        (["preempt", INTERRUPTED, "preempt"], "all 2 retries after preemptions. The cluster was lost."),
+        (["die", "preempt", "die"], "all 1 retries after crashes. The driver died. Its last output:\n    its"),
+        (["die", "progress", "progress", FINISHED], None),
         ([Outcome.of(TransientError("The Hub is down.", "Wait.")), FINISHED], None),
         (["freeze", "freeze"], "silent"),
         ([Outcome.of(JobError("Out of memory.", "Use less."))], "Out of memory."),
-        ([Outcome.of(InputError("A bad key.", "Mend it."))], "A bad key."),
+        ([Outcome.of(InputError("A bad key.", "Correct it."))], "A bad key."),
     ],
 )
 def test_preemptions_and_crashes_have_budgets_of_their_own_and_errors_none(cloud, tmp_path, monkeypatch, fates, ends):
-    monkeypatch.setattr(attempt, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(controller, "SILENT_SECONDS", 0)
     cloud.fates = list(fates)
     job = control(tmp_path, preemptions=2, crashes=1)
     assert (cloud.fates, cloud.clusters, cloud.drivers) == ([], {}, {})
     assert job["state"] == ("failed" if ends else "finished")
-    assert not ends or (ends in job["detail"] and said(tmp_path).count("fix:") == 1)
+    assert not ends or (ends in job["detail"] and log_text(tmp_path).count("fix:") == 1)
+
+
+@pytest.mark.parametrize("prefix", ["", "node-3: "])
+def test_a_refusal_that_the_driver_could_only_print_is_not_retried(cloud, tmp_path, prefix):
+    refusal = InputError("Any words,\nin any language.", "Do this.")
+    cloud.fates, cloud.last_output = ["die"], f"{prefix}{Outcome.of(refusal).to_line()}\nsrun: error: task 0 exited"
+    assert control(tmp_path)["detail"] == str(refusal)
+    assert ControllerState.read(locate(tmp_path)).outcome.error.exit_code == 2
 
 
 def raising(error):
@@ -192,13 +214,13 @@ def test_a_network_fault_is_waited_out_and_a_refusal_ends_the_job(cloud, tmp_pat
 
 @pytest.mark.parametrize(("when", "history"), [("up", ["up", "down"]), ("submit", ["up", "cluster", "down"])])
 def test_a_job_that_is_stopped_in_a_queue_leaves_it(cloud, tmp_path, when, history):
-    cloud.faults = {when: iter([lambda: ask_to_stop(Job("train", {}, str(tmp_path)).path)])}
-    cloud.fates = [STOPPED]
+    cloud.faults = {when: iter([lambda: request_stop(locate(tmp_path))])}
+    cloud.fates = [Outcome.stopped()]
     assert control(tmp_path)["state"] == "stopped" and cloud.history == history and cloud.fates
 
 
 def test_a_job_whose_folder_is_deleted_releases_its_cluster(cloud, tmp_path):
-    cloud.faults = {"up": iter([lambda: (shutil.rmtree(tmp_path), cloud.look_around())])}
+    cloud.faults = {"up": iter([lambda: (shutil.rmtree(tmp_path), cloud.on_heartbeat())])}
     assert control(tmp_path)["state"] == "stopped" and cloud.history == ["up", "down"]
 
 
@@ -210,7 +232,7 @@ def test_a_job_whose_bucket_is_deleted_releases_its_cluster(cloud, gcs, gcs_serv
 
 
 def test_a_driver_that_freezes_while_its_head_is_out_of_reach_is_noticed(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt, "FIRST_WORD_SECONDS", 0)
+    monkeypatch.setattr(controller, "FIRST_HEARTBEAT_SECONDS", 0)
     looks, state = itertools.count(), cloud.backend.state
 
     def flaky(self, name):
@@ -232,22 +254,21 @@ def test_a_controller_that_wakes_after_it_was_replaced_touches_nothing(cloud, tm
         cloud.kill_at = 0
         raise Killed
 
-    monkeypatch.setattr(controller, "give_way", end)
+    monkeypatch.setattr(controller, "exit_on_lost_lease", end)
     cloud.faults = {"submit": iter([raising(JobError("Someone has deleted the slice.", "Resume."))])}
     cloud.faults["cancel"] = iter([raising(JobError("Someone has deleted the slice.", "Resume."))])
-    asked = Request(Job("train", {}, str(tmp_path)), ["cluster"], "asked", {"retries": {}})
     with pytest.raises(Killed):
-        Controller.first(asked, 1, confirm).run()
-    assert cloud.clusters and "outcome" not in read_facts(asked.job.path, "controller")
+        Controller.new(request_for(tmp_path), 1, confirm).run()
+    assert cloud.clusters and ControllerState.read(locate(tmp_path)).outcome is None
 
 
-def test_a_standing_cluster_is_used_and_left_up(cloud, tmp_path):
+def test_a_persistent_cluster_is_used_and_left_up(cloud, tmp_path):
     file = ClusterFile({}, cloud.backend(), "graft-mine")
-    standing.bring_up(file)
+    persistent.bring_up(file)
     cloud.fates = [FINISHED]
     assert control(tmp_path)["cluster"] == "graft-mine" and cloud.history == ["up", "cluster"]
-    assert [(each["name"], each["state"]) for each in standing.survey(file)] == [("graft-mine", "running")]
+    assert [(each["name"], each["state"]) for each in persistent.list_clusters(file)] == [("graft-mine", "running")]
     with pytest.raises(InputError, match="no cluster named other"):
-        standing.release(file, "other")
-    standing.release(file, None)
-    assert [each["state"] for each in standing.survey(file)] == ["absent"]
+        persistent.release(file, "other")
+    persistent.release(file, None)
+    assert [each["state"] for each in persistent.list_clusters(file)] == ["absent"]

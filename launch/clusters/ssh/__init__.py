@@ -1,0 +1,1 @@
+"""`backend: ssh`, and what `backend: tpu` shares with it: a Ray cluster on machines that answer SSH."""

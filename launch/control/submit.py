@@ -1,0 +1,258 @@
+"""The command line's side of a job: it checks, starts, follows and stops one."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from upath import UPath
+
+from graft.core.errors import GraftError, InputError, JobError, Problems
+from graft.core.lease import hold
+from graft.core.output import ALL_KEYS, PRIVATE, Output, read_record
+from graft.core.progress import Message, emit, note, warn
+from graft.core.storage import Json, is_bucket, is_folder
+from graft.launch import environment
+from graft.launch.clusters import ClusterFile
+from graft.launch.control.controller import start_controller
+from graft.launch.control.driver import run_locally
+from graft.launch.control.inputs import Inputs, inputs_folder
+from graft.launch.control.job import Job
+from graft.launch.control.job_state import (
+    ControllerRequest,
+    ControllerState,
+    DriverState,
+    JobRecord,
+    other_job_error,
+    request_stop,
+    unfinished_controller,
+)
+from graft.launch.control.log import LogLine, LogReader
+from graft.launch.control.reporter import StatusReporter
+from graft.launch.control.status import ACTIVE, status
+from graft.launch.policy import Policy
+from graft.launch.polling import PollInterval
+from graft.launch.regions import warn_of_kept_files
+from graft.pipeline.events import each_warning_once
+
+
+def run_here(job: Job) -> Json:
+    """Runs a job that ends with this process, and returns its result."""
+    if job.hosts or job.command.name == "run":
+        _require_fork("`--hosts`" if job.hosts else "`graft run`")
+    if unfinished_controller(job.path):
+        raise other_job_error(job.path)
+    if uploads := _uploads(job, None):
+        with hold(job.path / PRIVATE):
+            uploads.upload()
+        job = uploads.uploaded_job
+    return StatusReporter(job.path).run(partial(run_locally, job))
+
+
+def launch(job: Job, cluster: ClusterFile | None, wait: bool) -> Json | None:
+    """Starts a job under a controller, or attaches to it. Returns its result, or None if it was left running."""
+    _require_fork("`--cluster`" if cluster else "`--detach`")
+    job = replace(job, out=str(job.path))
+    cluster_settings = cluster.settings if cluster else None
+    log = LogReader(job.path).skip_to_end()
+    if running := unfinished_controller(job.path):
+        if not _is_same_job(running.request, job, cluster_settings):
+            raise other_job_error(job.path)
+        note(f"Attaching to the job in {job.path}. `graft logs` shows its output so far.")
+        return _follow(job.path, log)
+
+    digest = job.digest(cluster_settings)
+    with each_warning_once() as warned:
+        _check_hosts(job, cluster)
+        uploads = _uploads(job, cluster)
+        plan = _check(job, uploads, cluster)
+        with hold(job.path / PRIVATE):  # which refuses if a job without a controller is running
+            if uploads:
+                job, checked_originals = uploads.uploaded_job, bool(uploads.pending())
+                uploads.upload()
+                if checked_originals:
+                    plan = job.command.dry_run(job.out)
+    command, parts = job.command.divide(job.out, plan)
+    if cluster and "cluster" not in parts:
+        note("No work is left that needs the cluster.")
+    request = ControllerRequest(
+        job=_record(replace(job, command=command), cluster, uploads),
+        parts=(parts or ["after"]) if cluster else ["all"],
+        digest=digest,
+        cluster_settings=cluster_settings,
+        persistent_cluster=cluster.persistent_name if cluster else None,
+    )
+    start_controller(request)
+    return _follow(job.path, log, warned) if wait or not parts else None
+
+
+def dry_run(job: Job, cluster: ClusterFile | None) -> Json:
+    """Checks a job, and returns its plan with all that a launch would send. Writes nothing, and contacts no cluster."""
+    job = replace(job, out=str(job.path))
+    _check_hosts(job, cluster)
+    uploads = _uploads(job, cluster)
+    with each_warning_once():
+        plan = _check(job, uploads, None)
+    if cluster is None:
+        return plan
+    refusals = Problems()
+    with refusals.checking():
+        cluster.backend.check_places(_places(job, uploads))
+    for error in refusals.errors.values():  # only warnings, since the scripts may be run in some other way
+        warn(f"A launch would be refused: {error}")
+    record = _record(uploads.uploaded_job if uploads else job, cluster, uploads)
+    record = record.model_copy(update={"part": "cluster", "launched_at": 0.0})
+    driver = record.driver(environment.settings(), environment.secrets())
+    described = {
+        "name": record.cluster_name,
+        "job": record.to_json(),
+        "copies": {str(each.source): str(each.copy) for each in uploads.pending()} if uploads else {},
+        "secrets": sorted(driver.secrets),
+        "requests": cluster.backend.describe(record.cluster_name, driver),
+    }
+    return plan | {"cluster": described}
+
+
+def stop(out: UPath) -> bool:
+    """Stops a job, and returns once it has saved and its cluster is released. Returns False if nothing was running."""
+
+    def is_running() -> bool:
+        if _keep_controller_running(out):
+            return True
+        driver = DriverState.read(out)
+        return driver is not None and driver.is_alive()
+
+    if not unfinished_controller(out) and not is_running():
+        return False
+    log = LogReader(out).skip_to_end()
+    request_stop(out)
+    note("Asked the job to save and stop.")
+    _show(_lines_while(log, is_running))
+    return True
+
+
+def log_lines(out: UPath, follow: bool) -> Iterator[LogLine]:
+    """Yields a job's log, over all its attempts. With `follow`, it goes on until the job ends."""
+    log = LogReader(out)
+    return _lines_while(log, lambda: status(out)["state"] in ACTIVE) if follow else iter(log.new_lines())
+
+
+def _require_fork(what: str) -> None:
+    if not hasattr(os, "fork"):
+        fix = "Run graft under WSL. A merge on this machine alone, and the checkpoint tools, work without it."
+        raise InputError(f"{what} starts processes in a way that Windows does not support.", fix)
+
+
+def _is_same_job(request: ControllerRequest, job: Job, cluster_settings: Json | None) -> bool:
+    if request.digest == job.digest(cluster_settings):
+        return True
+    # A stored digest may come from the settings as they were spelled, so the stored job is hashed again.
+    stored = Job.from_record(request.job).digest(request.cluster_settings)
+    return any(stored == each.digest(cluster_settings) for each in (job, Inputs(job).uploaded_job))
+
+
+def _check_hosts(job: Job, cluster: ClusterFile | None) -> None:
+    if cluster is None:
+        return
+    nodes = cluster.backend.host_count()
+    if nodes and job.hosts and job.hosts > nodes:
+        raise InputError(f"--hosts is {job.hosts}, and the cluster has {nodes}.", "Lower it, or leave it out.")
+    if os.environ.get("JAX_PLATFORMS") == "cpu" and job.command.name != "merge":
+        warn("JAX_PLATFORMS=cpu is passed on to the cluster, whose accelerators will then be idle.")
+
+
+def _uploads(job: Job, cluster: ClusterFile | None) -> Inputs | None:
+    """Returns the job's inputs if it reads copies of them. A job that began with copies always goes on with them."""
+    wanted = False
+    if cluster:
+        wanted = is_bucket(job.path) if cluster.backend.carry_inputs is None else cluster.backend.carry_inputs
+    return Inputs(job) if wanted or is_folder(inputs_folder(job.path)) else None
+
+
+def _record(job: Job, cluster: ClusterFile | None, uploads: Inputs | None) -> JobRecord:
+    """Returns the stored form of the job, with what its driver must know about the cluster."""
+    if cluster is None:
+        return job.to_record()
+    return job.to_record(
+        policy=cluster.backend.model_dump(include=set(Policy.model_fields)),
+        nodes=cluster.backend.host_count(),
+        local_inputs=[] if uploads else Inputs(job).local_paths,
+        path_variables=environment.path_variables(),
+    )
+
+
+def _places(job: Job, uploads: Inputs | None) -> list[UPath]:
+    """Lists OUT, and the other locations that the hosts read or write in place."""
+    return [job.path, *(uploads or Inputs(job)).used_in_place]
+
+
+def _check(job: Job, uploads: Inputs | None, cluster: ClusterFile | None) -> Json:
+    """Checks the job, its folder and its cluster together, and returns its plan."""
+    if job.command.name != "merge":
+        warn_of_kept_files(job.path)
+    with Problems() as problems:
+        if cluster:
+            with problems.checking():
+                cluster.backend.check(_places(job, uploads))
+        if uploads and not uploads.pending():
+            return uploads.uploaded_job.command.dry_run(job.out)
+        if uploads and read_record(job.path):
+            return _check_before_upload(job)
+        return job.command.dry_run(job.out)
+
+
+def _check_before_upload(job: Job) -> Json:
+    """Checks the original inputs of a job that has begun, as if it were new.
+
+    The settings in OUT name the copies, so they can be compared only after the upload.
+    """
+    with Problems() as problems:
+        with problems.checking():
+            Output(job.path, job.command.name, safe=ALL_KEYS).check()
+        plan = job.command.dry_run(str(inputs_folder(job.path) / "empty"))
+    return plan | {"folder": job.out} if "folder" in plan else plan
+
+
+def _follow(out: UPath, log: LogReader, warned: Collection[str] = ()) -> Json:
+    """Shows the log of a job under a controller, and returns its result or raises its error."""
+    try:
+        _show(_lines_while(log, lambda: _keep_controller_running(out)), warned)
+    except KeyboardInterrupt:
+        note("The job goes on. The same command attaches again, and `graft stop` ends it.")
+        raise
+    controller = ControllerState.read(out)
+    if controller is None or controller.outcome is None:
+        raise JobError(f"The job's record in {out} has gone, or a new job has begun there.", "See `graft status`.")
+    if error := controller.outcome.error:
+        raise error
+    return controller.outcome.result
+
+
+def _lines_while(log: LogReader, is_running: Callable[[], bool]) -> Iterator[LogLine]:
+    interval = PollInterval()
+    while True:
+        with suppress(JobError):  # a bucket that is unreachable for a while
+            was_running = is_running()  # first, so that no line is missed
+            yield from log.new_lines()
+            if not was_running:
+                return
+        interval.wait()
+
+
+def _show(lines: Iterator[LogLine], warned: Collection[str] = ()) -> None:
+    for line in lines:
+        if line.kind != "error" and line.text not in warned:
+            emit(Message(line.text, line.kind == "warning"))
+
+
+def _keep_controller_running(out: UPath) -> bool:
+    """Returns whether a controller has work left. If it has died, this starts another, which adopts the job."""
+    state = unfinished_controller(out)
+    if state and not state.is_alive():
+        try:
+            start_controller(state.request)
+        except GraftError as error:  # its machine may be gone, and a cluster must not be left without a controller
+            warn(f"{error.cause}\nStarting a controller on this machine.")
+            start_controller(state.request, here=True)
+    return state is not None

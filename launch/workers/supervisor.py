@@ -1,0 +1,189 @@
+"""Runs work on a worker group, and restarts it after a failure for as long as the retries allow."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from graft.core.errors import JobError
+from graft.core.hosts import Host, Result, Task
+from graft.core.progress import Restart, emit, note, warn
+from graft.launch.failures import RESUME, Failure, FailureKind, root_cause, sigterm_error
+from graft.launch.policy import Retries
+from graft.launch.workers.actor import WorkerReady
+from graft.launch.workers.group import EventRelay, WorkerGroup
+from graft.launch.workers.process import SerializedFn
+
+GRACE_SECONDS = 1  # for the root cause of a peer's error to be reported
+TIMEOUT_GROWTH = 4  # with each stall in a row
+NETWORK_PAUSES = (15, 60, 300)  # seconds for a network to recover: one pause for each of the default retries
+
+
+class Supervisor:
+    def __init__(self, group: WorkerGroup, retries: Retries) -> None:
+        self.group, self.retries = group, retries
+        self.hosts = range(group.layout.size.count)
+        self.can_save = False
+        self.stopping = False
+        self.relay = EventRelay(every_host=False, warned=set())  # of the latest call
+
+    def request_stop(self) -> bool:
+        """Asks running work to save and stop, and returns whether it will. Safe in a signal handler."""
+        self.stopping |= self.can_save
+        return self.stopping
+
+    def check_hosts(self) -> None:
+        """Starts a worker on every host, so that one with the wrong version or missing files is refused at once."""
+        list(self.spread(lambda host: host, self.hosts))
+
+    def together(self, work: Callable[[Host], Result]) -> list[Result]:
+        """Runs `work` on all hosts at once. If one fails, all start again."""
+        self.group.slices.check_whole()
+        relay, function = self._new_relay(every_host=False), SerializedFn.of(work)
+        budget = RestartBudget(self.retries, "Starting all hosts again", len(self.hosts))
+        self.group.kill_workers(self.hosts, relay)  # JAX initializes once in a process
+        while True:
+            furthest = dict(relay.furthest)
+            try:
+                outcomes = self._attempt(function, budget.timeout_scale)
+            finally:
+                self.can_save = False
+                late_failures = self.group.kill_workers(self.hosts, relay)
+                relay.close_bars()
+            failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
+            if self.stopping:
+                if failures:
+                    cause = root_cause(failures + late_failures)
+                    if not cause.preempted and not cause.error:
+                        warn(f"The job may not have saved as it stopped. {cause}")
+                raise next((failure.error for failure in failures if failure.error), sigterm_error())
+            if not failures:
+                return [outcomes[host] for host in self.hosts]
+            if relay.furthest != furthest:
+                budget.reset()
+            budget.spend(root_cause(failures + late_failures))
+
+    def spread(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[tuple[int, Result]]:
+        """Gives each free host the next task, and yields (task index, result). Only a failed task starts again."""
+        group, relay, function = self.group, self._new_relay(every_host=True), SerializedFn.of(work)
+        pending = deque(range(len(tasks)))
+        budgets: dict[int, RestartBudget] = defaultdict(
+            lambda: RestartBudget(self.retries, "Starting its task again", len(self.hosts))
+        )
+        assigned = {host: pending.popleft() for host in self.hosts[: len(tasks)]}
+
+        def run(host: int) -> None:
+            index = assigned[host]
+            environment = group.slices.single_host_env()
+            group.run(host, tasks[index], environment, budgets[index].timeout_scale, independent=True)
+
+        try:
+            for host in assigned:
+                group.prepare(host, function)
+            while assigned:
+                for host, outcome in group.wait(relay):
+                    if isinstance(outcome, WorkerReady):
+                        run(host)
+                    elif isinstance(outcome, Failure):
+                        budgets[assigned[host]].spend(root_cause([outcome, *group.kill_workers([host], relay)]))
+                        group.prepare(host, function)
+                    else:
+                        index = assigned.pop(host)
+                        if pending:  # before the caller spends time on the result
+                            assigned[host] = pending.popleft()
+                            run(host)
+                        yield index, outcome
+        except (Exception, GeneratorExit):
+            if relay is self.relay:
+                group.kill_workers(assigned, relay)
+            raise
+        finally:
+            relay.close_bars()
+
+    def _new_relay(self, every_host: bool) -> EventRelay:
+        self.group.kill_workers(self.group.calls, self.relay)  # an earlier iterator may not have been closed
+        self.relay = EventRelay(every_host, self.relay.warned)
+        return self.relay
+
+    def _attempt(self, function: SerializedFn, timeout_scale: float) -> dict[int, Any]:
+        for host in self.hosts:
+            self.group.prepare(host, function)
+        ready = self._gather()
+        if any(isinstance(outcome, Failure) for outcome in ready.values()):
+            return ready
+        count, first = len(self.hosts), ready[0]
+        self.can_save = True
+        for host in self.hosts:
+            argument = Host(host, count, first.endpoint if count > 1 else None, ready[host].address)
+            environment = self.group.slices.multislice_env(host, first.address)
+            self.group.run(host, argument, environment, timeout_scale, independent=False)
+        return self._gather()
+
+    def _gather(self) -> dict[int, Any]:
+        """Waits for every host's outcome. After a failure, returns those that have come in."""
+        outcomes: dict[int, Any] = {}
+        deadline, sigterm_sent = float("inf"), False
+        while self.group.calls and time.monotonic() < deadline:
+            if self.stopping and not sigterm_sent:
+                note("Got SIGTERM: asking the hosts to save and stop.")
+                self.group.terminate()
+                sigterm_sent = True
+            for host, outcome in self.group.wait(self.relay):
+                outcomes[host] = outcome
+                if isinstance(outcome, Failure):
+                    deadline = min(deadline, time.monotonic() + _seconds_for_peers(outcome))
+        return outcomes
+
+
+class RestartBudget:
+    """Counts the failures in a row of one task, or of one run on all hosts."""
+
+    def __init__(self, retries: Retries, action: str, host_count: int) -> None:
+        self.retries, self.action, self.host_count = retries, action, host_count
+        self.failures: list[Failure] = []
+        self.timeout_scale = 1  # what stalled may only have been slow, so the next attempt gets longer
+
+    def reset(self) -> None:
+        self.failures.clear()
+
+    def spend(self, failure: Failure) -> None:
+        """Announces the restart, or raises the error that ends the job."""
+        key = failure.kind.retry_key
+        if key is None:
+            assert failure.error
+            if self.host_count > 1 and not failure.error_names_host:
+                failure.error.cause = f"Host {failure.host}: {failure.error.cause}"
+            raise failure.error
+        repeated = any(each.kind is FailureKind.CRASHED and each.reason == failure.reason for each in self.failures)
+        self.failures.append(failure)
+        streak = [each for each in self.failures if each.kind.retry_key == key]
+        allowed = getattr(self.retries, key)
+        if len(streak) > allowed:
+            raise _out_of_retries(streak)
+        if failure.kind is FailureKind.STALLED:
+            self.timeout_scale = TIMEOUT_GROWTH ** sum(each.kind is FailureKind.STALLED for each in streak)
+        what = f"Host {failure.host} had the same error." if repeated else str(failure)
+        count = f"{'preemption' if failure.preempted else 'crash'} {len(streak)} of the {allowed} allowed in a row"
+        emit(Restart(f"{what} {self.action} ({count}).", kind=failure.kind, host=failure.host))
+        if failure.transient:
+            pause = NETWORK_PAUSES[min(len(streak), len(NETWORK_PAUSES)) - 1]
+            note(f"Waiting {pause} s for the network first.")
+            time.sleep(pause)
+
+
+def _out_of_retries(streak: list[Failure]) -> JobError:
+    first = streak[0]
+    verb = "was preempted" if first.preempted else "failed"
+    times = f" {len(streak)} times in a row" if len(streak) > 1 else ""
+    cause = f"The job {verb}{times}. {first}"
+    if first.stderr_tail:
+        cause += " Its last output:" + "".join(f"\n    {line}" for line in first.stderr_tail)
+    fix = "To try more often, raise `retries.preemptions` in the cluster file." if first.preempted else first.fix
+    return JobError(cause, f"{fix} {RESUME}")
+
+
+def _seconds_for_peers(failure: Failure) -> float:
+    """How long to wait for the other hosts' outcomes after this failure."""
+    if failure.kind is FailureKind.INTERRUPTED and failure.error:  # it has saved, and they may still be saving
+        return float("inf")
+    return GRACE_SECONDS if failure.kind is FailureKind.CRASHED or failure.is_secondary else 0
