@@ -1,4 +1,4 @@
-"""Speed and peak memory of tokenizing a corpus and of reading rows: python benchmarks/data.py MODEL CORPUS"""
+"""Speed and peak memory of tokenizing a corpus and of reading batches: python benchmarks/data.py MODEL CORPUS"""
 
 import resource
 import sys
@@ -9,25 +9,25 @@ from graft.core.hosts import THIS_PROCESS
 from graft.core.storage import locate
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
-from graft.trainer.data import Mixture, Source, pin_sources, tokenize
+from graft.trainer.data import DataSource, Mixture, pin_sources, tokenize
 
-BATCHES, ROWS, LENGTH = 20, 64, 4096
+BATCHES, BATCH_SIZE, LENGTH = 20, 64, 4096
 
 
 def main(model: str, corpus: str) -> None:
-    codec, sources = load_tokenizer(open_model(model)), [Source(path=corpus)]
+    tokenizer, sources = load_tokenizer(open_model(model)), [DataSource(path=corpus)]
     with tempfile.TemporaryDirectory() as cache:
         start = time.process_time()
-        [source] = tokenize(sources, pin_sources(sources), codec, locate(cache), THIS_PROCESS)
+        [source] = tokenize(sources, pin_sources(sources), tokenizer, locate(cache), THIS_PROCESS)
         rate = source.tokens / (time.process_time() - start)
         print(f"tokenizing: {source.tokens:,} tokens at {rate / 1e6:.1f} million per CPU second")
         print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
         mixture, start = Mixture([source], LENGTH, seed=0), time.process_time()
         for batch in range(BATCHES):
-            mixture.rows(range(batch * ROWS, (batch + 1) * ROWS))
+            mixture.batch(range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE))
         print(
-            f"rows: {BATCHES * ROWS * LENGTH / (time.process_time() - start) / 1e6:.0f} million tokens per CPU second"
+            f"batches: {BATCHES * BATCH_SIZE * LENGTH / (time.process_time() - start) / 1e6:.0f} million tokens per CPU second"
         )
 
 

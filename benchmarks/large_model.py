@@ -6,30 +6,26 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from graft.core.storage import locate
-from graft.models.config import write_config
-from graft.trainer.model.architecture import read_architecture
-from graft.trainer.model.names import stored_tensors, weight_shapes
+from graft.models.config import ModelConfig
+from graft.models.families import read_architecture
+from graft.models.params import PLAIN_LAYOUT
+from graft.models.writing.folder import finish_folder, start_folder
 from graft.weights.header import Tensor
 from graft.weights.writer import Writer
 from tests.support.large_models import LARGE
 
 
 def write_large_model(folder: Path, name: str, random: bool) -> Path:
-    """Its tokens are single bytes. Without `random` its weights are zeros, which take no room on most disks."""
-    model = read_architecture(LARGE[name], name)
-    shapes, generator = weight_shapes(model), np.random.default_rng(0)
-    tensors = [
-        Tensor(stored, "BF16", shapes[weight][layer is not None :])
-        for stored, (weight, layer) in stored_tensors(model).items()
-    ]
+    """Writes a model whose tokens are single bytes. Without `random` its weights are zeros, in sparse files."""
+    config, generator = ModelConfig(LARGE[name] | {"eos_token_id": 0}), np.random.default_rng(0)
+    parts = PLAIN_LAYOUT.tensors(read_architecture(config))
+    tensors = [Tensor(stored, "BF16", part.param.tensor_shape) for stored, part in parts.items()]
     writer = Writer(locate(folder), tensors)
-    writer.create()
+    start_folder(locate(folder), [writer])
     for tensor in tensors if random else []:
-        noise = 0.02 * generator.standard_normal(tensor.size, np.float32)
-        writer.write(tensor.name, 0, noise + (len(tensor.shape) == 1))
-    writer.finish()
+        mean = 1 if len(tensor.shape) == 1 else 0
+        writer.write(tensor.name, 0, mean + 0.02 * generator.standard_normal(tensor.size, np.float32))
     tokenizer = Tokenizer(models.BPE({sign: i for i, sign in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    write_config(locate(folder), LARGE[name] | {"eos_token_id": 0}, "BF16")
+    finish_folder(locate(folder), [writer], {"tokenizer.json": tokenizer.to_str().encode()}, config.with_dtype("BF16"))
     return folder

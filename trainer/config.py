@@ -1,28 +1,69 @@
 """The train config. docs/training.md explains each key."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from graft.core.config import Config, Size, as_list
-from graft.trainer.data import Source
+from graft.core.config import Config, ModelRef, PathRef, Size, TextRef, as_list, path_as_str
+from graft.trainer.data import DataSource
 
 Part = Literal["everything", "layers", "embeddings", "input", "head", "new_rows", "new_input_rows", "new_head_rows"]
 Parts = Annotated[list[Part], BeforeValidator(as_list), Field(min_length=1)]
-Span = tuple[PositiveInt, PositiveInt]
+StepRange = tuple[PositiveInt, PositiveInt]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _guesses(**others: str) -> dict[str, str]:
+    """Turns `key="name name"` into {name: key}."""
+    return {name: key for key, names in others.items() for name in names.split()}
+
+
+# Other trainers' names for graft's keys.
+_OPTIMIZER_GUESSES = _guesses(
+    name="optim type",
+    learning_rate="lr peak_lr max_lr",
+    warmup_steps="warmup warmup_ratio num_warmup_steps",
+    schedule="scheduler lr_scheduler lr_scheduler_type lr_schedule",
+    final_rate_share="min_lr min_lr_ratio min_lr_rate final_lr end_lr",
+    decay_share="decay_ratio decay_steps",
+    weight_decay="wd",
+    beta1="b1 adam_beta1 betas",
+    beta2="b2 adam_beta2",
+    epsilon="eps adam_epsilon",
+    clip_norm="max_grad_norm grad_clip gradient_clipping clip_grad_norm",
+)
+_LENGTH_GUESSES = _guesses(steps="max_steps num_steps num_train_steps total_steps", tokens="max_tokens num_tokens")
+_TRAIN_GUESSES = _guesses(
+    model="base_model model_name model_name_or_path",
+    data="dataset datasets train_file",
+    valid="validation validation_file eval_dataset",
+    sequence_length="max_length max_seq_length max_seq_len seq_len seq_length sequence_len block_size",
+    batch_size="global_batch_size train_batch_size",
+    gradient_accumulation="gradient_accumulation_steps grad_accum_steps grad_accum",
+    precision="dtype bf16 mixed_precision",
+    remat="gradient_checkpointing",
+    attention="attn_implementation",
+) | {
+    "save_steps": "checkpoint.every_steps",
+    "save_total_limit": "checkpoint.keep",
+    "eval_steps": "evaluation.every_steps",
+    "wandb_project": "logging.wandb_project",
+}
+
+
 def _as_sources(value: Any) -> Any:
-    return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
+    return [{"path": item} if isinstance(item, str) else item for item in map(path_as_str, as_list(value))]
 
 
-def _as_spans(value: Any) -> Any:
+def _as_step_ranges(value: Any) -> Any:
     return [(item, item) if isinstance(item, int) else item for item in as_list(value)]
 
 
 class OptimizerConfig(Config):
+    guessed_keys: ClassVar[Mapping[str, str]] = _OPTIMIZER_GUESSES
+
     name: Literal["adamw", "adafactor", "muon"] = "adamw"
     learning_rate: PositiveFloat = 3e-4
     warmup_steps: NonNegativeInt | None = None
@@ -37,18 +78,22 @@ class OptimizerConfig(Config):
     z_loss: Share = 0.0
 
 
-class Budget(Config):
+class TrainLength(Config):
+    guessed_keys: ClassVar[Mapping[str, str]] = _LENGTH_GUESSES
+
     steps: PositiveInt | None = None
     tokens: PositiveInt | None = None
 
 
-class StageConfig(Budget):
+class StageConfig(TrainLength):
+    guessed_keys: ClassVar[Mapping[str, str]] = {"lr": "learning_rate"}
+
     train: Parts = Field(default=["everything"])
     learning_rate: PositiveFloat | None = None
     warmup_steps: NonNegativeInt | None = None
 
     @model_validator(mode="after")
-    def _has_one_budget(self) -> Self:
+    def _has_one_length(self) -> Self:
         if (self.steps is None) == (self.tokens is None):
             raise ValueError("Give each stage either `steps` or `tokens`")
         return self
@@ -61,6 +106,8 @@ class MeshConfig(Config):
 
 
 class CheckpointConfig(Config):
+    guessed_keys: ClassVar[Mapping[str, str]] = _guesses(every_steps="save_steps", keep="save_total_limit max_to_keep")
+
     every_steps: PositiveInt | None = None
     every_minutes: PositiveFloat | None = 15
     keep: PositiveInt = 3
@@ -76,17 +123,29 @@ class LoggingConfig(Config):
     wandb_project: str | None = None
 
 
-class TrainConfig(Budget):
-    model: str
-    data: Annotated[list[Source], BeforeValidator(_as_sources, list[Source | str] | Source | str), Field(min_length=1)]
-    valid: dict[str, str] = Field(default={})
+class TrainConfig(TrainLength):
+    """The settings of `graft train`. Give `model`, `data`, and one of `steps`, `tokens` and `stages`."""
+
+    guessed_keys: ClassVar[Mapping[str, str]] = (
+        _TRAIN_GUESSES
+        | {name: f"optimizer.{key}" for name, key in _OPTIMIZER_GUESSES.items()}
+        | {key: f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"}
+    )
+
+    model: ModelRef
+    data: Annotated[
+        list[DataSource], BeforeValidator(_as_sources, list[DataSource | str] | DataSource | str), Field(min_length=1)
+    ]
+    valid: dict[str, TextRef] = Field(default={})
     sequence_length: Annotated[int, Field(ge=2)] = 256
     batch_size: PositiveInt = 8
     stages: list[StageConfig] = Field(default=[])
     restart: bool | None = None
     seed: NonNegativeInt = 0
     optimizer: OptimizerConfig = OptimizerConfig()
-    skip_steps: Annotated[list[Span], BeforeValidator(_as_spans, list[Span | int] | int)] = Field(default=[])
+    skip_steps: Annotated[list[StepRange], BeforeValidator(_as_step_ranges, list[StepRange | int] | int)] = Field(
+        default=[]
+    )
     max_bad_steps: PositiveInt = 5
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     accelerator: Literal["auto", "tpu", "gpu", "cpu"] = "auto"
@@ -97,12 +156,12 @@ class TrainConfig(Budget):
     checkpoint: CheckpointConfig = CheckpointConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     logging: LoggingConfig = LoggingConfig()
-    token_cache: str | None = None
+    token_cache: PathRef | None = None
     out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if sum(map(bool, (self.steps, self.tokens, self.stages))) != 1:
+        if len([length for length in (self.steps, self.tokens, self.stages) if length]) != 1:
             raise ValueError("Give exactly one of `steps`, `tokens` and `stages`")
         if any(first > last for first, last in self.skip_steps):
             raise ValueError("Write each span of `skip_steps` as [first, last]")
@@ -113,7 +172,7 @@ class TrainConfig(Budget):
 
     @property
     def changeable_keys(self) -> tuple[str, ...]:
-        """These may change between attempts: they leave the rows, their order and the mathematics alone."""
+        """The keys that may change between attempts. They do not alter the data, its order or the mathematics."""
         final = f"stages.{len(self.stages) - 1}"
         return (
             *("accelerator", "mesh", "attention", "remat", "gradient_accumulation", "token_cache"),

@@ -1,56 +1,80 @@
-"""Starts JAX on one host, joins the others, and builds the mesh."""
+"""Starts JAX on one host, joins the other hosts, and builds the mesh."""
 
-import ctypes
 import os
-import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from platform import libc_ver
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from graft.core.hosts import Host
+from graft.core.retry import is_transient
 from graft.trainer import hardware
-from graft.trainer.planning.machines import Chip, Machine, chip_of_kind
-from graft.trainer.sharding import AXES
+from graft.trainer.planning.machines import Chip, Topology, chip_of_kind
+from graft.trainer.sharding import MESH_AXES
 
-# A peer went away as the devices started, or the last attempt still holds them. Another attempt may do better.
-_PASSING = re.compile("DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|CANCELLED|resource busy")
-_NOT_BY_PROXY = "no_grpc_proxy"  # else gRPC asks a site's https_proxy for the coordinator, and never joins
+_JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
+_NO_GRPC_PROXY = "no_grpc_proxy"  # without it, gRPC asks a site's https_proxy for the coordinator, and never joins
 
 
-def start_jax(accelerator: str, host: Host, compilation_cache: str | None = None) -> Machine:
+@contextmanager
+def use_devices(accelerator: str, host: Host, cache_dir: str | None = None) -> Iterator[Topology]:
+    """Starts JAX for the work in the block, and then restores JAX's settings and the environment.
+
+    Compiled programs are cached in `cache_dir`, or else in the user's cache folder, unless JAX already has a cache.
+    """
     platform = hardware.choose_platform(accelerator)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
-    jax.config.update("jax_platforms", {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}[platform])
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", compilation_cache or str(home / "graft" / "xla"))
-    if platform == "cpu":
-        _reuse_memory()
-    if platform == "cpu" and host.count > 1:  # with JAX 0.12, a restart from a warm cache deadlocks in gloo
-        jax.config.update("jax_enable_compilation_cache", False)
-    if host.coordinator and host.count > 1:
-        _join(host, host.coordinator)
-    try:
-        devices = jax.devices()
-    except RuntimeError as error:
-        if platform == "cpu" or (host.count > 1 and _PASSING.search(str(error))):
-            raise
-        raise hardware.unusable(platform, str(error)) from None
-    slices = len({getattr(device, "slice_index", 0) for device in devices}) if platform == "tpu" else 1
-    return Machine(_chip(platform), len(devices), slices)
+    settings: dict[str, Any] = {"jax_platforms": _JAX_PLATFORMS[platform]}
+    if platform == "cpu" and hardware.tune_malloc():
+        settings["jax_cpu_enable_async_dispatch"] = False  # only the main thread's heap takes large blocks
+    if host.count > 1:
+        settings["jax_enable_preemption_service"] = False  # it would take SIGTERM from the trainer
+        settings["jax_check_proxy_envs"] = False  # it would warn about _NO_GRPC_PROXY
+        if platform == "cpu":
+            settings["jax_enable_compilation_cache"] = False  # in JAX 0.12, a restart with a warm cache deadlocks gloo
+        else:
+            settings["jax_cpu_collectives_implementation"] = None  # so that gloo opens no port
+    with ExitStack() as stack:
+        if not jax.config.values["jax_compilation_cache_dir"]:
+            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            settings["jax_compilation_cache_dir"] = cache_dir or str(home / "graft" / "xla")
+            compilation_cache.reset_cache()  # JAX reads that setting only once
+            stack.callback(compilation_cache.reset_cache)
+        stack.enter_context(jax_settings(settings))
+        stack.enter_context(hardware.temporary_env())
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        if host.coordinator and host.count > 1:
+            _join_hosts(host, host.coordinator)
+            if platform == "cpu":
+                _bind_gloo_to(host.address)
+        yield _find_topology(platform, host)
 
 
-def _join(host: Host, coordinator: str) -> None:
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the trainer
-    direct = os.environ.get(_NOT_BY_PROXY, os.environ.get("no_proxy", ""))
-    os.environ[_NOT_BY_PROXY] = f"{direct},{coordinator.rpartition(':')[0].strip('[]')}"
-    jax.config.update("jax_check_proxy_envs", False)  # which would warn of that very variable
+@contextmanager
+def jax_settings(settings: dict[str, Any]) -> Iterator[None]:
+    """Changes JAX's global config until the block ends."""
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            stack.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
+        yield
+
+
+def matmul_precision(precision: str, chip: Chip) -> AbstractContextManager:
+    """Keeps float32 products exact in a block. By default, accelerators round them to bfloat16 or TF32."""
+    return jax.default_matmul_precision("highest" if precision == "float32" and chip.platform != "cpu" else None)
+
+
+def _join_hosts(host: Host, coordinator: str) -> None:
+    direct = os.environ.get(_NO_GRPC_PROXY, os.environ.get("no_proxy", ""))
+    os.environ[_NO_GRPC_PROXY] = f"{direct},{coordinator.rpartition(':')[0].strip('[]')}"
     jax.distributed.initialize(
         coordinator,
         host.count,
@@ -59,11 +83,10 @@ def _join(host: Host, coordinator: str) -> None:
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=24 * 3600,  # JAX would abort the healthy hosts; the supervisor names the frozen one
     )
-    _listen_for_collectives_at(host.address)
 
 
-def _listen_for_collectives_at(address: str) -> None:
-    """Gloo listens at whatever the host's name resolves to, and JAX has no public setting for that."""
+def _bind_gloo_to(address: str) -> None:
+    """Makes CPU collectives listen at this address, not at the host name's. JAX has no public setting for it."""
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
@@ -71,63 +94,59 @@ def _listen_for_collectives_at(address: str) -> None:
     xla_bridge.register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, gloo), fail_quietly=False)
 
 
-def _reuse_memory() -> None:
-    """XLA allocates gigabytes anew for each step, and glibc would have the kernel zero them each time.
+def _find_topology(platform: str, host: Host) -> Topology:
+    try:
+        devices = jax.devices()
+    except RuntimeError as error:
+        # A peer may have gone away, or the last attempt may still hold the devices. The supervisor then tries again.
+        if platform == "cpu" or (host.count > 1 and is_transient(error)):
+            raise
+        raise hardware.unusable(platform, str(error)) from None
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if platform == "tpu" else 1
+    return Topology(_find_chip(platform), len(devices), slices)
 
-    This keeps freed memory in the heap instead. Only the main thread's heap takes large blocks, so steps start there.
-    """
-    if libc_ver()[0] == "glibc":
-        mmap_max, trim_threshold = -4, -1
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
-
-def _chip(platform: str) -> Chip:
+def _find_chip(platform: str) -> Chip:
     device = jax.local_devices()[0]
     if platform == "cpu":
         memory = hardware.host_memory() / jax.device_count()
         return Chip("CPU", "cpu", memory, None, has_bfloat16=hardware.cpu_has_bfloat16())
     modern = platform == "tpu" or float(device.compute_capability) >= 8
-    chip = chip_of_kind(device.device_kind) or Chip("", platform, 0, None, "", 1, modern, modern)
+    unlisted = Chip("", platform, 0, None, has_bfloat16=modern, has_fused_attention=modern)
+    chip = chip_of_kind(device.device_kind) or unlisted
     memory = (device.memory_stats() or {}).get("bytes_limit") or chip.memory
-    # Hosts must choose the same layout, so they all plan for the smallest device.
-    return replace(chip, name=device.device_kind, memory=float(gather(memory / 2**20).min()) * 2**20)
+    # Hosts must choose the same plan, so they all plan for the smallest device.
+    return replace(chip, name=device.device_kind, memory=float(all_gather(memory / 2**20).min()) * 2**20)
 
 
-def keep_float32(precision: str, chip: Chip) -> None:
-    """Accelerators round float32 products to bfloat16 or TF32 unless told not to."""
-    exact = precision == "float32" and chip.platform != "cpu"
-    jax.config.update("jax_default_matmul_precision", "highest" if exact else None)
-
-
-def describe(machine: Machine) -> str:
+def describe(topology: Topology) -> str:
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
-    return f"{machine.devices} x {machine.chip.name}{hosts}"
+    return f"{topology.devices} x {topology.chip.name}{hosts}"
 
 
 def build_mesh(sizes: dict[str, int], devices: list[jax.Device], slices: int = 1) -> Mesh:
-    data, fsdp, tensor = (sizes[axis] for axis in AXES)
+    data, *others = (sizes[axis] for axis in MESH_AXES)
     if slices > 1:
+        within_slice, across_slices = (data // slices, *others), (slices, *(1 for _ in others))
         grid = mesh_utils.create_hybrid_device_mesh(
-            (data // slices, fsdp, tensor), (slices, 1, 1), devices, allow_split_physical_axes=True
+            within_slice, across_slices, devices, allow_split_physical_axes=True
         )
     else:
-        grid = mesh_utils.create_device_mesh((data, fsdp, tensor), devices, allow_split_physical_axes=True)
-    return Mesh(grid, AXES)
+        grid = mesh_utils.create_device_mesh((data, *others), devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES)
 
 
-def gather(value: object) -> np.ndarray:
-    """Every host's value, on every host. All must call it."""
+def all_gather(value: object) -> np.ndarray:
+    """Returns every host's value, on every host. All must call it."""
     return np.asarray([value]) if jax.process_count() == 1 else multihost_utils.process_allgather(np.asarray(value))
 
 
 def on_any_host(*flags: bool) -> list[bool]:
-    return [bool(column.any()) for column in gather(flags).T]
+    return [bool(column.any()) for column in all_gather(flags).T]
 
 
 def wait_for_all_hosts() -> None:
-    gather(0)
+    all_gather(0)
 
 
 def is_first_host() -> bool:

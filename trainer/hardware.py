@@ -1,9 +1,13 @@
-"""Finds this host's accelerator from the operating system, without starting JAX."""
+"""This host and this process, without JAX: the accelerator that the system shows, the environment, and malloc."""
 
+import ctypes
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from platform import libc_ver
 
 from graft.core.errors import InputError
 from graft.core.extras import jax_install_command
@@ -12,6 +16,9 @@ from graft.core.progress import warn
 _GOOGLE = "0x1ae0"
 _TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 _JAX_EXTRAS = {"tpu": "tpu", "gpu": "cuda12"}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+_may_tune_malloc = False
 
 
 def choose_platform(accelerator: str, root: Path = Path("/")) -> str:
@@ -48,6 +55,38 @@ def single_host_tpu_env(chips: int) -> dict[str, str]:
     if chips == 1:
         return {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
     return {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}
+
+
+@contextmanager
+def temporary_env(variables: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Sets environment variables for a block. At its end, it also undoes whatever libraries have set."""
+    before = dict(os.environ)
+    os.environ.update(variables or {})
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+
+
+def allow_malloc_tuning() -> None:
+    """Lets `tune_malloc` act. Only graft's own processes call this, because the change cannot be undone."""
+    global _may_tune_malloc
+    _may_tune_malloc = True
+
+
+def tune_malloc() -> bool:
+    """Makes glibc keep freed memory in the heap, if that is allowed. Returns whether it did.
+
+    On a CPU, XLA allocates gigabytes anew for each step, and the kernel would zero them each time.
+    """
+    if not _may_tune_malloc or libc_ver()[0] != "glibc":
+        return False
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    return True
 
 
 def cpu_has_bfloat16() -> bool:

@@ -4,58 +4,83 @@ from dataclasses import asdict, replace
 
 from graft.core.errors import InputError
 from graft.core.storage import Json
+from graft.models.families import read_architecture
 from graft.models.lookup import open_model
-from graft.models.tokenizer.new_rows import rows_after_adding
+from graft.models.params import parameter_count
+from graft.models.tying import says_tied
 from graft.trainer.config import TrainConfig
-from graft.trainer.model.names import parameter_count
-from graft.trainer.model.stored import architecture_of
-from graft.trainer.planning.advice import what_to_change
-from graft.trainer.planning.disk import checkpoint_bytes, most_bytes
-from graft.trainer.planning.layout import HEADROOM, choose_layout
+from graft.trainer.hardware import temporary_env
+from graft.trainer.planning.estimates import bytes_per_chip, checkpoint_bytes, flops_per_token, max_output_bytes
 from graft.trainer.planning.machines import parse_target
-from graft.trainer.planning.memory import bytes_per_chip
-from graft.trainer.planning.speed import flops_per_token
+from graft.trainer.planning.step_plan import HEADROOM, plan_step, what_to_change
 from graft.trainer.stages import last_step
 
 __all__ = ["plan"]
 
-_TIGHT = "It is within the estimate's error of not fitting: on a TPU, confirm it with --compile."
+_TIGHT = "It fits by less than the estimate's error: on a TPU, confirm it with --compile."
 
 
-def plan(config: TrainConfig, target: str, compiled: bool = False, mfu: float = 0.45, new_tokens: int = 0) -> Json:
-    """`new_tokens` are those that an earlier stage of a recipe will add to `config.model`."""
-    machine, source = parse_target(target), open_model(config.model)
-    chip = machine.chip
+def plan(
+    config: TrainConfig,
+    target: str,
+    compiled: bool = False,
+    mfu: float = 0.45,
+    vocab_size: int | None = None,
+    untie: bool = False,
+) -> Json:
+    """Plans a run on hardware that need not be present. It reads only the model's config.json.
+
+    Args:
+        config: The run to plan.
+        target: The hardware, such as `v5e-16`, `h100-8` or `2xv4-32`.
+        compiled: Whether to ask the TPU compiler for the memory too, which needs libtpu.
+        mfu: The model FLOPs utilization to assume for the time.
+        vocab_size: The vocabulary size that earlier stages of a recipe will give `config.model`.
+        untie: Whether an earlier stage will give it a head of its own.
+
+    Returns:
+        `fits` and `advice`; the chosen `mesh`, `precision`, `attention`, `remat` and `gradient_accumulation`;
+        `bytes_per_chip`, `compiled_bytes_per_chip`, `available_bytes_per_chip`, `checkpoint_bytes` and `output_bytes`;
+        and `target`, `parameters`, `tokens`, `mfu`, `tokens_per_second` and `hours`.
+
+    Raises:
+        InputError: The target or the model is unknown, or the config cannot run on the target at any size.
+    """
+    topology, model_config = parse_target(target), open_model(config.model).config
+    chip = topology.chip
     if config.accelerator not in ("auto", chip.platform):
         cause = f"The config says `accelerator: {config.accelerator}`, and {target} is a {chip.platform.upper()}."
         raise InputError(cause, "Change one of them.")
-    model = architecture_of(source)
-    if new_tokens:
-        model = replace(model, vocabulary=rows_after_adding(source.raw_config, new_tokens))
-    layout = choose_layout(config, model, machine)
-    estimate = bytes_per_chip(config, model, layout)
-    exact = None
+    arch = read_architecture(model_config)
+    tied = arch.tie_word_embeddings and says_tied(model_config) and not untie
+    arch = replace(arch, vocab_size=vocab_size or arch.vocab_size, tie_word_embeddings=tied)
+    step_plan = plan_step(config, arch, topology)
+    estimate, exact = bytes_per_chip(config, arch, step_plan), None
     if compiled:
-        from graft.trainer.planning.compiling import compiled_bytes
+        with temporary_env():  # importing JAX sets variables
+            from graft.trainer.planning.compiling import compiled_bytes
 
-        exact = compiled_bytes(config, model, layout, machine)
+            exact = compiled_bytes(config, arch, step_plan, topology)
     fits = (exact or estimate) <= chip.memory
-    tight = not exact and estimate > HEADROOM * chip.memory
+    if not fits:
+        advice = what_to_change(config, arch, topology)
+    else:
+        advice = [_TIGHT] if not exact and estimate > HEADROOM * chip.memory else []
     tokens = last_step(config) * config.tokens_per_step
-    speed = mfu * (chip.flops or 0) * machine.devices / flops_per_token(model, config.sequence_length)
+    speed = mfu * (chip.flops or 0) * topology.devices / flops_per_token(arch, config.sequence_length)
     return {
         "target": target,
-        "parameters": parameter_count(model),
-        "mesh": layout.mesh,
-        **asdict(layout.compute),
-        "gradient_accumulation": layout.passes,
+        "parameters": parameter_count(arch),
+        "mesh": step_plan.mesh,
+        **asdict(step_plan.options),
+        "gradient_accumulation": step_plan.grad_accum_steps,
         "bytes_per_chip": estimate,
         "compiled_bytes_per_chip": exact,
         "available_bytes_per_chip": int(chip.memory),
         "fits": fits,
-        "advice": [_TIGHT] * tight if fits else what_to_change(config, model, machine),
-        "checkpoint_bytes": checkpoint_bytes(config, model),
-        "output_bytes": most_bytes(config, model),
+        "advice": advice,
+        "checkpoint_bytes": checkpoint_bytes(config, arch),
+        "output_bytes": max_output_bytes(config, arch),
         "tokens": tokens,
         "mfu": mfu,
         "tokens_per_second": speed,

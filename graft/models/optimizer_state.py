@@ -4,68 +4,67 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from graft.core.errors import InputError
+from graft.core.fingerprint import digest
 from graft.core.progress import warn
+from graft.core.records import RecordFormat
 from graft.core.storage import Json, is_file, is_folder
 from graft.models.folder import Model
 from graft.models.lookup import open_model
-from graft.models.writing.draft import Draft, draft_weights
-from graft.weights.reader import Checkpoint, digest
-from graft.weights.training import is_training_checkpoint
+from graft.models.writing.plan import WritePlan, plan_weights
+from graft.weights.reader import Checkpoint
 
-FORMAT = 1
 FOLDER, RECORD = "optimizer", "graft_optimizer.json"
+RECORD_FORMAT = RecordFormat("record of optimizer state")
 
 
 @dataclass(frozen=True)
-class Moments:
+class OptimizerState:
     step: int
-    settings: Json  # of the run that saved them
+    settings: Json  # of the run that saved it
     tensors: Checkpoint
 
-    def settings_given(self, paths: Iterable[str]) -> Json:
-        """The settings, with each of `paths` in place of its digest."""
+    def settings_with_paths(self, paths: Iterable[str]) -> Json:
+        """Returns the settings, with each of `paths` in place of its digest."""
         known = {_hidden(path): path for path in paths}
         data = [source | {"path": known.get(source["path"], source["path"])} for source in self.settings["data"]]
         return self.settings | {"data": data}
 
 
+def has_optimizer_state(model: Model) -> bool:
+    return is_file(model.file(RECORD)) or model.is_training_checkpoint
+
+
+def open_optimizer_state(model: Model) -> OptimizerState:
+    if model.is_training_checkpoint:
+        from graft.weights.training.manifest import OPTIMIZER
+        from graft.weights.training.saved import SavedState, SavedTensors  # TensorStore is slow to import
+
+        saved = SavedState(model.folder)
+        return OptimizerState(saved.step, saved.settings, SavedTensors(saved, OPTIMIZER))
+    record = RECORD_FORMAT.read(model.file(RECORD))
+    if not record:
+        fix = "Name one of a run's checkpoints, as in RUN/checkpoints/1000, or its export with --optimizer."
+        raise InputError(f"{model.name} holds no optimizer state.", fix)
+    if not is_folder(model.file(FOLDER)):
+        fix = "Download or copy the whole export to a folder. To train without the state, set `restart: false`."
+        raise InputError(f"{model.name} was exported with optimizer state, but its {FOLDER}/ is missing.", fix)
+    return OptimizerState(record["step"], record["settings"], open_model(model.file(FOLDER)).weights)
+
+
+def plan_optimizer_export(model: Model, dtype: str | None) -> tuple[WritePlan, Json]:
+    """Plans an export's `optimizer/`, and returns its record too. `dtype` is that of the weights beside it."""
+    state = open_optimizer_state(model)
+    if dtype not in (None, "F32"):
+        warn("A run that restarts from rounded weights will differ from one left alone. float32 keeps them exact.")
+    record = RECORD_FORMAT.versioned({"step": state.step, "settings": _without_paths(state.settings)})
+    return replace(plan_weights(model, state.tensors), folder=FOLDER), record
+
+
 def _without_paths(settings: Json) -> Json:
-    """An export may be shared. A restart compares only the data's paths, and digests will do for that."""
+    """Removes local paths, since an export may be shared. A restart compares the data's paths by their digests."""
     kept = {key: value for key, value in settings.items() if key not in ("model", "valid", "token_cache", "logging")}
     return kept | {"data": [source | {"path": _hidden(source["path"])} for source in settings["data"]]}
 
 
 def _hidden(path: str) -> str:
     return path if path.startswith("digest:") else f"digest:{digest(path)}"
-
-
-def has_moments(model: Model) -> bool:
-    return is_file(model.file(RECORD)) or is_training_checkpoint(model.folder)
-
-
-def open_moments(model: Model) -> Moments:
-    if is_training_checkpoint(model.folder):
-        from graft.weights.training.saved import SavedState
-        from graft.weights.training.tensors import SavedTensors
-
-        saved = SavedState(model.folder)
-        return Moments(saved.step, saved.settings, SavedTensors(saved, "optimizer"))
-    if not (record := model.json(RECORD)):
-        mend = "Name one of a run's checkpoints, as in RUN/checkpoints/1000, or its export with --optimizer."
-        raise InputError(f"{model.name} holds no optimizer state.", mend)
-    if record.get("format") != FORMAT:
-        cause = f"{model.file(RECORD)} has format {record.get('format')}, and this graft reads {FORMAT}."
-        raise InputError(cause, "Upgrade graft.")
-    if not is_folder(model.file(FOLDER)):
-        mend = "Download or copy the whole export to a folder. To train without the state, set `restart: false`."
-        raise InputError(f"{model.name} was exported with optimizer state, but its {FOLDER}/ is not at hand.", mend)
-    return Moments(record["step"], record["settings"], open_model(model.file(FOLDER)).weights)
-
-
-def draft_moments(model: Model, dtype: str | None) -> tuple[Draft, Json]:
-    """An export's `optimizer/` and its record. `dtype` is that of the weights beside them."""
-    moments = open_moments(model)
-    if dtype not in (None, "F32"):
-        warn("A run that restarts from rounded weights will differ from one left alone. float32 keeps them exact.")
-    record = {"format": FORMAT, "step": moments.step, "settings": _without_paths(moments.settings)}
-    return replace(draft_weights(model, moments.tensors), folder=FOLDER), record

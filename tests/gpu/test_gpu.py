@@ -14,7 +14,7 @@ from tests.support.training import losses, train_settings
 ON_GPU = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
 CUDNN_AGAINST_XLA = """
 import jax, jax.numpy as jnp, numpy as np
-from graft.trainer.model.attention import KERNELS
+from graft.trainer.attention import KERNELS
 random = np.random.default_rng(0)
 qkv = [jnp.asarray(random.normal(0, 0.4, (2, 1024, heads, 64)), jnp.bfloat16) for heads in (8, 2, 2)]
 segments = np.sort(random.integers(0, 3, (2, 1024)))

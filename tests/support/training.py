@@ -54,37 +54,37 @@ def one_device():
 
 
 def single_documents(tokens):
-    """Rows that each hold one document."""
-    from graft.trainer.data import Rows
+    """A batch whose sequences each hold one document."""
+    from graft.trainer.data import Batch
 
     tokens = np.asarray(tokens, np.int32)
     targets = np.concatenate([tokens[:, 1:], np.full((len(tokens), 1), -1, np.int32)], axis=1)
-    return Rows(tokens, targets, np.zeros_like(tokens), np.indices(tokens.shape, np.int32)[1])
+    return Batch(tokens, targets, np.zeros_like(tokens), np.indices(tokens.shape, np.int32)[1])
 
 
-def decoder_logits(architecture, weights, rows, compute=None):
+def decoder_logits(arch, params, batch):
     import jax
 
-    from graft.trainer.model.decoder import Decoder
-    from graft.trainer.model.loss import logits
-    from graft.trainer.planning.choices import Compute
+    from graft.models.params import head_name
+    from graft.trainer.compute import ComputeOptions
+    from graft.trainer.loss import logits
+    from graft.trainer.model import forward
 
     @jax.jit
-    def run(weights):
-        decoder = Decoder(architecture, weights, compute or Compute())
-        states = decoder(rows.tokens, rows.segments, rows.positions)
-        return jax.vmap(lambda x: logits(x, decoder.head[...], architecture.logit_cap).T)(states)
+    def run(params):
+        hidden = forward(arch, ComputeOptions(), params, batch.tokens, batch.segments, batch.positions)
+        return jax.vmap(lambda x: logits(x, params[head_name(arch)], arch.final_logit_softcapping).T)(hidden)
 
-    return np.asarray(run(weights))
+    return np.asarray(run(params))
 
 
 def load_decoder(folder):
+    from graft.models.decoder import open_decoder
     from graft.models.lookup import open_model
-    from graft.trainer.loading import load_weights
-    from graft.trainer.model.stored import open_decoder
+    from graft.trainer.model_io import load_params
 
-    stored = open_decoder(open_model(folder))
-    return stored, load_weights(stored, one_device())
+    decoder = open_decoder(open_model(folder))
+    return decoder, load_params(decoder, one_device())
 
 
 def largest_file(folder):

@@ -13,19 +13,21 @@ from scipy.special import log_softmax, logsumexp, softmax
 from graft.commands.eval import EvalConfig, evaluate
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.tokenizer.change import NEW, Change
-from graft.trainer import hardware
+from graft.models.lookup import open_model
+from graft.models.tokenizer.reader import load_tokenizer
+from graft.tokenizer.mapping import NEW, VocabMapping
+from graft.trainer.compute import ComputeOptions
 from graft.trainer.embedding_init.descent import Descent, descend
 from graft.trainer.embedding_init.distill import covering, teacher_states
 from graft.trainer.embedding_init.frozen import FrozenModel
-from graft.trainer.embedding_init.head import Axes, States, fit_head
-from graft.trainer.embedding_init.sample import Sample, Snippets
-from graft.trainer.model.decoder import Decoder
-from graft.trainer.planning.choices import Compute
+from graft.trainer.embedding_init.head import HiddenStates, PrincipalAxes, fit_head
+from graft.trainer.embedding_init.sample import CalibrationText, Snippets
+from graft.trainer.layerwise import LayerwiseModel
+from graft.trainer.model import forward
 from tests.support.outside import SMOL, cached_model, real_corpus
 from tests.support.tiny import SAMPLE, VOCABULARY, load_tensors, tiny_config, tiny_model, tiny_tensors
 from tests.support.training import load_decoder, single_documents
-from tests.tokenizer.bases import codec_of, expanded
+from tests.tokenizer.bases import expanded
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -37,38 +39,39 @@ def bits_per_byte(model, **texts):
     return {name: figures["bits_per_byte"] for name, figures in result["text"].items()}
 
 
-def test_the_streamed_model_agrees_with_the_trainer_after_ids_have_moved(tiny, monkeypatch):
-    """Its states, its loss, the slope along new rows, and the teacher's states."""
-    monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: False)
-    monkeypatch.setattr("graft.trainer.evaluation.streamed.BLOCK_ROWS", 128)
-    (stored, weights), random = load_decoder(tiny), np.random.default_rng(0)
+def test_the_layerwise_model_agrees_with_the_trainer_after_ids_have_moved(tiny, monkeypatch):
+    """Its states, its loss, the gradient of new embeddings, and the teacher's states."""
+    monkeypatch.setattr("graft.trainer.layerwise.VOCAB_BLOCK", 128)
+    (decoder, params), random = load_decoder(tiny), np.random.default_rng(0)
     source = np.array([300, NEW, 7, 301, NEW, 5])  # no token of the second block stays
-    change = Change(stored.codec, stored.codec, source, [[9, 200, 11], [12, 13]], np.ones(6), [])
-    frozen, rows = FrozenModel(stored, change), jnp.asarray(random.normal(0, 0.1, (2, 32)), jnp.float32)
+    mapping = VocabMapping(decoder.tokenizer, decoder.tokenizer, source, [[9, 200, 11], [12, 13]], np.ones(6), [])
+    frozen = FrozenModel(LayerwiseModel(decoder, "float32", keep_weights=True), mapping)
+    new = jnp.asarray(random.normal(0, 0.1, (2, 32)), jnp.float32)
     ids, targets = np.array([[2, 1, 0, 4], [5, 4, 4, 3]]), np.array([[1, 0, 4, 2, 4, 4, 3, 5]])
 
     def whole(embedding, tokens):
-        decoder, text = Decoder(stored.architecture, weights | embedding, Compute()), single_documents(tokens)
-        return decoder(text.tokens, text.segments, text.positions).reshape(-1, 32)
+        batch, arch = single_documents(tokens), decoder.architecture
+        hidden = forward(arch, ComputeOptions(), params | embedding, batch.tokens, batch.segments, batch.positions)
+        return hidden.reshape(-1, 32)
 
-    def student(rows):
-        return whole({"embed_tokens.weight": weights["embed_tokens.weight"][source].at[change.new_ids].set(rows)}, ids)
+    def student(new):
+        return whole({"embed_tokens.weight": params["embed_tokens.weight"][source].at[mapping.new_ids].set(new)}, ids)
 
-    expected, expected_pull = jax.vjp(jax.jit(student), rows)
-    x, through_embedding = jax.vjp(lambda rows: frozen.embed(ids, rows), rows)
-    states, pull = frozen.read_with_pullback(x)
-    slope = jnp.asarray(random.normal(size=(8, 32)), jnp.float32)
+    expected, expected_vjp = jax.vjp(jax.jit(student), new)
+    x, through_embedding = jax.vjp(lambda new: frozen.embed(ids, new), new)
+    states, vjp = frozen.hidden_states_vjp(x)
+    grad = jnp.asarray(random.normal(size=(8, 32)), jnp.float32)
     np.testing.assert_allclose(states, expected, atol=1e-4)
-    np.testing.assert_allclose(through_embedding(pull(slope))[0], expected_pull(slope)[0], rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(through_embedding(vjp(grad))[0], expected_vjp(grad)[0], rtol=1e-3, atol=1e-3)
 
-    logits = np.asarray(expected) @ np.asarray(weights[HEAD])[source].T
+    logits = np.asarray(expected) @ np.asarray(params[HEAD])[source].T
     chosen = np.where(source[targets[0]] == NEW, 0, logits[np.arange(8), targets[0]])
     log_z = logsumexp(logits[:, source != NEW], axis=1)
     np.testing.assert_allclose(frozen.old_logits([states], targets), [log_z, chosen], atol=1e-4)
 
     in_old_tokens = jax.jit(lambda: whole({}, [[7, 9, 200, 11, 300, 12, 13], [5, 12, 13, 12, 13, 301, 0]]))()
     at_the_same_bytes = np.asarray(in_old_tokens)[[0, 3, 4, 6, 7, 9, 11, 12]]
-    np.testing.assert_allclose(teacher_states(frozen, change, ids), at_the_same_bytes, atol=1e-4)
+    np.testing.assert_allclose(teacher_states(frozen, mapping, ids), at_the_same_bytes, atol=1e-4)
 
 
 def test_the_fit_finds_a_planted_head_and_the_true_frequencies():
@@ -76,10 +79,10 @@ def test_the_fit_finds_a_planted_head_and_the_true_frequencies():
     hidden = (random.normal(size=(4096, 16)) * np.geomspace(2, 0.5, 16) + 5).astype(np.float32)
     start, guess = random.normal(0, 0.05, (2, 40, 16)).astype(np.float32)
     logits = np.c_[(hidden - 5) @ (start + 4 * guess).T + random.normal(0, 1, 40), np.full(4096, 3.0)]
-    chances = softmax(logits, axis=1)  # the last stands for all old tokens
-    drawn = (chances.cumsum(axis=1) < random.random((4096, 1))).sum(axis=1)
-    states = States(hidden, np.full(4096, 3, np.float32), np.ones(4096, bool))
-    frequency, features = chances.mean(axis=0)[:40].astype(np.float32), np.ones((40, 1), np.float32)
+    probs = softmax(logits, axis=1)  # the last stands for all old tokens
+    drawn = (probs.cumsum(axis=1) < random.random((4096, 1))).sum(axis=1)
+    states = HiddenStates(hidden, np.full(4096, 3, np.float32), np.ones(4096, bool))
+    frequency, features = probs.mean(axis=0)[:40].astype(np.float32), np.ones((40, 1), np.float32)
     head = fit_head(
         start,
         10 * guess[None],
@@ -92,18 +95,18 @@ def test_the_fit_finds_a_planted_head_and_the_true_frequencies():
 
     fitted = log_softmax(np.c_[hidden @ head.T, states.old_log_z_N], axis=1)
     np.testing.assert_allclose(np.exp(fitted).mean(axis=0)[:40], frequency, rtol=0.1)
-    divergence, without_context = (
-        (chances * (np.log(chances) - q)).sum(1).mean() for q in (fitted, np.log(chances.mean(0)))
-    )
+    divergence, without_context = ((probs * (np.log(probs) - q)).sum(1).mean() for q in (fitted, np.log(probs.mean(0))))
     assert divergence < without_context / 4
 
 
 def test_a_target_blends_the_next_token_with_those_that_usually_follow(tiny):
-    codec = codec_of(tiny)
-    x, y, z, old = (ids[0] for ids in codec.encode(["1", "2", "3", "4"]))
+    tokenizer = load_tokenizer(open_model(tiny))
+    x, y, z, old = (ids[0] for ids in tokenizer.encode(["1", "2", "3", "4"]))
     source = np.arange(VOCABULARY)
     source[[y, z]] = NEW
-    sample = Sample(Change(codec, codec, source, [[x], [x]], np.ones(VOCABULARY), ["12121314"]), seed=0)
+    sample = CalibrationText(
+        VocabMapping(tokenizer, tokenizer, source, [[x], [x]], np.ones(VOCABULARY), ["12121314"]), seed=0
+    )
     snippets = Snippets(np.array([np.resize([x, z, x, old], 65)] * 2), from_corpus=np.array([True, False]))
     in_corpus, in_english = sample.targets(snippets).toarray().reshape(2, 64, 2)[:, :4]
     np.testing.assert_allclose(in_corpus, [[0.8 * 2 / 4, 0.8 * 2 / 4 + 0.2], [0, 0], [0, 0], [0, 0]])
@@ -121,22 +124,22 @@ def test_a_token_that_is_never_seen_learns_from_those_like_it_and_from_no_others
     features -= features[:100].mean(axis=0)
     features[-1] = 0
     wanted, seen = start + features @ random.normal(0, 0.1, (3, 16)), np.arange(200)[:, None] < 100
-    descent = Descent.begin(start, features, Axes.of(random.normal(size=(64, 16))), is_head=False)
+    descent = Descent.begin(start, features, PrincipalAxes.of(random.normal(size=(64, 16))), is_head=False)
     for step in range(48):
-        descent = descend(descent, (descent.rows_KD - wanted) * seen, step, 48)
-    before, after = (np.abs(rows - wanted)[100:].mean(axis=1) for rows in (start, descent.rows_KD))
+        descent = descend(descent, (descent.embeddings_KD - wanted) * seen, step, 48)
+    before, after = (np.abs(rows - wanted)[100:].mean(axis=1) for rows in (start, descent.embeddings_KD))
     assert after.mean() < before.mean() / 2 and after[-1] < before.mean() / 4
 
 
 @pytest.mark.parametrize(("init", "untie"), [("calibrated", False), ("distill", False), ("distill", True)])
-def test_only_new_rows_change_and_they_beat_the_mean_repeatably(tmp_path, init, untie):
+def test_only_new_embeddings_change_and_they_beat_the_mean_repeatably(tmp_path, init, untie):
     base, keys = tiny_model(tmp_path / "base", tie_word_embeddings=True), {"special": "<tool>", "untie": untie}
     expanded(base, tmp_path / "mean", **keys)
     for name in ("out", "again"):
         assert expanded(base, tmp_path / name, init=init, init_tokens=2048, **keys)["init"] == init
     mean, out, again = (load_tensors(tmp_path / name) for name in ("mean", "out", "again"))
 
-    special = codec_of(tmp_path / "out").backend.token_to_id("<tool>")
+    special = load_tokenizer(open_model(tmp_path / "out")).backend.token_to_id("<tool>")
     assert out.keys() == mean.keys() and (HEAD in out) == untie
     for name, values in out.items():
         moved = np.flatnonzero((values != mean[name]).reshape(len(values), -1).any(axis=1)).tolist()

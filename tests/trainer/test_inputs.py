@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graft.commands.eval import EvalConfig, evaluate
+from graft.commands.train import TrainConfig
+from graft.core.config import list_refs, validate
 from graft.core.errors import InputError
+from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.trainer import hardware
 from graft.trainer.evaluation.texts import pack
-from graft.trainer.model.stored import open_decoder
 from tests.support.command import graft
 from tests.support.tiny import SAMPLE, tiny_config, tiny_model, tiny_tensors, write_yaml
 from tests.support.training import train_here, train_settings
@@ -41,6 +43,34 @@ def test_bad_settings_exit_2(tiny, tmp_path, assignment, named):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("guess", "key"),
+    [
+        ({"max_steps": 5}, "steps"),
+        ({"lr": 1e-4}, "optimizer.learning_rate"),
+        ({"learning_rate": 1e-4}, "optimizer.learning_rate"),
+        ({"min_lr_ratio": 0.1}, "optimizer.final_rate_share"),
+        ({"optimizer": {"min_lr_ratio": 0.1}}, "final_rate_share"),
+        ({"gradient_accumulation_steps": 2}, "gradient_accumulation"),
+        ({"max_length": 64}, "sequence_length"),
+        ({"steps": None, "stages": [{"max_steps": 5}]}, "steps"),
+    ],
+)
+def test_another_trainers_key_is_refused_with_grafts_own(guess, key):
+    with pytest.raises(InputError, match=f"Use `{key}`"):
+        validate(TrainConfig, train_settings("model", **guess), "train.yaml")
+
+
+def test_configs_take_paths_and_list_their_inputs(tmp_path):
+    model, text, valid = tmp_path / "model", tmp_path / "a.txt", tmp_path / "b.txt"
+    for config in (
+        TrainConfig(model=model, data=text, valid={"b": valid}, token_cache=tmp_path, steps=1),
+        EvalConfig(models=model, text={"a": text, "b": valid}),
+    ):
+        assert list_refs(config, "model") == [str(model)]
+        assert list_refs(config, "text") == [str(text), str(valid)]
+
+
 def test_a_bad_mesh_is_found_before_a_large_corpus_is_tokenized(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("graft.commands.train._SLOW_CORPUS_BYTES", 1000)
     with pytest.raises(InputError, match="does not fit 1 devices"):
@@ -58,7 +88,7 @@ def test_every_tensor_is_accounted_for(tmp_path):
 
 def test_a_stale_tied_flag_loses_no_matrix(tmp_path, capsys):
     model = tiny_model(tmp_path, tensors=tiny_tensors(tiny_config()), tie_word_embeddings=True)
-    assert not open_decoder(open_model(model)).architecture.tied
+    assert not open_decoder(open_model(model)).architecture.tie_word_embeddings
     assert "Treating it as untied" in capsys.readouterr().err
 
 
@@ -79,11 +109,11 @@ class Letters:
 
 @given(st.lists(st.text("abcdefg", min_size=1, max_size=60), min_size=1, max_size=8), st.integers(2, 24))
 def test_each_token_is_scored_once_after_its_predecessor(documents, length):
-    rows = pack(Letters(), documents, length).rows
-    scored = rows.targets >= 0
-    pairs = sorted(zip(rows.tokens[scored].tolist(), rows.targets[scored].tolist(), strict=True))
+    batch = pack(Letters(), documents, length).sequences
+    scored = batch.targets >= 0
+    pairs = sorted(zip(batch.tokens[scored].tolist(), batch.targets[scored].tolist(), strict=True))
     assert pairs == sorted(pair for text in documents for pair in zip([0, *text.encode()], text.encode(), strict=False))
-    assert (rows.tokens[rows.positions == 0] == 0).all()
+    assert (batch.tokens[batch.positions == 0] == 0).all()
 
 
 @pytest.fixture

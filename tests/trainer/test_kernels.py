@@ -8,11 +8,11 @@ import numpy as np
 import optax
 import pytest
 
-from graft.trainer.data import Rows
-from graft.trainer.model import attention, loss
-from graft.trainer.planning.choices import Compute
-from graft.trainer.sharding import AXES
-from graft.trainer.step import summed_nats
+from graft.trainer import attention, loss
+from graft.trainer.compute import ComputeOptions
+from graft.trainer.data import Batch
+from graft.trainer.sharding import MESH_AXES
+from graft.trainer.train_step import loss_fn
 from tests.support.training import decoder_logits, load_decoder, single_documents
 
 RANDOM = np.random.default_rng(0)
@@ -40,12 +40,12 @@ def test_blocked_attention_matches_jax(window, monkeypatch):
 
     monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
     inputs = attention_inputs(40, 8)
-    found = with_gradients(attention.KERNELS["xla"], *inputs, window=window, cap=None)
+    found = with_gradients(attention.KERNELS["xla"], *inputs, window=window, softcap=None)
     for ours, theirs in zip(found, with_gradients(plain, *inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{"window": None, "cap": None}, {"window": 50, "cap": 2.0}])
+@pytest.mark.parametrize("options", [{"window": None, "softcap": None}, {"window": 50, "softcap": 2.0}])
 def test_splash_in_interpret_mode_matches_xla(options):
     inputs = attention_inputs(384, 64)
     found = with_gradients(partial(attention.KERNELS["splash"], interpret=True), *inputs, **options)
@@ -53,19 +53,19 @@ def test_splash_in_interpret_mode_matches_xla(options):
         np.testing.assert_allclose(splash, xla, atol=1e-4)
 
 
-@pytest.mark.parametrize(("cap", "z_loss"), [(None, 0), (3.0, 0.01)])
-def test_fused_loss_matches_autodiff(cap, z_loss, monkeypatch):
+@pytest.mark.parametrize(("softcap", "z_loss"), [(None, 0), (3.0, 0.01)])
+def test_fused_loss_matches_autodiff(softcap, z_loss, monkeypatch):
     monkeypatch.setattr(loss, "LOSS_CHUNK", 8)
     x, head = RANDOM.normal(size=(3, 7, 16)).astype(np.float32), RANDOM.normal(size=(50, 16)).astype(np.float32)
     targets = np.where(RANDOM.random((3, 7)) < 0.3, -1, RANDOM.integers(0, 50, (3, 7)))
 
     def plain(x, head):
-        logits = cap * jnp.tanh(x @ head.T / cap) if cap else x @ head.T
+        logits = softcap * jnp.tanh(x @ head.T / softcap) if softcap else x @ head.T
         nats = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return 0.5 * jnp.sum((nats + z_loss * jax.nn.logsumexp(logits, axis=-1) ** 2) * (targets >= 0))
 
     def fused(x, head):
-        return 0.5 * loss.summed_loss(x, head, targets, cap, z_loss)[0]
+        return 0.5 * loss.summed_loss(x, head, targets, softcap, z_loss)[0]
 
     ours, theirs = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1)))(x, head)) for f in (fused, plain))
     for found, expected in zip(ours, theirs, strict=True):
@@ -73,25 +73,25 @@ def test_fused_loss_matches_autodiff(cap, z_loss, monkeypatch):
 
 
 def test_packed_documents_do_not_see_each_other(tiny):
-    stored, weights = load_decoder(tiny)
+    decoder, params = load_decoder(tiny)
     apart = single_documents(RANDOM.integers(0, 300, (2, 8)))
-    packed = Rows(*(part.reshape(1, 16) for part in apart))._replace(segments=np.repeat([[0, 1]], 8, axis=1))
-    expected = decoder_logits(stored.architecture, weights, apart).reshape(1, 16, -1)
-    np.testing.assert_allclose(decoder_logits(stored.architecture, weights, packed), expected, atol=1e-5)
+    packed = Batch(*(part.reshape(1, 16) for part in apart))._replace(segments=np.repeat([[0, 1]], 8, axis=1))
+    expected = decoder_logits(decoder.architecture, params, apart).reshape(1, 16, -1)
+    np.testing.assert_allclose(decoder_logits(decoder.architecture, params, packed), expected, atol=1e-5)
 
 
 def test_remat_and_precision_leave_the_gradient_alone(tiny):
-    stored, weights = load_decoder(tiny)
-    rows = single_documents(RANDOM.integers(0, 300, (2, 16)))
+    decoder, params = load_decoder(tiny)
+    batch = single_documents(RANDOM.integers(0, 300, (2, 16)))
 
     def gradient(compute):
-        gradients = jax.jit(jax.grad(lambda w: summed_nats(stored.architecture, compute, w, rows)[0]))(weights)
+        gradients = jax.jit(jax.grad(lambda w: loss_fn(decoder.architecture, compute, w, batch)[0]))(params)
         assert {str(g.dtype) for g in gradients.values()} == {"float32"}
         return np.concatenate([np.ravel(g) for g in gradients.values()])
 
-    expected = gradient(Compute())
-    np.testing.assert_allclose(gradient(Compute(remat="light")), expected, atol=1e-4)
-    error = np.linalg.norm(gradient(Compute("bfloat16", remat="full")) - expected) / np.linalg.norm(expected)
+    expected = gradient(ComputeOptions())
+    np.testing.assert_allclose(gradient(ComputeOptions(remat="light")), expected, atol=1e-4)
+    error = np.linalg.norm(gradient(ComputeOptions("bfloat16", remat="full")) - expected) / np.linalg.norm(expected)
     assert 1e-4 < error < 0.05
 
 
@@ -107,6 +107,6 @@ def test_cudnn_attention_lowers_for_a_sharded_gpu_step(monkeypatch):
     def total(*qkv):
         return attention.attend("cudnn", *(x.astype(jnp.bfloat16) for x in qkv), segments, 50, None).sum()
 
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1, 2, 2), AXES)):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1, 2, 2), MESH_AXES)):
         program = jax.jit(jax.grad(total, (0, 1, 2))).trace(q, k, v).lower(lowering_platforms=("cuda",)).as_text()
     assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in program

@@ -23,15 +23,15 @@ for sizes in sys.argv[3:]:
 """
 AS_ONE_HOST_OF_FOUR = """
 import sys, jax
-from graft.trainer import devices, loading, sharding
-from graft.trainer.model.stored import open_decoder
+from graft.trainer import devices, model_io, sharding
+from graft.models.decoder import open_decoder
 from graft.weights.reader import Checkpoint
 from graft.models.lookup import open_model
-stored, read, sizes = open_decoder(open_model(sys.argv[1])), Checkpoint.read, []
+decoder, read, sizes = open_decoder(open_model(sys.argv[1])), Checkpoint.read, []
 Checkpoint.read = lambda *args, **options: sizes.append((rows := read(*args, **options)).nbytes) or rows
-loading.own_slices = lambda *args: {d: part for d, part in sharding.own_slices(*args).items() if d.id < 2}
+model_io.local_slices = lambda *args: {d: part for d, part in sharding.local_slices(*args).items() if d.id < 2}
 jax.make_array_from_single_device_arrays = lambda *args: None
-loading.load_weights(stored, devices.build_mesh({"data": 1, "fsdp": 4, "tensor": 2}, jax.devices()))
+model_io.load_params(decoder, devices.build_mesh({"data": 1, "fsdp": 4, "tensor": 2}, jax.devices()))
 print(sum(sizes))
 """
 NUMBERED_AS_ON_A_POD = """
@@ -39,9 +39,7 @@ import sys, jax, numpy as np
 from jax._src import distributed, xla_bridge
 from graft.core.hosts import Host
 from graft.core.storage import locate
-from graft.trainer import devices
-from graft.trainer.checkpoints import arrays
-from graft.trainer.step import State
+from graft.trainer import checkpoint, devices
 index, folder, make_client = int(sys.argv[1]), locate(sys.argv[3]), xla_bridge.make_cpu_client
 def in_reverse(*args):
     distributed.global_state.process_id = 1 - index
@@ -49,15 +47,16 @@ def in_reverse(*args):
     distributed.global_state.process_id = index
     return client
 xla_bridge.make_cpu_client = in_reverse
-devices.start_jax("cpu", Host(index, 2, sys.argv[2]))
+started = devices.use_devices("cpu", Host(index, 2, sys.argv[2]))
+started.__enter__()
 assert jax.process_index() == 1 - index
 mesh = devices.build_mesh({"data": 1, "fsdp": 2, "tensor": 1}, jax.devices())
-rows, values = jax.NamedSharding(mesh, jax.P("fsdp")), np.arange(8, dtype=np.float32)
-array = jax.make_array_from_callback((8,), rows, lambda part: values[part])
-sums, writing = arrays.start_saving(folder, State({"w": array}, None))
+sharding, values = jax.NamedSharding(mesh, jax.P("fsdp")), np.arange(8, dtype=np.float32)
+array = jax.make_array_from_callback((8,), sharding, lambda part: values[part])
+sums, writing = checkpoint.save_arrays(folder, {"w": array})
 writing.result()
-state = arrays.load(folder, State({"w": jax.ShapeDtypeStruct((8,), np.float32, sharding=rows)}, None), sums)
-print(state.weights["w"].addressable_data(0))
+arrays = checkpoint.load_arrays(folder, {"w": jax.ShapeDtypeStruct((8,), np.float32, sharding=sharding)}, sums)
+print(arrays["w"].addressable_data(0))
 """
 
 
@@ -83,7 +82,7 @@ def assert_same_run(found, expected):
 
 
 def test_meshes_of_eight_devices_give_the_same_run(tmp_path):
-    # An odd vocabulary cannot be cut by rows.
+    # An odd vocabulary cannot be sharded by rows.
     model = tiny_model(tmp_path / "model", num_attention_heads=8, num_key_value_heads=8, vocab_size=387)
     train_here(model, tmp_path / "one", checkpoint={})
     said = on_eight_devices(ON_EVERY_MESH, model, tmp_path, *MESHES).stderr
@@ -118,6 +117,7 @@ def test_runs_move_between_one_host_and_two(tiny, tmp_path):
 
 
 def test_a_checkpoint_loads_where_jax_numbers_the_hosts_in_its_own_order(tmp_path):
+    """This also fails if the private hook by which graft binds gloo changes."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-c", NUMBERED_AS_ON_A_POD]

@@ -6,10 +6,10 @@ import subprocess
 import sys
 import uuid
 
-import google_crc32c
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
 from upath import UPath
 
 from graft.core.errors import InputError
@@ -48,8 +48,7 @@ def events(out):
     while data:
         (size,) = struct.unpack_from("<Q", data)
         for start, end in ((0, 8), (12, 12 + size)):
-            crc = google_crc32c.value(data[start:end])
-            assert struct.unpack_from("<I", data, end)[0] == ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+            assert struct.unpack_from("<I", data, end)[0] == masked_crc32c(data[start:end])
         yield Event.FromString(data[12 : 12 + size])
         data = data[16 + size :]
 

@@ -27,8 +27,15 @@ def test_the_benchmarked_runs_fit_their_slices(run, tmp_path):
     recipe, overrides, target = pod_run(run, tmp_path)
     result = plan_training(load_recipe(recipe, overrides), target, False, 0.45)
     assert result["fits"] and result["attention"] == {"v3-128": "xla", "h100-8": "cudnn"}.get(target, "splash")
-    if run.startswith("mistral-7b"):  # the published count, and 15,104 more rows in two matrices
+    if run.startswith("mistral-7b"):  # the published count, and 15,104 more embeddings in two matrices
         assert result["parameters"] == 7_241_732_096 + 2 * 15_104 * 4096
+
+
+def test_a_plan_follows_the_vocabulary_and_the_head_of_earlier_stages(tmp_path):
+    config = TrainConfig(model=config_only(tmp_path, "mistral-7b", tie_word_embeddings=True), **LARGE_RUN)
+    base = plan(config, "v5e-16")["parameters"]
+    assert plan(config, "v5e-16", vocab_size=150_000)["parameters"] == base + (150_000 - 32_000) * 4096
+    assert plan(config, "v5e-16", untie=True)["parameters"] == base + 32_000 * 4096
 
 
 def test_the_eeve_config_has_seven_stages(tmp_path):
@@ -52,7 +59,7 @@ def test_hours_and_mesh(tmp_path):
     assert result["mesh"] == {"data": 2, "fsdp": 16, "tensor": 1}
     flops = 6 * (8_030_261_248 - 128256 * 4096) + 12 * 32 * 4096 * 4096
     assert result["hours"] == pytest.approx(1e9 * flops / (32 * 275e12 * 0.5) / 3600, rel=1e-3)
-    assert plan(config, "v5e-256")["mesh"] == {"data": 1, "fsdp": 64, "tensor": 4}  # too few rows for 256 devices
+    assert plan(config, "v5e-256")["mesh"] == {"data": 1, "fsdp": 64, "tensor": 4}  # too few sequences for 256 devices
     six = plan(config.model_copy(update={"batch_size": 48}), "h100-6")  # no side of a matrix divides by 3
     assert six["mesh"] == {"data": 3, "fsdp": 2, "tensor": 1} and not six["fits"]
 
@@ -87,19 +94,17 @@ def test_chips_are_known_by_their_names():
 POD_PROGRAM = """
 import json, math, re, sys
 from graft.trainer.config import TrainConfig
-from graft.trainer.model.stored import architecture_of
-from graft.trainer.planning import compiling, layout, machines
-from graft.trainer.stages import trainable
+from graft.models.families import read_architecture
+from graft.trainer.planning import compiling, machines, step_plan
 from graft.models.lookup import open_model
 
 config = TrainConfig(model=sys.argv[1], data="x", steps=1, sequence_length=1024, batch_size=32, mesh={"tensor": 2})
-model, machine = architecture_of(open_model(config.model)), machines.parse_target("2xv5e-8")
-chosen = layout.choose_layout(config, model, machine)
-learning = trainable(["everything"], model, None)
+model, machine = read_architecture(open_model(config.model).config), machines.parse_target("2xv5e-8")
+chosen = step_plan.plan_step(config, model, machine)
 COMPILE
 shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"f\\d+\\[([\\d,]+)\\]", step.as_text())}
 print(json.dumps({
-    "with_vocabulary": [math.prod(shape) for shape in shapes if model.vocabulary in shape],
+    "with_vocabulary": [math.prod(shape) for shape in shapes if model.vocab_size in shape],
     "arguments": step.memory_analysis().argument_size_in_bytes,
     "updated_in_place": step.memory_analysis().alias_size_in_bytes,
     "peak": compiling.peak_bytes(step),
@@ -107,22 +112,23 @@ print(json.dumps({
 }))
 """
 BY_LIBTPU = """
-step = compiling.compile_step(config, model, learning, chosen, machine)
+step = compiling.compile_step(config, model, chosen, machine)
 for_tpu = step.as_text()
 """
 WITHOUT_LIBTPU = """
 import dataclasses, jax
 from graft.trainer.devices import build_mesh
-from graft.trainer.step import Learner
+from graft.trainer.stages import largest_trainable
+from graft.trainer.train_step import TrainStep
 
-def lower(compute):
+def lower(options):
     mesh = build_mesh(chosen.mesh, jax.devices())
-    return Learner(model, compute, config.optimizer, learning, mesh).lower(chosen.batch_shape(config))
+    return TrainStep(model, options, config.optimizer, largest_trainable(config, model), mesh).lower(chosen.batch_shape(config))
 
-step = lower(dataclasses.replace(chosen.compute, attention="xla")).compile()
+step = lower(dataclasses.replace(chosen.options, attention="xla")).compile()
 lower_traced = jax.stages.Traced.lower
 jax.stages.Traced.lower = lambda traced, **options: lower_traced(traced, lowering_platforms=("tpu",))
-for_tpu = lower(chosen.compute).as_text()
+for_tpu = lower(chosen.options).as_text()
 """
 
 

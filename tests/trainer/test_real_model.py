@@ -10,7 +10,8 @@ from scipy.special import log_softmax
 from upath import UPath
 
 from graft.commands.eval import EvalConfig, evaluate
-from graft.trainer.export import export_model
+from graft.models.writing.side_files import side_files
+from graft.trainer.model_io import write_model
 from tests.support.outside import SMOL_INSTRUCT, cached_model, run_oracle
 from tests.support.training import decoder_logits, load_decoder, one_device, single_documents
 
@@ -19,10 +20,10 @@ PROMPT = "What is the capital of France?"
 
 
 def test_logits_export_score_and_answer_match_transformers(tmp_path):
-    stored, weights = load_decoder(cached_model(SMOL_INSTRUCT))
-    ids = [stored.codec.start, *stored.codec.encode([TEXT])[0]]
-    logits = decoder_logits(stored.architecture, weights, single_documents([ids]))[0]
-    export_model(weights, one_device(), stored, UPath(tmp_path / "exported"), None)
+    decoder, params = load_decoder(cached_model(SMOL_INSTRUCT))
+    ids = [decoder.tokenizer.start, *decoder.tokenizer.encode([TEXT])[0]]
+    logits = decoder_logits(decoder.architecture, params, single_documents([ids]))[0]
+    write_model(params, one_device(), decoder, side_files(decoder.model), UPath(tmp_path / "exported"), None)
 
     cases = [
         {"model": str(folder), "ids": ids, "logits": str(tmp_path / f"{i}.npy")}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.models.lookup import open_model
-from graft.trainer.checkpoints.checksum import checksums
-from graft.weights.training.arrays import checksum, piece_shape, places
+from graft.trainer.checkpoint import checksums
+from graft.weights.training.arrays import checksum, chunk_shape, chunk_slices
 from graft.weights.training.rewrite import rewrite_checkpoint
 from graft.weights.training.saved import SavedState
 from tests.support.tiny import load_tensors
@@ -40,10 +40,10 @@ def test_numpy_sums_as_the_devices_do(shape):
 
 
 @given(st.lists(st.integers(1, 12), max_size=3).map(tuple), st.integers(1, 5), st.integers(1, 300))
-def test_pieces_cover_an_array_once_and_in_order(shape, hosts, limit):
-    values, piece = np.arange(np.prod(shape, dtype=int)).reshape(shape), piece_shape(shape, hosts, limit)
-    assert [n for place in places(shape, piece) for n in values[place].ravel()] == list(range(values.size))
-    assert len(shape) < 2 or 4 * np.prod(piece) <= max(limit, 4 * shape[-1])
+def test_chunks_cover_an_array_once_and_in_order(shape, hosts, limit):
+    values, chunk = np.arange(np.prod(shape, dtype=int)).reshape(shape), chunk_shape(shape, hosts, limit)
+    assert [n for place in chunk_slices(shape, chunk) for n in values[place].ravel()] == list(range(values.size))
+    assert len(shape) < 2 or 4 * np.prod(chunk) <= max(limit, 4 * shape[-1])
 
 
 def test_a_rewritten_checkpoint_resumes_in_a_new_folder(run, tmp_path):

@@ -12,8 +12,7 @@ from gcsfs.retry import HttpError
 
 from graft.commands.train import TrainConfig, preflight
 from graft.core.errors import InputError, TransientError
-from graft.trainer.checkpoints.checksum import checksums
-from graft.trainer.checkpoints.store import Checkpoints
+from graft.trainer.checkpoint import CheckpointManager, checksums
 from tests.support.command import GRAFT, graft
 from tests.support.files import amend
 from tests.support.tiny import read_json, tiny_model, write_json, write_yaml
@@ -115,7 +114,7 @@ def test_a_network_failure_is_not_damage(model, unfinished, monkeypatch):
     def fail(*_):
         raise ValueError("UNAVAILABLE: the bucket answered 503")
 
-    monkeypatch.setattr("graft.trainer.checkpoints.arrays.orbax.load", fail)
+    monkeypatch.setattr("graft.trainer.checkpoint.orbax.load", fail)
     with pytest.raises(ConnectionError, match="could not be read just now"):
         train_here(model, unfinished, **LONG)
     assert sorted(folder.name for folder in (unfinished / "checkpoints").iterdir()) == ["280", "300"]
@@ -129,7 +128,7 @@ def test_only_safe_changes_are_accepted(model, unfinished, capsys):
     with pytest.raises(InputError, match="checkpoint 300 has already learned from it"):
         train_here(model, unfinished, **LONG, skip_steps=[290])
     train_here(model, unfinished, steps=330, checkpoint={"every_minutes": 1e-3, "keep": 50})
-    assert "More steps bend the schedule" in capsys.readouterr().err and len(metrics(unfinished)) == 330
+    assert "More steps change the schedule" in capsys.readouterr().err and len(metrics(unfinished)) == 330
     assert {int(folder.name) for folder in (unfinished / "checkpoints").iterdir()} > {280, 300, 330}
 
 
@@ -148,8 +147,25 @@ def test_the_preflight_notices_another_starting_model(tmp_path):
         preflight(TrainConfig(**train_settings(tmp_path / "base", steps=8)), out)
 
 
+def test_the_starting_model_is_compared_by_meaning_and_not_by_spelling(tmp_path):
+    out, config = saved_run(tmp_path), TrainConfig(**train_settings(tmp_path / "base", steps=8))
+    amend(tmp_path / "base" / "config.json", transformers_version="5.0.0", hidden_act="silu", head_dim=8)
+    assert preflight(config, out) is None
+    amend(tmp_path / "base" / "config.json", eos_token_id=2)
+    with pytest.raises(InputError, match="has changed since"):
+        preflight(config, out)
+
+
+def test_a_run_stored_before_a_key_existed_resumes(model, calm, unfinished):
+    record = read_json(unfinished / ".graft" / "job.json")
+    del record["settings"]["optimizer"]["z_loss"]
+    write_json(unfinished / ".graft" / "job.json", record)
+    train_here(model, unfinished, **LONG)
+    assert weight_bytes(unfinished) == weight_bytes(calm)
+
+
 def test_a_bucket_that_fails_a_save_is_worth_another_attempt(gcs):
-    checkpoints = Checkpoints(gcs / "checkpoints", None, None)
+    checkpoints = CheckpointManager(gcs / "checkpoints", None, None, {})
     checkpoints._saving = Future()
     checkpoints._saving.set_exception(HttpError({"code": 503, "message": "Backend Error"}))
     with pytest.raises(TransientError, match="Backend Error"):
@@ -158,7 +174,7 @@ def test_a_bucket_that_fails_a_save_is_worth_another_attempt(gcs):
 
 def test_the_stored_format_stays_as_documented(calm):
     manifest = read_json(calm / "checkpoints" / "300" / "manifest.json")
-    assert (manifest["format"], manifest["step"]) == (1, 300)
+    assert (manifest["format"], manifest["step"]) == (2, 300)
     assert {"config.json", "tokenizer.json", "train_config.json"} <= manifest["files"].keys()
     names = {
         "weights:norm.weight",

@@ -10,7 +10,7 @@ from graft.commands.eval import EvalConfig, evaluate
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.errors import InputError, JobError
 from graft.models.lookup import open_model
-from graft.models.tokenizer.new_rows import read_new_rows
+from graft.models.tokenizer.new_tokens import read_new_token_ids
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture
 from graft.trainer.stages import plan_stages
@@ -22,16 +22,16 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def test_ten_adamw_steps_follow_torch(tiny, tmp_path, monkeypatch):
-    """With short documents and two passes, so that packing and weighting by tokens are checked too."""
+    """With short documents and two microbatches, so that packing and weighting by tokens are checked too."""
     words = json.loads((SAMPLE / "en.train.jsonl").read_bytes().splitlines()[0])["text"].split()
     lines = [json.dumps({"text": " ".join(words[i : i + 1 + i % 13])}) for i in range(150)]
     (tmp_path / "short.jsonl").write_text("\n".join(lines), encoding="utf-8")
-    batches, read = [], Mixture.rows
-    monkeypatch.setattr(Mixture, "rows", lambda self, numbers: batches.append(read(self, numbers)) or batches[-1])
+    batches, read = [], Mixture.batch
+    monkeypatch.setattr(Mixture, "batch", lambda self, numbers: batches.append(read(self, numbers)) or batches[-1])
     out = tmp_path / "out"
     train_here(tiny, out, steps=10, batch_size=4, gradient_accumulation=2, data=str(tmp_path / "short.jsonl"))
 
-    parts = {part: np.stack([getattr(rows, part) for rows in batches]) for part in ("tokens", "targets", "segments")}
+    parts = {part: np.stack([getattr(batch, part) for batch in batches]) for part in ("tokens", "targets", "segments")}
     assert len(np.unique((parts["targets"] >= 0).sum(-1))) > 2
     np.savez(tmp_path / "batches.npz", rates=[line["learning_rate"] for line in metrics(out)], **parts)
     oracle = Path(__file__).parent / "oracles" / "adamw.py"
@@ -85,7 +85,7 @@ def changed_rows(before, after):
 def test_stages_train_only_what_they_name(expanded, tmp_path):
     stages = [{"steps": 3, "train": "new_head_rows"}, {"steps": 3, "train": ["new_input_rows"], "learning_rate": 0.1}]
     train_here(expanded, tmp_path / "out", steps=None, stages=stages, data=str(SAMPLE / "ko.train.jsonl"))
-    new = set(read_new_rows(open_model(expanded)))
+    new = set(read_new_token_ids(open_model(expanded)))
     assert changed_rows(expanded, tmp_path / "out" / "model") == {EMBEDDING: new, HEAD: new}
     assert [line["learning_rate"] for line in metrics(tmp_path / "out")] == [0.005, 0.01, 0.01, 0.05, 0.1, 0.1]
 
@@ -112,15 +112,15 @@ def test_new_rows_need_an_expanded_model(tiny, tmp_path):
 def test_bad_steps_are_skipped_then_stop_the_run_until_passed_over(tmp_path, monkeypatch):
     tensors = tiny_tensors(tiny_config())
     tensors[EMBEDDING][1] = np.nan
-    model, out, read = tiny_model(tmp_path / "model", tensors=tensors), tmp_path / "out", Mixture.rows
+    model, out, read = tiny_model(tmp_path / "model", tensors=tensors), tmp_path / "out", Mixture.batch
 
     def poisoned(self, numbers):
-        rows = read(self, numbers)
+        batch = read(self, numbers)
         if numbers[0] // 8 + 1 in (2, 5, 6, 7):
-            rows.tokens[0, 0] = 1
-        return rows
+            batch.tokens[0, 0] = 1
+        return batch
 
-    monkeypatch.setattr(Mixture, "rows", poisoned)
+    monkeypatch.setattr(Mixture, "batch", poisoned)
     settings = {"steps": 9, "max_bad_steps": 3, "checkpoint": {"every_steps": 2, "keep": 1}}
     with pytest.raises(JobError, match=r"(?s)Steps 5 to 7 .*skip_steps: \[\[5, 7\]\]"):
         train_here(model, out, **settings)

@@ -29,7 +29,7 @@ from graft.core.storage import (
 )
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data.encoding import TOKEN, encode
-from graft.trainer.data.sources import THREADS, Source, confirm
+from graft.trainer.data.sources import THREADS, DataSource, confirm
 
 FORMAT = 1
 GROUP_BYTES = 64 << 20
@@ -39,7 +39,7 @@ PART_TOKENS = 8 << 20
 
 @dataclass(frozen=True)
 class TokenizedSource:
-    """A source's documents, end to end, as one sequence of tokens."""
+    """A source's documents, concatenated into one array of tokens."""
 
     path: str
     weight: float
@@ -78,10 +78,10 @@ class _Group:
 
 
 def tokenize(
-    sources: Sequence[Source], pinned: Sequence[Json], codec: Tokenizer, cache: UPath, hosts: Hosts
+    sources: Sequence[DataSource], pinned: Sequence[Json], tokenizer: Tokenizer, cache: UPath, hosts: Hosts
 ) -> list[TokenizedSource]:
     """Tokenizes whatever the cache lacks."""
-    folder = cache / f"v{FORMAT}" / _key(codec.backend.to_str(), codec.start, codec.eos, codec.adds_bos)
+    folder = cache / f"v{FORMAT}" / _key(tokenizer.backend.to_str(), tokenizer.start, tokenizer.eos, tokenizer.adds_bos)
     plan = [list(_groups(folder, source, pin["files"])) for source, pin in zip(sources, pinned, strict=True)]
     groups = {group.folder.name: group for groups in plan for group in groups}
     with ThreadPoolExecutor(THREADS) as pool:
@@ -89,11 +89,11 @@ def tokenize(
     if tasks := [group for name, group in groups.items() if not indexes[name]["complete"]]:
         tasks.sort(key=lambda group: -group.size)
         with progress("tokenizing", sum(group.size for group in tasks), "bytes") as bar:
-            for number, index in hosts.spread(partial(_tokenize_group, codec), tasks):
+            for number, index in hosts.spread(partial(_tokenize_group, tokenizer), tasks):
                 indexes[tasks[number].folder.name] = index
                 bar.advance(tasks[number].size)
 
-    def assemble(source: Source, groups: list[_Group]) -> TokenizedSource:
+    def assemble(source: DataSource, groups: list[_Group]) -> TokenizedSource:
         names = [group.folder.name for group in groups]
         parts = [(f"{name}/{_part(i)}", size) for name in names for i, size in enumerate(indexes[name]["parts"])]
         if not parts:
@@ -104,7 +104,7 @@ def tokenize(
     return [assemble(source, groups) for source, groups in zip(sources, plan, strict=True)]
 
 
-def _groups(folder: UPath, source: Source, files: list[Json]) -> Iterator[_Group]:
+def _groups(folder: UPath, source: DataSource, files: list[Json]) -> Iterator[_Group]:
     group, size = [], 0
     for number, file in enumerate(files, start=1):
         group.append(file)
@@ -136,7 +136,7 @@ def _read_index(group: _Group) -> Json:
     return {"parts": [], "pieces": 0, "complete": False}
 
 
-def _tokenize_group(codec: Tokenizer, group: _Group) -> Json:
+def _tokenize_group(tokenizer: Tokenizer, group: _Group) -> Json:
     index, files = _read_index(group), group.files
     part, count = bytearray(), index["pieces"]
 
@@ -150,7 +150,7 @@ def _tokenize_group(codec: Tokenizer, group: _Group) -> Json:
         index.update(pieces=count, complete=complete)
         write_json(group.folder / "index.json", index)
 
-    with closing(encode(_documents(group), codec, skip=count)) as encoded:
+    with closing(encode(_documents(group), tokenizer, skip=count)) as encoded:
         for tokens in encoded:
             part += tokens.data
             count += 1

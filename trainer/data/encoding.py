@@ -1,4 +1,4 @@
-"""Documents to tokens, on all cores and in bounded memory.
+"""Tokenizes documents on all cores and in bounded memory.
 
 A tokenizer needs hundreds of bytes for each character of a text and gives it one core, so long documents go in pieces.
 """
@@ -16,7 +16,7 @@ from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data.prefetch import prefetch
 
 TOKEN = np.dtype("<u4")
-DOCUMENT_START = 1 << 31  # set on a document's first token, so that one read gives a row's tokens and boundaries
+DOCUMENT_START = 1 << 31  # set on a document's first token, so that one read gives a sequence's tokens and boundaries
 
 PIECE_CHARACTERS = 25_000  # the cache counts pieces to resume, so where they are cut is part of its format
 CONTEXT_CHARACTERS = 256
@@ -32,36 +32,36 @@ class Piece(NamedTuple):
     last: bool
 
 
-def cut(document: str, codec: Tokenizer) -> Iterator[Piece]:
-    """Each piece repeats the end of the one before, so that the tokenizer does not treat it as a text's start."""
+def cut(document: str, tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Cuts a document into pieces. Each repeats the end of the one before, so it is not tokenized as a text's start."""
     start, context_tokens = 0, None
     for near in range(PIECE_CHARACTERS, len(document) - CONTEXT_CHARACTERS, PIECE_CHARACTERS):
-        if found := _token_boundary(document, near, codec):
+        if found := _token_boundary(document, near, tokenizer):
             end, tokens = found
             yield Piece(document[start:end], context_tokens, last=False)
             start, context_tokens = end - CONTEXT_CHARACTERS, tokens
     yield Piece(document[start:], context_tokens, last=True)
 
 
-def _token_boundary(document: str, near: int, codec: Tokenizer) -> tuple[int, int] | None:
+def _token_boundary(document: str, near: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
     """A place where the text after leaves the tokens before as they are, and the token count of its context."""
     stop = near + CONTEXT_CHARACTERS
     word_ends = [match.start() for match in islice(_WORD_END.finditer(document, near, stop), 8)]
     for at in [*word_ends, *range(near, stop)]:
         start = at - CONTEXT_CHARACTERS
-        before, across = codec.encode([document[start:at], document[start : at + CONTEXT_CHARACTERS]])
+        before, across = tokenizer.encode([document[start:at], document[start : at + CONTEXT_CHARACTERS]])
         if across[: len(before)] == before:
             return at, len(before)
     return None
 
 
-def encode(documents: Iterable[str], codec: Tokenizer, skip: int = 0) -> Generator[np.ndarray, None, None]:
+def encode(documents: Iterable[str], tokenizer: Tokenizer, skip: int = 0) -> Generator[np.ndarray, None, None]:
     """The tokens of each piece after the first `skip`. Reading, tokenizing and the caller's work overlap."""
     read = prefetch(_batches(documents, len), 1)
     # Cutting and tokenizing share a thread, because a tokenizer cannot be set up while another thread uses it.
-    pieces = islice((piece for batch in read for document in batch for piece in cut(document, codec)), skip, None)
+    pieces = islice((piece for batch in read for document in batch for piece in cut(document, tokenizer)), skip, None)
     batches = _batches(pieces, lambda piece: len(piece.text))
-    done = prefetch(((batch, codec.documents([piece.text for piece in batch])) for batch in batches), 1)
+    done = prefetch(((batch, tokenizer.documents([piece.text for piece in batch])) for batch in batches), 1)
     with closing(read), closing(done):
         for batch, encoded in done:
             for piece, ids in zip(batch, encoded, strict=True):
@@ -70,7 +70,7 @@ def encode(documents: Iterable[str], codec: Tokenizer, skip: int = 0) -> Generat
                     tokens[:1] |= DOCUMENT_START
                     yield tokens
                 else:
-                    yield tokens[codec.adds_bos + piece.context_tokens :]
+                    yield tokens[int(tokenizer.adds_bos) + piece.context_tokens :]
 
 
 def _batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:

@@ -1,4 +1,4 @@
-"""Packed training rows from weighted sources. Row i depends on the seed and i alone."""
+"""Packs weighted sources into training sequences. Sequence i depends only on the seed and i."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,26 +14,26 @@ from graft.trainer.data.order import Interleaving, shuffled
 READS_AT_ONCE = 64
 
 
-class Rows(NamedTuple):
-    """int32 arrays of [rows, sequence length]: NumPy's here, and JAX's once on the devices."""
+class Batch(NamedTuple):
+    """int32 arrays of [batch, sequence]: NumPy's here, and JAX's once on the devices."""
 
     tokens: Any
     targets: Any  # the next token, or -1 at a document's last
-    segments: Any  # numbers a row's documents, from 0
-    positions: Any  # from 0 in each document and each row
+    segments: Any  # the document's number in its sequence, from 0
+    positions: Any  # from 0 in each document and each sequence
 
 
 class Mixture:
-    """Each source is a ring of tokens, cut into rows lap after lap. A lap is an epoch, and its rows are shuffled.
+    """Cuts each source's tokens into sequences, shuffles them in each epoch, and interleaves the sources by weight.
 
-    A lap's last row runs on into the next lap, so no row is padded and no token is left out.
+    An epoch's last sequence continues into the next epoch, so no sequence is padded and no token is left out.
     """
 
     def __init__(self, sources: Sequence[TokenizedSource], sequence_length: int, seed: int) -> None:
         self.sources, self.length, self.seed = sources, sequence_length, seed
         self.interleaving = Interleaving([source.weight for source in sources])
 
-    def rows(self, indices: Sequence[int]) -> Rows:
+    def batch(self, indices: Sequence[int]) -> Batch:
         if all(is_local(source.folder) for source in self.sources):
             windows = list(map(self._window, indices))
         else:
@@ -41,31 +41,31 @@ class Mixture:
                 windows = list(pool.map(self._window, indices))
         return _pack(np.array(windows, TOKEN).reshape(len(indices), self.length + 1))
 
-    def epochs(self, row_count: int) -> dict[str, float]:
-        """How many times the first `row_count` rows go through each source."""
+    def epochs(self, num_sequences: int) -> dict[str, float]:
+        """How many times the first `num_sequences` sequences go through each source."""
         epochs = dict.fromkeys((source.path for source in self.sources), 0.0)
-        for source, rows in zip(self.sources, self.interleaving.counts(row_count), strict=True):
-            epochs[source.path] += rows * self.length / source.tokens
+        for source, count in zip(self.sources, self.interleaving.counts(num_sequences), strict=True):
+            epochs[source.path] += count * self.length / source.tokens
         return epochs
 
     def _window(self, index: int) -> np.ndarray:
-        """A row's tokens, and the one after them."""
-        number, row = self.interleaving.turn(int(index))
+        """A sequence's tokens, and the one after them."""
+        number, sequence = self.interleaving.pick(int(index))
         source = self.sources[number]
-        epoch = row * self.length // source.tokens
-        first, end = (-(-lap * source.tokens // self.length) for lap in (epoch, epoch + 1))
-        row = first + shuffled(row - first, end - first, f"{self.seed} {number} {epoch}")
-        return source.read(row * self.length, self.length + 1)
+        epoch = sequence * self.length // source.tokens
+        first, end = (-(-n * source.tokens // self.length) for n in (epoch, epoch + 1))
+        sequence = first + shuffled(sequence - first, end - first, f"{self.seed} {number} {epoch}")
+        return source.read(sequence * self.length, self.length + 1)
 
 
-def _pack(windows: np.ndarray) -> Rows:
+def _pack(windows: np.ndarray) -> Batch:
     starts = windows >= DOCUMENT_START
     ids = (windows & (DOCUMENT_START - 1)).astype(np.int32)
     starts[:, 0] = False
     columns = np.arange(windows.shape[1] - 1, dtype=np.int32)
-    return Rows(
+    return Batch(
         tokens=np.ascontiguousarray(ids[:, :-1]),
         targets=np.where(starts[:, 1:], -1, ids[:, 1:]),
         segments=np.cumsum(starts[:, :-1], axis=1, dtype=np.int32),
-        positions=columns - np.maximum.accumulate(starts[:, :-1] * columns, axis=1),
+        positions=columns - np.maximum.accumulate(np.where(starts[:, :-1], columns, 0), axis=1),
     )

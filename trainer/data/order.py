@@ -1,4 +1,4 @@
-"""Orders that are computed, not stored: any place in them costs the same, and needs no other."""
+"""Stateless shuffling and interleaving: any position is computed directly, without the ones before it."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -18,8 +18,8 @@ def shuffled(index: int, count: int, key: str) -> int:
     mask = (1 << bits) - 1
     while True:
         left, right = index >> bits, index & mask
-        for turn in range(ROUNDS):
-            noise = xxhash.xxh3_64_intdigest((right * ROUNDS + turn).to_bytes(8, "little"), seed)
+        for round_index in range(ROUNDS):
+            noise = xxhash.xxh3_64_intdigest((right * ROUNDS + round_index).to_bytes(8, "little"), seed)
             left, right = right, (left + noise) & mask
         index = left << bits | right
         if index < count:
@@ -27,9 +27,9 @@ def shuffled(index: int, count: int, key: str) -> int:
 
 
 class Interleaving:
-    """Deals turns by weight. Two halves of the takers share them as evenly as whole numbers can, and so on down.
+    """Assigns positions to sources by weight. Two halves of the sources share them evenly, and so on recursively.
 
-    At any time a taker's count is off its exact share by at most half a turn for each halving.
+    At any position a source's count differs from its exact share by at most 1/2 for each level of halving.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
@@ -38,22 +38,22 @@ class Interleaving:
             self.share = sum(map(Fraction, weights[: self.half]), Fraction()) / sum(map(Fraction, weights))
             self.first, self.second = Interleaving(weights[: self.half]), Interleaving(weights[self.half :])
 
-    def turn(self, index: int) -> tuple[int, int]:
-        """Whose turn `index` is, and how many turns that taker has had before."""
+    def pick(self, index: int) -> tuple[int, int]:
+        """Repositions the source of position `index`, and how many positions that source has had before."""
         if not self.half:
             return 0, index
         before = self._of_first(index)
         if self._of_first(index + 1) > before:
-            return self.first.turn(before)
-        taker, count = self.second.turn(index - before)
-        return self.half + taker, count
+            return self.first.pick(before)
+        source, count = self.second.pick(index - before)
+        return self.half + source, count
 
-    def counts(self, turns: int) -> list[int]:
-        """How many of the first `turns` each taker gets."""
+    def counts(self, positions: int) -> list[int]:
+        """How many of the first `positions` each source gets."""
         if not self.half:
-            return [turns]
-        first = self._of_first(turns)
-        return self.first.counts(first) + self.second.counts(turns - first)
+            return [positions]
+        first = self._of_first(positions)
+        return self.first.counts(first) + self.second.counts(positions - first)
 
-    def _of_first(self, turns: int) -> int:
-        return (2 * turns * self.share.numerator + self.share.denominator) // (2 * self.share.denominator)
+    def _of_first(self, positions: int) -> int:
+        return (2 * positions * self.share.numerator + self.share.denominator) // (2 * self.share.denominator)

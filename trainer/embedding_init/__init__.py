@@ -1,4 +1,4 @@
-"""The inits that run the model.
+"""The initializations of new embeddings that run the model.
 
-N positions, D width, K new tokens, F features of a token, V a block of the old vocabulary.
+N positions, D hidden size, K new tokens, F features of a token, V a block of the old vocabulary.
 """

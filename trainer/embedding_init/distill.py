@@ -1,4 +1,4 @@
-"""`distill`: trains new rows until the model reads a new token as it read the pieces (arXiv 2505.20133)."""
+"""`distill`: trains new embeddings until the model reads a new token as it read the pieces (arXiv 2505.20133)."""
 
 from functools import partial
 
@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 
 from graft.core.progress import progress
-from graft.tokenizer.change import NEW, Change
-from graft.tokenizer.tables import NewRows, Tables
-from graft.trainer.embedding_init.calibrated import TOKENS, calibrate, record, sparing_special_tokens
+from graft.models.decoder import StoredDecoder
+from graft.tokenizer.init.embeddings import EmbeddingMatrices, NewEmbeddings
+from graft.tokenizer.mapping import NEW, VocabMapping
+from graft.trainer.embedding_init.calibrated import TOKENS, calibrate, record, with_mean_for_special_tokens
 from graft.trainer.embedding_init.descent import Descent, descend
-from graft.trainer.embedding_init.frozen import FrozenModel
-from graft.trainer.embedding_init.head import Axes, States, next_token_loss
-from graft.trainer.embedding_init.sample import BATCH, Sample, Snippets
-from graft.trainer.model.stored import StoredDecoder
+from graft.trainer.embedding_init.frozen import FrozenModel, frozen_model
+from graft.trainer.embedding_init.head import HiddenStates, PrincipalAxes, next_token_loss
+from graft.trainer.embedding_init.sample import BATCH, CalibrationText, Snippets
 
 LENGTH = 128  # of a snippet
 SNIPPETS_PER_TOKEN = 25
@@ -25,31 +25,43 @@ ENGLISH_STATES, ENGLISH_WEIGHT = 1024, 0.25  # in each step
 ENGLISH_MARGIN = 5  # nats. The English sample is small, and other English comes closer to the new tokens.
 
 
-def distill(tables: Tables, change: Change, stored: StoredDecoder, tokens: int | None, seed: int) -> NewRows:
-    frozen, sample, random = FrozenModel(stored, change), Sample(change, seed), np.random.default_rng(seed)
-    start, states = calibrate(tables, change, frozen, sample, min(tokens or TOKENS, TOKENS))
-    english = _english_states(frozen, sample, start[tables.embedding], tokens)
-    axes = Axes.of(np.r_[states.hidden_ND, np.resize(english.hidden_ND, states.hidden_ND.shape)])
-    features_KF = np.c_[sample.features(as_input=True)[:, 1:], sample.features(as_input=False)[:, 1:]]
-    descents = {name: Descent.begin(rows, features_KF, axes, name == tables.head) for name, rows in start.items()}
+def distill(
+    matrices: EmbeddingMatrices, mapping: VocabMapping, decoder: StoredDecoder, tokens: int | None, seed: int
+) -> NewEmbeddings:
+    with frozen_model(decoder, mapping) as frozen:
+        embeddings = _train_embeddings(matrices, mapping, frozen, tokens, seed)
+    return with_mean_for_special_tokens(embeddings, matrices, mapping)
 
-    snippets = sample.with_english(covering(sample.corpus(LENGTH)[::-1], change.new_places), tokens)
-    steps, cap = len(snippets) // BATCH, frozen.model.logit_cap
-    with progress("Distilling the new rows", len(snippets) * LENGTH, "tokens") as bar:
+
+def _train_embeddings(
+    matrices: EmbeddingMatrices, mapping: VocabMapping, frozen: FrozenModel, tokens: int | None, seed: int
+) -> NewEmbeddings:
+    sample, random = CalibrationText(mapping, seed), np.random.default_rng(seed)
+    start, states = calibrate(matrices, mapping, frozen, sample, min(tokens or TOKENS, TOKENS))
+    english = _english_states(frozen, sample, start[matrices.embedding], tokens)
+    axes = PrincipalAxes.of(np.r_[states.hidden_ND, np.resize(english.hidden_ND, states.hidden_ND.shape)])
+    features_KF = np.c_[sample.features(as_input=True)[:, 1:], sample.features(as_input=False)[:, 1:]]
+    descents = {
+        name: Descent.begin(embeddings, features_KF, axes, name == matrices.head) for name, embeddings in start.items()
+    }
+
+    snippets = sample.with_english(covering(sample.corpus(LENGTH)[::-1], mapping.new_places), tokens)
+    steps, softcap = len(snippets) // BATCH, frozen.softcap
+    with progress("Distilling the new embeddings", len(snippets) * LENGTH, "tokens") as bar:
         for step in range(steps):
-            rows = {name: descent.rows_KD for name, descent in descents.items()}
-            slopes = _slopes(frozen, sample, tables, rows, snippets[step * BATCH : (step + 1) * BATCH])
+            embeddings = {name: descent.embeddings_KD for name, descent in descents.items()}
+            grads = _grads(frozen, sample, matrices, embeddings, snippets[step * BATCH : (step + 1) * BATCH])
             drawn = np.resize(random.permutation(len(english.hidden_ND)), ENGLISH_STATES)
-            slopes[tables.head] += _english_slope(
-                rows[tables.head], english.hidden_ND[drawn], english.old_log_z_N[drawn], cap
+            grads[matrices.head] += _english_grad(
+                embeddings[matrices.head], english.hidden_ND[drawn], english.old_log_z_N[drawn], softcap
             )
-            descents = {name: descend(descent, slopes[name], step, steps) for name, descent in descents.items()}
+            descents = {name: descend(descent, grads[name], step, steps) for name, descent in descents.items()}
             bar.advance(BATCH * LENGTH)
-    return sparing_special_tokens({name: np.asarray(each.rows_KD) for name, each in descents.items()}, tables, change)
+    return {name: np.asarray(descent.embeddings_KD) for name, descent in descents.items()}
 
 
 def covering(snippets: np.ndarray, new_places: np.ndarray) -> np.ndarray:
-    """Those snippets that show a new token which fewer than SNIPPETS_PER_TOKEN earlier ones do."""
+    """Returns the snippets that show a new token which fewer than SNIPPETS_PER_TOKEN earlier ones do."""
     shown, kept = np.zeros(new_places.max() + 1, int), []
     for index, places in enumerate(new_places[snippets]):
         places = places[places >= 0]
@@ -59,63 +71,74 @@ def covering(snippets: np.ndarray, new_places: np.ndarray) -> np.ndarray:
     return snippets[kept or [0]]
 
 
-def teacher_states(frozen: FrozenModel, change: Change, ids_BS: np.ndarray) -> Array:
-    """[N, D]: for each token, the base's state at the same byte, when it reads the text in old tokens."""
-    places, kept = frozen.new_places[ids_BS.ravel()].tolist(), change.source[ids_BS.ravel()].tolist()
-    spelled = [change.sub_tokens[place] if old == NEW else [old] for place, old in zip(places, kept, strict=True)]
-    ends, old_ids = np.cumsum([len(pieces) for pieces in spelled]), [old for pieces in spelled for old in pieces]
-    x_BSD = frozen.decoder.embed(np.pad(old_ids, (0, -len(old_ids) % TEACHER_PADDING))[None])
+def teacher_states(frozen: FrozenModel, mapping: VocabMapping, ids_BS: np.ndarray) -> Array:
+    """Returns [N, D]: for each token, the base's state at the same byte, when it reads the text in old tokens."""
+    places, kept = frozen.new_places[ids_BS.ravel()].tolist(), mapping.source[ids_BS.ravel()].tolist()
+    pieces_by_token = [
+        mapping.sub_tokens[place] if old == NEW else [old] for place, old in zip(places, kept, strict=True)
+    ]
+    ends, old_ids = (
+        np.cumsum([len(pieces) for pieces in pieces_by_token]),
+        [old for pieces in pieces_by_token for old in pieces],
+    )
+    x_BSD = frozen.base.embed(np.pad(old_ids, (0, -len(old_ids) % TEACHER_PADDING))[None])
     starts = [0, *ends.reshape(ids_BS.shape)[:, -1]]
-    return frozen.read([x_BSD], lambda _: None, starts)[ends - 1]
+    return frozen.hidden_states([x_BSD], lambda _: None, starts)[ends - 1]
 
 
-def _english_states(frozen: FrozenModel, sample: Sample, rows_KD: np.ndarray, tokens: int | None) -> States:
-    """Where an old token comes next. New rows hardly change these states, so they are read once."""
+def _english_states(
+    frozen: FrozenModel, sample: CalibrationText, embeddings_KD: np.ndarray, tokens: int | None
+) -> HiddenStates:
+    """Records where an old token comes next. New embeddings hardly change these states, so once is enough."""
     snippets = sample.english(LENGTH, tokens)
     with progress("Reading English", len(snippets) * LENGTH, "tokens") as bar:
-        states = record(frozen, snippets, rows_KD, bar.advance)
-    return States(*(part[frozen.new_places[snippets.ids[:, 1:].ravel()] < 0] for part in states))
+        states = record(frozen, snippets, embeddings_KD, bar.advance)
+    return HiddenStates(*(part[frozen.new_places[snippets.ids[:, 1:].ravel()] < 0] for part in states))
 
 
 @partial(jax.jit, static_argnums=3)
 @jax.grad
-def _english_slope(head_KD: Array, hidden_ND: Array, old_log_z_N: Array, cap: float | None) -> Array:
+def _english_grad(head_KD: Array, hidden_ND: Array, old_log_z_N: Array, softcap: float | None) -> Array:
     no_targets_NK = jnp.zeros((len(hidden_ND), len(head_KD)))
-    return ENGLISH_WEIGHT * next_token_loss(head_KD, hidden_ND, old_log_z_N - ENGLISH_MARGIN, no_targets_NK, cap)
+    return ENGLISH_WEIGHT * next_token_loss(head_KD, hidden_ND, old_log_z_N - ENGLISH_MARGIN, no_targets_NK, softcap)
 
 
-def _slopes(
-    frozen: FrozenModel, sample: Sample, tables: Tables, rows: dict[str, Array], snippets: Snippets
+def _grads(
+    frozen: FrozenModel,
+    sample: CalibrationText,
+    matrices: EmbeddingMatrices,
+    embeddings: dict[str, Array],
+    snippets: Snippets,
 ) -> dict[str, Array]:
     ids_BS, targets_N = snippets.ids[:, :-1], snippets.ids[:, 1:].ravel()
-    x_BSD, through_embedding = jax.vjp(partial(frozen.embed, ids_BS), rows[tables.embedding])
-    hidden_ND, through_layers = frozen.read_with_pullback(x_BSD)
+    x_BSD, through_embedding = jax.vjp(partial(frozen.embed, ids_BS), embeddings[matrices.embedding])
+    hidden_ND, through_layers = frozen.hidden_states_vjp(x_BSD)
     old_2N, through_old_head = jax.vjp(lambda hidden: frozen.old_logits([hidden], targets_N[None]), hidden_ND)
     paired_N = (frozen.new_places[ids_BS] >= 0).cumsum(axis=1).ravel() > 0  # from the first new token on
     given = (
-        teacher_states(frozen, sample.change, ids_BS),
+        teacher_states(frozen, sample.mapping, ids_BS),
         paired_N,
         sample.targets(snippets).toarray(),
-        frozen.model.logit_cap,
+        frozen.softcap,
     )
-    head_KD, slope_ND, slope_2N = _loss_slopes(rows[tables.head], hidden_ND, old_2N, *given)
-    [input_KD] = through_embedding(through_layers(slope_ND + through_old_head(slope_2N)[0]))
-    frozen.decoder.require_finite(input_KD, "its gradient")
-    return {tables.embedding: input_KD} | {tables.head: head_KD + input_KD if tables.tied else head_KD}
+    head_KD, grad_ND, grad_2N = _loss_grads(embeddings[matrices.head], hidden_ND, old_2N, *given)
+    [input_KD] = through_embedding(through_layers(grad_ND + through_old_head(grad_2N)[0]))
+    frozen.base.require_finite(input_KD, "its gradient")
+    return {matrices.embedding: input_KD} | {matrices.head: head_KD + input_KD if matrices.tied else head_KD}
 
 
 @partial(jax.jit, static_argnums=6)
 @partial(jax.grad, argnums=(0, 1, 2))
-def _loss_slopes(
+def _loss_grads(
     head_KD: Array,
     hidden_ND: Array,
     old_2N: Array,
     teacher_ND: Array,
     paired_N: Array,
     targets_NK: Array,
-    cap: float | None,
+    softcap: float | None,
 ) -> Array:
     """Next-token loss, plus the squared error of the states, scaled to be a fixed share of it."""
-    nats = next_token_loss(head_KD, hidden_ND, old_2N[0], targets_NK, cap) - old_2N[1].mean()
+    nats = next_token_loss(head_KD, hidden_ND, old_2N[0], targets_NK, softcap) - old_2N[1].mean()
     error = jnp.where(paired_N[:, None], hidden_ND - teacher_ND, 0) ** 2
     return nats + error.mean() * jax.lax.stop_gradient(TEACHER_WEIGHT * nats / (error.mean() + 1e-12))

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from graft.core.corpus import read_corpus
-from graft.tokenizer.change import Change
 from graft.tokenizer.init.contexts import neighbour_profiles, neighbours, token_stream
+from graft.tokenizer.mapping import VocabMapping
 
 BATCH = 4  # snippets
 PROFILE_WIDTH = 48
@@ -34,14 +34,14 @@ class Snippets:
         return Snippets(self.ids[part], self.from_corpus[part])
 
 
-class Sample:
-    def __init__(self, change: Change, seed: int) -> None:
-        self.change, self.seed = change, seed
-        self._corpus = token_stream(change.new, change.texts)
-        self._english = token_stream(change.new, list(read_corpus(str(ENGLISH))))
-        self._pairs = neighbours(self._corpus, len(change.source), [1])
-        uses = change.counts[change.new_ids] + 0.5
-        self.frequency_K = (uses / (change.counts.sum() + 0.5 * len(uses))).astype(np.float32)
+class CalibrationText:
+    def __init__(self, mapping: VocabMapping, seed: int) -> None:
+        self.mapping, self.seed = mapping, seed
+        self._corpus = token_stream(mapping.new, mapping.texts)
+        self._english = token_stream(mapping.new, list(read_corpus(str(ENGLISH))))
+        self._pairs = neighbours(self._corpus, len(mapping.source), [1])
+        uses = mapping.counts[mapping.new_ids] + 0.5
+        self.frequency_K = (uses / (mapping.counts.sum() + 0.5 * len(uses))).astype(np.float32)
 
     def corpus(self, length: int) -> np.ndarray:
         return self._cut(self._corpus, length)
@@ -62,10 +62,10 @@ class Sample:
 
         It blends that token with all those that follow the same token in the corpus, so one position teaches many.
         """
-        before_N, places_N = snippets.ids[:, :-1].ravel(), self.change.new_places[snippets.ids[:, 1:].ravel()]
+        before_N, places_N = snippets.ids[:, :-1].ravel(), self.mapping.new_places[snippets.ids[:, 1:].ravel()]
         new = np.flatnonzero(places_N >= 0)
         seen_NK = sparse.csr_array((np.ones(len(new)), (new, places_N[new])), (len(places_N), len(self.frequency_K)))
-        usual_NK = self._pairs[before_N][:, self.change.new_ids] + seen_NK
+        usual_NK = self._pairs[before_N][:, self.mapping.new_ids] + seen_NK
         share_N = CORPUS_SHARE * (places_N >= 0) * snippets.from_corpus.repeat(snippets.length)
         blend_NK = sparse.diags_array(share_N / np.maximum(usual_NK.sum(axis=1), 1)) @ usual_NK
         return (blend_NK + sparse.diags_array(1 - share_N) @ seen_NK).astype(np.float32).tocsr()
@@ -73,9 +73,9 @@ class Sample:
     def features(self, *, as_input: bool) -> np.ndarray:
         """[K, F]: a constant, then uncorrelated features of each new token's frequency and neighbours.
 
-        An input row has to say what comes next, and a head row has to know what came before.
+        An input embedding must say what comes next, and an output embedding must match what came before.
         """
-        counts = (self._pairs if as_input else self._pairs.T.tocsr())[self.change.new_ids]
+        counts = (self._pairs if as_input else self._pairs.T.tocsr())[self.mapping.new_ids]
         raw_KF = np.c_[neighbour_profiles(counts, PROFILE_WIDTH, self.seed), np.log(self.frequency_K)].astype(float)
         shares_K = self.frequency_K / self.frequency_K.sum()
         raw_KF -= shares_K @ raw_KF
@@ -84,7 +84,7 @@ class Sample:
 
     def _mixed(self, corpus: np.ndarray, from_corpus: np.ndarray) -> Snippets:
         length = corpus.shape[1]
-        ids = np.full((len(from_corpus), 1 + length), self.change.new.start, np.int32)
+        ids = np.full((len(from_corpus), 1 + length), self.mapping.new.start, np.int32)
         for chosen, snippets in ((from_corpus, corpus), (~from_corpus, self._cut(self._english, length))):
             ids[chosen, 1:] = np.resize(snippets, (chosen.sum(), length))
         return Snippets(ids, from_corpus)

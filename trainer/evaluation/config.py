@@ -1,19 +1,28 @@
 """The keys of `graft eval`, and of a recipe's eval stage."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from graft.core.config import Config, as_list
+from graft.core.config import Config, ModelRef, TextRef, as_list, path_as_str
 
 
 def _as_named(value: Any) -> Any:
-    return {"text": value} if isinstance(value, str) else value
+    return {"text": value} if isinstance(path_as_str(value), str) else value
 
 
 class EvalConfig(Config):
-    models: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
-    text: Annotated[dict[str, str], BeforeValidator(_as_named, dict[str, str] | str)]
+    """The settings of `graft eval`. `text` is one file or glob, or several by name."""
+
+    guessed_keys: ClassVar[Mapping[str, str]] = {
+        "max_length": "sequence_length",
+        "max_tokens": "max_new_tokens",
+        "dtype": "precision",
+    }
+
+    models: Annotated[list[ModelRef], BeforeValidator(as_list), Field(min_length=1)]
+    text: Annotated[dict[str, TextRef], BeforeValidator(_as_named, dict[str, str] | str)]
     text_field: str = "text"
     prompt: Annotated[list[str], BeforeValidator(as_list)] = Field(default=[])
     max_new_tokens: PositiveInt = 64

@@ -1,4 +1,4 @@
-"""Held-out text as packed rows, in which every token of every document is a target exactly once."""
+"""Packs held-out text into sequences, in which every token of every document is a target exactly once."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ import numpy as np
 
 from graft.core.storage import Json
 from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data import Rows
+from graft.trainer.data import Batch
 
 Window = tuple[list[int], list[int]]  # tokens and their targets
 
@@ -33,49 +33,50 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Text:
-    rows: Rows
+class PackedText:
+    sequences: Batch
     bytes: int
 
     def score(self, nats: float) -> Score:
-        return Score(nats, int((self.rows.targets >= 0).sum()), self.bytes)
+        return Score(nats, int((self.sequences.targets >= 0).sum()), self.bytes)
 
 
-def groups(documents: Iterable[str], size: int) -> Iterator[list[str]]:
-    """Whole documents, until each group has at least `size` bytes."""
+def group_documents(documents: Iterable[str], size: int) -> Iterator[list[str]]:
+    """Groups whole documents. Each group but the last has at least `size` bytes."""
     group, used = [], 0
     for document in documents:
         group.append(document)
-        if (used := used + len(document.encode())) >= size:
+        used += len(document.encode())
+        if used >= size:
             yield group
             group, used = [], 0
     if group:
         yield group
 
 
-def pack(codec: Tokenizer, documents: list[str], length: int, shrink: bool = False) -> Text:
-    """With `shrink`, rows are no longer than the longest window needs."""
-    windows = [window for ids in codec.encode(documents) for window in _windows(ids, codec.start, length)]
+def pack(tokenizer: Tokenizer, documents: list[str], length: int, shrink: bool = False) -> PackedText:
+    """Packs documents, first fit by decreasing length. With `shrink`, sequences are as short as they can be."""
+    windows = [window for ids in tokenizer.encode(documents) for window in _windows(ids, tokenizer.start, length)]
     windows.sort(key=lambda window: -len(window[0]))
     if shrink and windows:
         length = min(length, math.ceil(len(windows[0][0]) / 128) * 128)
     free = np.full(len(windows), length)
     places = []
     for tokens, _ in windows:
-        row = int(np.argmax(free >= len(tokens)))
-        places.append((row, length - free[row]))
-        free[row] -= len(tokens)
+        sequence = int(np.argmax(free >= len(tokens)))
+        places.append((sequence, length - free[sequence]))
+        free[sequence] -= len(tokens)
 
     shape = (int((free < length).sum()), length)
-    rows = Rows(*(np.full(shape, fill, np.int32) for fill in (0, -1, length, 0)))
-    for (row, start), (tokens, targets) in zip(places, windows, strict=True):
-        for part, values in zip(rows, (tokens, targets, start, range(len(tokens))), strict=True):
-            part[row, start : start + len(tokens)] = values
-    return Text(rows, sum(len(document.encode()) for document in documents))
+    sequences = Batch(*(np.full(shape, fill, np.int32) for fill in (0, -1, length, 0)))
+    for (sequence, start), (tokens, targets) in zip(places, windows, strict=True):
+        for part, values in zip(sequences, (tokens, targets, start, range(len(tokens))), strict=True):
+            part[sequence, start : start + len(tokens)] = values
+    return PackedText(sequences, sum(len(document.encode()) for document in documents))
 
 
 def _windows(ids: list[int], start_token: int, length: int) -> Iterator[Window]:
-    """Each window opens with the start token. After the first, an eighth of it repeats earlier text, unscored."""
+    """Cuts a document into windows that open with the start token. Later ones repeat an eighth, unscored."""
     scored = 0
     while scored < len(ids):
         repeated = min(scored, max(1, length // 8))

@@ -25,7 +25,7 @@ class _Sink(Protocol):
 
 
 class MetricsLog:
-    """For one host, in a `with` block. Whatever an earlier attempt logged after `step` is dropped."""
+    """Logs metrics from one host, in a `with` block. Whatever an earlier attempt logged after `step` is dropped."""
 
     def __init__(self, out: UPath, step: int, wandb_project: str | None = None) -> None:
         self.out, self.step, self.wandb_project = out, step, wandb_project

@@ -4,6 +4,7 @@ import struct
 import time
 from typing import Any
 
+import google_crc32c
 from upath import UPath
 
 from graft.core.storage import Json, is_local, list_names, write_whole
@@ -12,7 +13,7 @@ BUCKET_FILE_BYTES = 1_000_000  # a bucket's file is written again at each flush,
 
 
 class TensorBoard:
-    """tensorboardX's own writer reaches buckets by other clients and credentials than the rest of OUT."""
+    """Writes event files. tensorboardX's own writer would reach buckets with other clients and credentials."""
 
     stored: int  # how much of `records` the file holds
 
@@ -53,8 +54,13 @@ class TensorBoard:
 
     def _add(self, **fields: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import masked_crc32c
 
         event = Event(wall_time=time.time(), **fields).SerializeToString()
         for chunk in (struct.pack("<Q", len(event)), event):
-            self.records += chunk + struct.pack("<I", masked_crc32c(chunk))
+            self.records += chunk + struct.pack("<I", _masked_crc32c(chunk))
+
+
+def _masked_crc32c(data: bytes) -> int:
+    """The checksum of the TFRecord format: CRC-32C, rotated by 15 bits, plus a constant."""
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32

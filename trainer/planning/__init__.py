@@ -1,1 +1,1 @@
-"""How a run is laid out on its chips, and whether it fits."""
+"""Plans how a run is spread over its chips, and whether it fits."""

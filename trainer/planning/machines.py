@@ -21,7 +21,9 @@ class Chip:
 
 
 @dataclass(frozen=True)
-class Machine:
+class Topology:
+    """All the devices of a run."""
+
     chip: Chip
     devices: int
     slices: int = 1
@@ -51,12 +53,12 @@ def chip_of_kind(device_kind: str) -> Chip | None:
     return next((chip for chip in CHIPS.values() if re.search(chip.kind, device_kind)), None)
 
 
-def parse_target(target: str) -> Machine:
-    """`v5e-16`, `h100-8`, or `2xv5e-256` for two slices."""
+def parse_target(target: str) -> Topology:
+    """Parses `v5e-16`, `h100-8`, or `2xv5e-256` for two slices."""
     text = target.lower().replace("v5litepod", "v5e")
     match = re.fullmatch(r"(?:([1-9]\d?)x)?(.+?)(?:-([1-9]\d{0,4}))?", text)
     if not match or not (chip := CHIPS.get(match[2])) or int(match[3] or 1) % chip.counted:
-        mend = f"Write a chip and its number, as in v5e-16, v4-32 or h100-8. The chips are: {', '.join(CHIPS)}."
-        raise InputError(f"`{target}` is not a target that graft knows.", mend)
+        fix = f"Write a chip and its number, as in v5e-16, v4-32 or h100-8. The chips are: {', '.join(CHIPS)}."
+        raise InputError(f"`{target}` is not a target that graft knows.", fix)
     slices = int(match[1] or 1)
-    return Machine(chip, slices * int(match[3] or 1) // chip.counted, slices)
+    return Topology(chip, slices * int(match[3] or 1) // chip.counted, slices)

@@ -9,72 +9,87 @@ import tensorstore
 from upath import UPath
 
 from graft.core.errors import InputError
+from graft.core.retry import is_transient
 from graft.core.storage import is_local
+from graft.weights.training import STATE
 
-PIECE_BYTES = 32 * 2**20  # a piece is read whole, so this bounds a reader's memory
+CHUNK_BYTES = 32 * 2**20  # a chunk is read whole, so this bounds a reader's memory
+POSITION_MULTIPLIER, MIX_MULTIPLIERS = 0x9E3779B1, (0x85EBCA6B, 0xC2B2AE35)  # of the checksum
 _CACHE_BYTES = 128 * 2**20
 _SUMMED_AT_ONCE = 1 << 15  # few enough to stay in the CPU's cache
 
 # TensorStore gives the status of a failure only in its text. These say nothing about the checkpoint itself.
-NOT_DAMAGE = re.compile(
-    "UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED|CANCELLED|Stale file"
-)
+_NO_ACCESS = re.compile("RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED")
 
 Array = tensorstore.TensorStore
 
 
-class Store:
+class ArrayStore:
+    """The arrays of one checkpoint. It relies on Orbax's layout, which tests/trainer/test_format.py pins."""
+
     def __init__(self, checkpoint: UPath) -> None:
-        folder = checkpoint / "state" / "state"
+        folder = checkpoint / STATE / "state"
         if is_local(folder):
             self._base = {"driver": "file", "path": f"{folder.path}/"}
         elif folder.protocol == "gs":
             self._base = {"driver": "gcs", "bucket": folder.drive, "path": f"{folder.path.partition('/')[2]}/"}
         else:
-            raise InputError(f"A training checkpoint cannot lie at {checkpoint}.", "Use a disk or a gs:// bucket.")
+            raise InputError(
+                f"A training checkpoint cannot be stored at {checkpoint}.", "Use a disk or a gs:// bucket."
+            )
         self._context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
 
     def open(self, name: str) -> Array:
         spec = self._spec(name) | {"recheck_cached_data": "open"}
         return tensorstore.open(spec, read=True, context=self._context).result()
 
-    def create(self, name: str, like: Array, piece: tuple[int, ...]) -> Array:
-        spec = self._spec(name) | {"store_data_equal_to_fill_value": True}  # Orbax takes a missing piece for damage
-        layout = tensorstore.ChunkLayout(chunk_shape=piece)
+    def create(self, name: str, like: Array, chunk: tuple[int, ...]) -> Array:
+        spec = self._spec(name) | {"store_data_equal_to_fill_value": True}  # Orbax takes a missing chunk for damage
+        layout = tensorstore.ChunkLayout(chunk_shape=chunk)
         return tensorstore.open(spec, create=True, dtype=like.dtype, shape=like.shape, chunk_layout=layout).result()
 
     def _spec(self, name: str) -> dict[str, Any]:
         return {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": self._base, "path": f"{name}/"}}
 
 
-def piece_shape(shape: tuple[int, ...], hosts: int = 1, limit: int = PIECE_BYTES) -> tuple[int, ...]:
-    """Whole rows of one matrix: a host's share of them, or an even part of that. Values take four bytes."""
+def is_damage(error: BaseException) -> bool:
+    """Whether a failed read is the checkpoint's fault, and not the network's, the machine's or a lack of access."""
+    missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    system = isinstance(error, OSError | MemoryError) and not missing
+    client = type(error).__module__.startswith(("gcsfs", "aiohttp", "google.auth"))
+    if is_transient(error) or system or client or _NO_ACCESS.search(str(error)):
+        return False
+    return error.__cause__ is None or is_damage(error.__cause__)
+
+
+def chunk_shape(shape: tuple[int, ...], hosts: int = 1, limit: int = CHUNK_BYTES) -> tuple[int, ...]:
+    """Returns a chunk of whole rows of one matrix: a host's share of them, or an even part of that."""
     if len(shape) < 2:
         return shape
     share = -(-shape[-2] // hosts)
-    parts = -(-share // max(1, limit // (4 * shape[-1])))
+    parts = -(-share // max(1, limit // (4 * shape[-1])))  # values take four bytes
     return (*[1] * (len(shape) - 2), -(-share // parts), shape[-1])
 
 
-def places(shape: tuple[int, ...], piece: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-    """Where each piece lies, in row-major order."""
-    for corner in np.ndindex(*(-(-size // step) for size, step in zip(shape, piece, strict=True))):
+def chunk_slices(shape: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """Yields the index of each chunk, in row-major order."""
+    for corner in np.ndindex(*(-(-size // step) for size, step in zip(shape, chunk, strict=True))):
         yield tuple(
-            slice(i * step, min(size, (i + 1) * step)) for i, step, size in zip(corner, piece, shape, strict=True)
+            slice(i * step, min(size, (i + 1) * step)) for i, step, size in zip(corner, chunk, shape, strict=True)
         )
 
 
 def checksum(array: Array) -> int:
-    """What the trainer sums on its devices: mix(bits + position * odd constant), modulo 2^32."""
+    """Sums what the trainer sums on its devices: mix(bits + position * odd constant), modulo 2^32."""
     total = position = 0
-    steps = np.arange(_SUMMED_AT_ONCE, dtype=np.uint32) * np.uint32(0x9E3779B1)
-    for place in places(array.shape, piece_shape(array.shape)):
-        bits = array[place].read().result().reshape(-1).view(np.uint32)
+    steps = np.arange(_SUMMED_AT_ONCE, dtype=np.uint32) * np.uint32(POSITION_MULTIPLIER)
+    for index in chunk_slices(array.shape, chunk_shape(array.shape)):
+        bits = array[index].read().result().reshape(-1).view(np.uint32)
         for start in range(0, len(bits), _SUMMED_AT_ONCE):
             word = bits[start : start + _SUMMED_AT_ONCE]
             word += steps[: len(word)]
-            word += np.uint32((position + start) * 0x9E3779B1 % 2**32)
-            for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+            word += np.uint32((position + start) * POSITION_MULTIPLIER % 2**32)
+            for multiplier in MIX_MULTIPLIERS:
                 word ^= word >> 16
                 word *= np.uint32(multiplier)
             total += int(np.sum(word ^ (word >> 16), dtype=np.uint32))

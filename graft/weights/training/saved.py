@@ -1,59 +1,147 @@
-"""A training checkpoint whose manifest has been checked. Each array is checked before its values are first used."""
+"""Reads a training checkpoint. Each array or carried tensor is verified before its values are first used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
+import xxhash
 from upath import UPath
 
 from graft.core.errors import InputError, TransientError
 from graft.core.progress import progress
-from graft.core.storage import Json, read_json
-from graft.weights.training import TRAIN_CONFIG
-from graft.weights.training.arrays import NOT_DAMAGE, Array, Store, checksum
-from graft.weights.training.manifest import Damaged, read_manifest
+from graft.core.storage import Json, is_file, read_json
+from graft.weights.header import Tensor
+from graft.weights.reader import Checkpoint
+from graft.weights.training import CARRIED, TRAIN_CONFIG
+from graft.weights.training.arrays import Array, ArrayStore, checksum, is_damage
+from graft.weights.training.manifest import OPTIMIZER, WEIGHTS, Damaged, read_manifest
+from graft.weights.writer import Writer
 
 
 class SavedState:
+    """A training checkpoint whose manifest has been verified."""
+
     def __init__(self, folder: UPath) -> None:
-        self.folder, store = folder, Store(folder)
-        self._sound: set[str] = set()
-        with self.reading():
+        self.folder, store = folder, ArrayStore(folder)
+        self._verified: set[str] = set()
+        with self.translate_errors():
             self.manifest = read_manifest(folder)
-            self.arrays = {name: store.open(name) for name in self.manifest["arrays"]}
-        self.step: int = self.manifest["step"]
+            self.arrays = {name: store.open(name) for name in self.manifest.arrays}
+            self.carried = self._open_carried()
+        self.step = self.manifest.step
         self.settings = read_json(folder / TRAIN_CONFIG)
 
     def describe(self) -> Json:
-        size = sum(4 * array.size for name, array in self.arrays.items() if name.startswith("optimizer:"))
+        size = sum(4 * array.size for name, array in self.arrays.items() if name.startswith(f"{OPTIMIZER}:"))
         return {"step": self.step, "optimizer": self.settings["optimizer"]["name"], "optimizer_bytes": size}
 
-    def checked(self, name: str) -> Array:
-        if name not in self._sound:
-            with self.reading():
-                if checksum(self.arrays[name]) != self.manifest["arrays"][name]:
-                    raise Damaged(f"{name} fails its checksum")
-            self._sound.add(name)
-        return self.arrays[name]
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each array and carried tensor."""
+        arrays = {name: 4 * array.size for name, array in self.arrays.items()}
+        return arrays | {name: tensor.nbytes for name, tensor in self.carried.tensors.items()}
+
+    def verify(self, name: str) -> None:
+        """Refuses an array or a carried tensor that fails its checksum."""
+        if name in self._verified:
+            return
+        with self.translate_errors():
+            if name in self.arrays:
+                intact = checksum(self.arrays[name]) == self.manifest.arrays[name]
+            else:
+                intact = _hash_tensor(self.carried, name) == self.manifest.carried[name]
+            if not intact:
+                raise Damaged(f"{name} fails its checksum")
+        self._verified.add(name)
 
     def damage(self) -> list[InputError]:
+        """Verifies everything, and returns an error for each part that is damaged."""
         faults = []
-        with progress("verify", sum(4 * array.size for array in self.arrays.values()), "bytes") as bar:
-            for name, array in self.arrays.items():
+        with progress("verify", sum(self.sizes.values()), "bytes") as bar:
+            for name, size in self.sizes.items():
                 try:
-                    self.checked(name)
+                    self.verify(name)
                 except InputError as fault:
                     faults.append(fault)
-                bar.advance(4 * array.size)
+                bar.advance(size)
         return faults
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
+        """Turns TensorStore's errors, and damage, into graft's errors."""
         try:
             yield
         except (Damaged, ValueError) as error:
             reason = " ".join(str(error).split()).partition(" [")[0][:300]
-            if NOT_DAMAGE.search(reason):
-                mend = "Check the connection and your access, then run the same command again."
-                raise TransientError(f"{self.folder} could not be read: {reason}.", mend) from None
-            mend = "Use an earlier checkpoint, or copy this one again."
-            raise InputError(f"Checkpoint {self.folder} is damaged: {reason}.", mend) from None
+            if not is_damage(error):
+                fix = "Check the connection and your access, then run the same command again."
+                raise TransientError(f"{self.folder} could not be read: {reason}.", fix) from None
+            fix = "Use an earlier checkpoint, or copy this one again."
+            raise InputError(f"Checkpoint {self.folder} is damaged: {reason}.", fix) from None
+
+    def _open_carried(self) -> Checkpoint:
+        has_file = bool(self.manifest.carried) and is_file(self.folder / CARRIED)
+        carried = Checkpoint([self.folder / CARRIED] if has_file else [])
+        if carried.tensors.keys() != self.manifest.carried.keys():
+            raise Damaged(f"its {CARRIED} is missing or has changed")
+        return carried
+
+
+class SavedTensors(Checkpoint):
+    """A checkpoint's weights or its optimizer state, under Hugging Face's names, with the reader's interface."""
+
+    def __init__(self, saved: SavedState, part: str) -> None:
+        super().__init__([])
+        self.saved, self.fingerprint = saved, saved.manifest.checksum
+        self._array_of = {
+            tensor: (name, index)
+            for name, array in saved.arrays.items()
+            if name.startswith(f"{part}:")
+            for tensor, index in saved.manifest.tensors[name].unstack(array.shape).items()
+        }
+        for tensor, (name, index) in sorted(self._array_of.items(), key=lambda item: item[1][1]):
+            array: Array = saved.arrays[name][index]
+            self.tensors[tensor] = Tensor(tensor, "I32" if array.dtype.name == "int32" else "F32", array.shape)
+        if part == WEIGHTS:
+            self.tensors |= saved.carried.tensors
+
+    def read_flat(
+        self, name: str, start: int, stop: int, out: np.ndarray | None = None, *, ahead: bool = True
+    ) -> np.ndarray:
+        tensor = self.tensors[name]
+        if name not in self._array_of:
+            self.saved.verify(name)
+            return self.saved.carried.read_flat(name, start, stop, out, ahead=ahead)
+        if not 0 <= start <= stop <= tensor.size:
+            raise IndexError(f"{name} has no values {start} to {stop}")
+        array_name, index = self._array_of[name]
+        self.saved.verify(array_name)
+        array = self.saved.arrays[array_name][index]
+        first, skip = divmod(start, tensor.row_size)
+        with self.saved.translate_errors():
+            rows = (array[first : -(-stop // tensor.row_size)] if tensor.shape else array).read().result()
+        values = rows.reshape(-1)[skip : skip + stop - start]
+        if out is None:
+            return values
+        out.view(values.dtype).reshape(values.shape)[:] = values
+        return out
+
+
+def write_carried(folder: UPath, weights: Checkpoint, names: Sequence[str]) -> dict[str, str]:
+    """Copies tensors, bit for bit, into a checkpoint's file of carried tensors. Returns their hashes."""
+    if not names:
+        return {}
+    writer = Writer(folder, [weights.tensors[name] for name in names], count=1, stem=CARRIED.partition(".")[0])
+    writer.create()
+    hashes = {name: _hash_tensor(weights, name, copy_to=writer) for name in names}
+    writer.finish()
+    return hashes
+
+
+def _hash_tensor(weights: Checkpoint, name: str, copy_to: Writer | None = None) -> str:
+    hasher = xxhash.xxh3_64()
+    for start, values in weights.blocks(name):
+        hasher.update(values.view(np.uint8).data)
+        if copy_to:
+            copy_to.write_bytes(name, start, values.view(np.uint8))
+    return hasher.hexdigest()

@@ -12,5 +12,5 @@ def folder(request, tmp_path):
 
 
 @pytest.fixture
-def codec():
+def tokenizer():
     return Tokenizer(BackendTokenizer.from_str(tokenizer_json()), bos=1, eos=0, adds_bos=True, stop_ids=frozenset([0]))

@@ -9,7 +9,7 @@ from graft.core import progress
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data import Source, cache, encoding, pin_sources, tokenize
+from graft.trainer.data import DataSource, cache, encoding, pin_sources, tokenize
 
 TEXTS = [f"Document {number}: " + "가나다 word " * (number % 7) for number in range(60)] + ["long text " * 400]
 
@@ -41,9 +41,9 @@ def write(path, texts):
     path.write_bytes("".join(json.dumps({"text": text, "title": "a title"}) + "\n" for text in texts).encode())
 
 
-def run(folder, codec, hosts=THIS_PROCESS, into="cache", **keys):
-    sources = [Source(path=f"{folder}/*.jsonl", **keys)]
-    return tokenize(sources, pin_sources(sources), codec, folder / into, hosts)[0]
+def run(folder, tokenizer, hosts=THIS_PROCESS, into="cache", **keys):
+    sources = [DataSource(path=f"{folder}/*.jsonl", **keys)]
+    return tokenize(sources, pin_sources(sources), tokenizer, folder / into, hosts)[0]
 
 
 def documents(source):
@@ -60,33 +60,33 @@ def files(folder):
 
 
 @pytest.mark.parametrize("hosts", [THIS_PROCESS, BackwardHosts()])
-def test_a_source_is_its_files_documents_in_order(folder, codec, hosts):
+def test_a_source_is_its_files_documents_in_order(folder, tokenizer, hosts):
     for number, texts in enumerate([TEXTS[:1], [], TEXTS[1:40], TEXTS[40:42], TEXTS[42:], []]):
         write(folder / f"{number}.jsonl", texts)
-    source = pickle.loads(pickle.dumps(run(folder, codec, hosts)))
-    assert documents(source) == codec.documents(TEXTS)
+    source = pickle.loads(pickle.dumps(run(folder, tokenizer, hosts)))
+    assert documents(source) == tokenizer.documents(TEXTS)
 
 
-def test_text_is_tokenized_once_for_each_tokenizer_field_and_content(folder, codec, encoded):
+def test_text_is_tokenized_once_for_each_tokenizer_field_and_content(folder, tokenizer, encoded):
     write(folder / "a.jsonl", ["one"])
-    first = run(folder, codec)
+    first = run(folder, tokenizer)
     write(folder / "a.jsonl", ["one"])
-    assert run(folder, codec, weight=2) == dataclasses.replace(first, weight=2)
+    assert run(folder, tokenizer, weight=2) == dataclasses.replace(first, weight=2)
     assert encoded == ["one"]
-    run(folder, codec, text_field="title")
-    run(folder, dataclasses.replace(codec, adds_bos=False))
-    codec.backend.add_tokens(["one"])
-    run(folder, codec)
+    run(folder, tokenizer, text_field="title")
+    run(folder, dataclasses.replace(tokenizer, adds_bos=False))
+    tokenizer.backend.add_tokens(["one"])
+    run(folder, tokenizer)
     write(folder / "a.jsonl", ["two"])
-    run(folder, codec)
+    run(folder, tokenizer)
     assert encoded == ["one", "a title", "one", "one", "two"]
 
 
 @pytest.mark.parametrize("writer", ["write_whole", "write_json"])
-def test_a_job_stopped_at_every_write_ends_with_the_same_cache(tmp_path, codec, encoded, monkeypatch, writer):
+def test_a_job_stopped_at_every_write_ends_with_the_same_cache(tmp_path, tokenizer, encoded, monkeypatch, writer):
     folder = UPath(tmp_path)
     write(folder / "a.jsonl", TEXTS)
-    whole = run(folder, codec, into="whole")
+    whole = run(folder, tokenizer, into="whole")
     real, allowed = getattr(cache, writer), []
 
     def write_once(path, data):
@@ -97,45 +97,45 @@ def test_a_job_stopped_at_every_write_ends_with_the_same_cache(tmp_path, codec, 
     for _ in whole.parts[1:]:
         allowed.append(True)
         with pytest.raises(IndexError):
-            run(folder, codec)
+            run(folder, tokenizer)
     monkeypatch.setattr(cache, writer, real)
     encoded.clear()
-    run(folder, codec)
+    run(folder, tokenizer)
     assert 0 < len(encoded) < 4
     assert files(folder / "cache") == files(folder / "whole")
 
 
 @pytest.mark.parametrize("damage", [lambda part: part.unlink(), lambda part: part.write_bytes(b"1234")])
-def test_a_lost_or_short_part_is_made_again(folder, codec, damage):
+def test_a_lost_or_short_part_is_made_again(folder, tokenizer, damage):
     write(folder / "a.jsonl", TEXTS)
-    source = run(folder, codec)
+    source = run(folder, tokenizer)
     damage(source.folder / source.parts[1])
-    assert documents(run(folder, codec)) == codec.documents(TEXTS)
+    assert documents(run(folder, tokenizer)) == tokenizer.documents(TEXTS)
 
 
-def test_a_file_that_changes_after_pinning_stays_out_of_the_cache(folder, codec):
+def test_a_file_that_changes_after_pinning_stays_out_of_the_cache(folder, tokenizer):
     write(folder / "a.jsonl", ["one"])
-    sources = [Source(path=f"{folder}/a.jsonl")]
+    sources = [DataSource(path=f"{folder}/a.jsonl")]
     pinned = pin_sources(sources)
     write(folder / "a.jsonl", ["another"])
     with pytest.raises(InputError, match=r"a\.jsonl has changed"):
-        tokenize(sources, pinned, codec, folder / "cache", THIS_PROCESS)
+        tokenize(sources, pinned, tokenizer, folder / "cache", THIS_PROCESS)
     assert not files(folder / "cache")
 
 
-def test_a_bad_line_and_an_empty_source_are_named(folder, codec):
+def test_a_bad_line_and_an_empty_source_are_named(folder, tokenizer):
     write(folder / "a.jsonl", [" "])
     with pytest.raises(InputError, match=r"\*\.jsonl holds no text"):
-        run(folder, codec)
+        run(folder, tokenizer)
     write(folder / "a.jsonl", [*TEXTS, 7])
     with pytest.raises(InputError, match=r"a\.jsonl, line 62"):
-        run(folder, codec)
+        run(folder, tokenizer)
 
 
-def test_progress_reaches_the_size_of_the_corpus(tmp_path, codec, monkeypatch):
+def test_progress_reaches_the_size_of_the_corpus(tmp_path, tokenizer, monkeypatch):
     write(tmp_path / "a.jsonl", TEXTS)
     events, size = [], (tmp_path / "a.jsonl").stat().st_size
     monkeypatch.setattr(progress, "_listener", events.append)
-    run(UPath(tmp_path), codec)
+    run(UPath(tmp_path), tokenizer)
     ends = {event.label: (event.done, event.total) for event in events if event.closed}
     assert ends["tokenizing"] == ends["a.jsonl"] == (size, size)

@@ -33,16 +33,16 @@ def sentencepiece_like(style):
 
 
 @pytest.mark.parametrize("style", ["tiny", "llama 2", "mistral", "smol"])
-def test_documents_in_pieces_get_the_tokens_of_whole_ones(style, codec, monkeypatch):
+def test_documents_in_pieces_get_the_tokens_of_whole_ones(style, tokenizer, monkeypatch):
     monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 601)
     monkeypatch.setattr(encoding, "BATCH_CHARACTERS_PER_CORE", 500)
     if style == "smol":
-        codec = Tokenizer(
+        tokenizer = Tokenizer(
             BackendTokenizer.from_file(str(cached_model(SMOL) / "tokenizer.json")), 0, 0, False, frozenset([0])
         )
     elif style != "tiny":
-        codec = sentencepiece_like(style)
-    pieces = [piece for document in DOCUMENTS for piece in cut(document, codec)]
+        tokenizer = sentencepiece_like(style)
+    pieces = [piece for document in DOCUMENTS for piece in cut(document, tokenizer)]
     assert max(len(piece.text) for piece in pieces if "1234567" not in piece.text) <= 601 + 2 * 256
-    whole = [[first | DOCUMENT_START, *rest] for first, *rest in codec.documents(DOCUMENTS)]
-    np.testing.assert_array_equal(np.concatenate(list(encode(DOCUMENTS, codec))), np.concatenate(whole))
+    whole = [[first | DOCUMENT_START, *rest] for first, *rest in tokenizer.documents(DOCUMENTS)]
+    np.testing.assert_array_equal(np.concatenate(list(encode(DOCUMENTS, tokenizer))), np.concatenate(whole))

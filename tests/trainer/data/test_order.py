@@ -27,7 +27,7 @@ def test_a_shuffle_looks_random():
 def test_the_order_is_the_one_that_saved_runs_resume_in():
     assert [shuffled(i, 10, "0 0 0") for i in range(10)] == [7, 4, 8, 6, 9, 1, 2, 5, 3, 0]
     assert shuffled(123_456_789, 10**10, "7 1 2") == 6044897434
-    assert [Interleaving([3, 1, 2]).turn(i)[0] for i in range(6)] == [0, 2, 0, 1, 0, 2]
+    assert [Interleaving([3, 1, 2]).pick(i)[0] for i in range(6)] == [0, 2, 0, 1, 0, 2]
 
 
 @given(WEIGHTS, st.integers(0, 10**12))
@@ -35,7 +35,7 @@ def test_turns_follow_the_weights_and_are_numbered_without_gaps(weights, start):
     interleaving = Interleaving(weights)
     counts = interleaving.counts(start)
     for index in range(start, start + 40):
-        taker, before = interleaving.turn(index)
+        taker, before = interleaving.pick(index)
         assert before == counts[taker]
         counts[taker] += 1
         exact = (index + 1) * np.array(weights) / sum(weights)

@@ -17,7 +17,7 @@ from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.core.storage import locate
-from graft.trainer.data import Mixture, Source, cache, check_unchanged, pin_sources, tokenize
+from graft.trainer.data import DataSource, Mixture, cache, check_unchanged, pin_sources, tokenize
 
 TEXTS = [f"Document {number}: 가나다" for number in range(30)]
 
@@ -46,25 +46,25 @@ def datasets(hub, monkeypatch):
     return hub
 
 
-def rows(folder, codec, into, pinned=None):
-    sources = [Source(path=str(locate(folder) / "ko-*"))]
-    tokenized = tokenize(sources, pinned or pin_sources(sources), codec, into, THIS_PROCESS)
-    return Mixture(pickle.loads(pickle.dumps(tokenized)), 32, 0).rows(range(24))
+def rows(folder, tokenizer, into, pinned=None):
+    sources = [DataSource(path=str(locate(folder) / "ko-*"))]
+    tokenized = tokenize(sources, pinned or pin_sources(sources), tokenizer, into, THIS_PROCESS)
+    return Mixture(pickle.loads(pickle.dumps(tokenized)), 32, 0).batch(range(24))
 
 
-def test_a_corpus_and_a_cache_in_a_bucket_give_the_rows_of_a_disk(bucket, files, codec, tmp_path, monkeypatch):
+def test_a_corpus_and_a_cache_in_a_bucket_give_the_rows_of_a_disk(bucket, files, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "PART_TOKENS", 200)
     for file in files.iterdir():
         (bucket / file.name).write_bytes(file.read_bytes())
-    expected = rows(files, codec, UPath(tmp_path / "cache"))
-    np.testing.assert_array_equal(rows(bucket, codec, bucket / "cache"), expected)
+    expected = rows(files, tokenizer, UPath(tmp_path / "cache"))
+    np.testing.assert_array_equal(rows(bucket, tokenizer, bucket / "cache"), expected)
     monkeypatch.delattr(cache, "encode")
-    np.testing.assert_array_equal(rows(bucket, codec, bucket / "cache"), expected)
+    np.testing.assert_array_equal(rows(bucket, tokenizer, bucket / "cache"), expected)
 
 
 def test_only_new_content_in_a_bucket_blocks_a_resume(bucket):
     (bucket / "a.txt").write_bytes(b"some text")
-    pinned = pin_sources([Source(path=str(bucket / "*.txt"))])
+    pinned = pin_sources([DataSource(path=str(bucket / "*.txt"))])
     (bucket / "a.txt").write_bytes(b"some text")
     check_unchanged(pinned)
     (bucket / "a.txt").write_bytes(b"same size")
@@ -72,17 +72,19 @@ def test_only_new_content_in_a_bucket_blocks_a_resume(bucket):
         check_unchanged(pinned)
 
 
-def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, codec, tmp_path):
-    expected = rows(files, codec, UPath(tmp_path / "cache"))
+def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, tokenizer, tmp_path):
+    expected = rows(files, tokenizer, UPath(tmp_path / "cache"))
     commit = datasets.publish("org/text", files)
     datasets.publish("org/text", files, revision="refs/convert/parquet")
-    pinned = pin_sources([Source(path="hf://datasets/org/text/ko-*")])
+    pinned = pin_sources([DataSource(path="hf://datasets/org/text/ko-*")])
     assert pinned[0]["files"][0]["path"] == f"hf://datasets/org/text@{commit}/ko-0.jsonl.gz"
 
     (files / "ko-2 끝.txt").write_bytes(b"new")
     datasets.publish("org/text", files)
     check_unchanged(pinned)
-    np.testing.assert_array_equal(rows("hf://datasets/org/text", codec, UPath(tmp_path / "other"), pinned), expected)
+    np.testing.assert_array_equal(
+        rows("hf://datasets/org/text", tokenizer, UPath(tmp_path / "other"), pinned), expected
+    )
     assert list(read_corpus("hf://datasets/org/text/*.txt")) == ["new"]
     assert list(read_corpus("hf://datasets/org/text@refs/convert/parquet/ko-*")) == TEXTS
 
@@ -101,4 +103,4 @@ def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, code
 def test_what_the_hub_lacks_is_explained(datasets, files, path, cause):
     datasets.publish("org/text", files)
     with pytest.raises(InputError, match=cause):
-        pin_sources([Source(path=f"hf://datasets/{path}")])
+        pin_sources([DataSource(path=f"hf://datasets/{path}")])

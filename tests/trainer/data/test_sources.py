@@ -5,7 +5,7 @@ import pytest
 
 from graft.core.config import validate
 from graft.core.errors import InputError
-from graft.trainer.data import Source, check_unchanged, pin_sources
+from graft.trainer.data import DataSource, check_unchanged, pin_sources
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def folder(folder):
 
 
 def pin(folder):
-    return json.loads(json.dumps(pin_sources([Source(path=f"{folder}/*.txt")])))
+    return json.loads(json.dumps(pin_sources([DataSource(path=f"{folder}/*.txt")])))
 
 
 def test_a_copy_or_a_new_neighbour_does_not_block_a_resume(folder):
@@ -40,10 +40,10 @@ def test_changed_and_lost_files_are_named_together(folder):
 
 def test_missing_sources_are_named_together(tmp_path):
     with pytest.raises(InputError, match=r"(?s)a\.txt does not exist.*No file matches"):
-        pin_sources([Source(path=f"{tmp_path}/a.txt"), Source(path=f"{tmp_path}/*.jsonl")])
+        pin_sources([DataSource(path=f"{tmp_path}/a.txt"), DataSource(path=f"{tmp_path}/*.jsonl")])
 
 
 @pytest.mark.parametrize("weight", [0, -1, float("inf")])
 def test_a_weight_is_positive_and_finite(weight):
     with pytest.raises(InputError, match="`weight` cannot be"):
-        validate(Source, {"path": "a.txt", "weight": weight}, "train.yaml")
+        validate(DataSource, {"path": "a.txt", "weight": weight}, "train.yaml")

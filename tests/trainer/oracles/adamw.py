@@ -1,4 +1,4 @@
-"""torch's AdamW on packed rows, with each document of a row run on its own. Prints the losses."""
+"""torch's AdamW on packed sequences, with each document of a sequence run on its own. Prints the losses."""
 
 import json
 import sys

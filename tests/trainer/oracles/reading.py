@@ -5,11 +5,13 @@ import sys
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 answers = []
 for case in json.loads(sys.argv[1]):
-    model, loading = AutoModelForCausalLM.from_pretrained(case["model"], dtype=torch.float32, output_loading_info=True)
+    is_wrapper = hasattr(AutoConfig.from_pretrained(case["model"]), "vision_config")
+    loader = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    model, loading = loader.from_pretrained(case["model"], dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
     answer = {}
     if "ids" in case:

@@ -1,0 +1,56 @@
+"""Values that transformers and torch computed, so that these tests need neither. golden/make.py stores them."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from graft.models.config import ModelConfig
+from graft.models.families import read_architecture
+from graft.models.params import PLAIN_LAYOUT, Axis, Param, Role, param_table
+from graft.trainer.config import OptimizerConfig
+from graft.trainer.train_step import build_optimizer
+from tests.support.tiny import read_json
+from tests.support.training import decoder_logits, single_documents
+from tests.trainer.cases import CASES, MUON_SHAPES, TOKENS, case_config, seeded_values
+
+EXPECTED = read_json(Path(__file__).parent / "golden" / "expected.json")
+
+
+def seeded_param(param):
+    names = [PLAIN_LAYOUT.tensor_name(param.name, layer) for layer in param.layers or [None]]
+    values = np.stack([seeded_values(name, param.tensor_shape) for name in names]).reshape(param.shape)
+    return values + 1 if len(param.tensor_shape) == 1 else values
+
+
+def first_update(optimizer, grads):
+    """Returns an optimizer's first update for one stack of projections."""
+    table = {"w": Param("w", grads.shape, (Axis.LAYER, Axis.MLP, Axis.HIDDEN), Role.PROJECTION)}
+    transform, params = build_optimizer(OptimizerConfig(name=optimizer), table), {"w": np.zeros_like(grads)}
+    updates, _ = jax.jit(transform.update)({"w": grads}, transform.init(params), params)
+    return np.asarray(updates["w"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_are_those_of_transformers(name):
+    arch = read_architecture(ModelConfig(case_config(name)))
+    params = {param.name: jax.numpy.asarray(seeded_param(param)) for param in param_table(arch).values()}
+    logits = decoder_logits(arch, params, single_documents(TOKENS[:1]))
+    np.testing.assert_allclose(logits[0, -1, :8], EXPECTED["logits"][name], atol=3e-4)
+
+
+@pytest.mark.parametrize("name", MUON_SHAPES)
+def test_muon_updates_each_matrix_as_torch_does(name):
+    grad, expected = seeded_values(name, MUON_SHAPES[name]), EXPECTED["muon"][name]
+    for update in first_update("muon", np.stack([grad, 100 * grad])):
+        # torch orthogonalizes in bfloat16.
+        assert np.linalg.norm(update) == pytest.approx(expected["norm"], rel=0.02)
+        np.testing.assert_allclose(update[0, :8], expected["start"], atol=0.02)
+
+
+def test_adafactor_clips_each_matrix_on_its_own():
+    """A diagonal gradient gives an update with an RMS of sqrt(128) before clipping, and a constant one gives 1."""
+    updates = first_update("adafactor", np.stack([np.eye(128), np.ones((128, 128))]).astype(np.float32))
+    np.testing.assert_allclose(updates[0], np.sqrt(128) * np.eye(128), atol=1e-4)
+    np.testing.assert_allclose(updates[1], 1, atol=1e-4)

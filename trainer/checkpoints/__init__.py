@@ -1,1 +1,0 @@
-"""Orbax checkpoints under a checksummed manifest."""

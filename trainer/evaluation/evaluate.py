@@ -1,0 +1,65 @@
+"""One host's share of `graft eval`: one model, on one device."""
+
+from collections.abc import Callable
+
+from graft.core.corpus import read_corpus
+from graft.core.hosts import Host
+from graft.core.progress import note, progress
+from graft.core.storage import Json
+from graft.models.architecture import Architecture
+from graft.models.decoder import StoredDecoder, open_decoder
+from graft.models.lookup import open_model
+from graft.models.tokenizer.chat import encode_prompt
+from graft.models.tokenizer.reader import Tokenizer
+from graft.trainer.data import Batch
+from graft.trainer.devices import matmul_precision, use_devices
+from graft.trainer.evaluation.config import EvalConfig
+from graft.trainer.evaluation.texts import Score, group_documents, pack
+from graft.trainer.layerwise import LayerwiseModel, fits_in_memory
+from graft.trainer.planning.step_plan import choose_precision
+
+HIDDEN_STATE_BYTES = 400_000_000  # bounds how much text passes through a layer each time that it is read
+DEFAULT_LENGTH = 2048
+
+
+def evaluate_model(config: EvalConfig, reference: str, arch: Architecture) -> Json:
+    with use_devices(config.accelerator, Host()) as topology:
+        decoder = open_decoder(open_model(reference), arch)
+        decoder.model.download()
+        chip = topology.chip
+        precision = choose_precision(config.precision, chip)
+        note(f"Evaluating {reference} on {chip.name}, in {precision}.")
+        model = LayerwiseModel(decoder, precision, keep_weights=fits_in_memory(arch, chip))
+        length = config.sequence_length or min(DEFAULT_LENGTH, arch.max_position_embeddings)
+        with matmul_precision(precision, chip):
+            scores = {
+                name: _score(model, decoder.tokenizer, name, path, config.text_field, length).figures()
+                for name, path in config.text.items()
+            }
+            samples = [_sample(model, decoder, prompt, config.max_new_tokens) for prompt in config.prompt]
+    return {"model": reference, "text": scores, "samples": samples}
+
+
+def _score(model: LayerwiseModel, tokenizer: Tokenizer, name: str, path: str, field: str, length: int) -> Score:
+    total = Score()
+    batch_size = max(1, HIDDEN_STATE_BYTES // (4 * length * model.arch.hidden_size))
+    with progress(f"score {name}", sum(len(text.encode()) for text in read_corpus(path, field)), "bytes") as bar:
+        for documents in group_documents(read_corpus(path, field), 1_000_000):
+            text = pack(tokenizer, documents, length, shrink=True)
+            count, nats = len(text.sequences.tokens), 0.0
+            for first in range(0, count, batch_size):
+                batch = Batch(*(part[first : first + batch_size] for part in text.sequences))
+                nats += model.summed_loss(batch, _scaled(bar.advance, text.bytes * len(batch.tokens) / count))
+            total += text.score(nats)
+    return total
+
+
+def _scaled(advance: Callable[[float], None], size: float) -> Callable[[float], None]:
+    return lambda share: advance(share * size)
+
+
+def _sample(model: LayerwiseModel, decoder: StoredDecoder, prompt: str, max_new_tokens: int) -> Json:
+    tokenizer = decoder.tokenizer
+    answer = model.generate(encode_prompt(decoder.model, tokenizer, prompt), tokenizer.stop_ids, max_new_tokens)
+    stopped = answer[-1] in tokenizer.stop_ids
+    return {"prompt": prompt, "answer": tokenizer.decode(answer[:-1] if stopped else answer), "stopped": stopped}

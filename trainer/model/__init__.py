@@ -1,1 +1,0 @@
-"""One decoder, whose families differ by configuration."""

@@ -1,0 +1,129 @@
+"""Estimates of a run's device memory, arithmetic and disk space. benchmarks/plans.py compares with the compiler's."""
+
+import math
+from dataclasses import dataclass
+
+from upath import UPath
+
+from graft.core.progress import warn
+from graft.core.sizes import format_size
+from graft.core.storage import free_bytes, require_room
+from graft.models.architecture import Architecture
+from graft.models.params import Role, head_name, param_table, parameter_count
+from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions
+from graft.trainer.config import TrainConfig
+from graft.trainer.stages import largest_trainable, last_step, uses_muon
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """How a training step is spread over devices and microbatches, and computed."""
+
+    mesh: dict[str, int]
+    grad_accum_steps: int
+    options: ComputeOptions
+
+    def batch_shape(self, config: TrainConfig) -> tuple[int, int, int]:
+        return self.grad_accum_steps, config.batch_size // self.grad_accum_steps, config.sequence_length
+
+    def microbatch_tokens(self, config: TrainConfig) -> int:
+        """The tokens of one microbatch on each device."""
+        return config.tokens_per_step // (self.grad_accum_steps * self.mesh["data"] * self.mesh["fsdp"])
+
+    def __str__(self) -> str:
+        mesh, options = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items()), self.options
+        text = f"mesh {mesh}, {options.precision}, {options.attention} attention, remat {options.remat}"
+        return f"{text}, gradient accumulation {self.grad_accum_steps}" if self.grad_accum_steps > 1 else text
+
+
+def bytes_per_chip(config: TrainConfig, arch: Architecture, plan: StepPlan) -> int:
+    """Estimates a training step's peak memory on each chip."""
+    options, tensor = plan.options, plan.mesh["tensor"]
+    shards = plan.mesh["fsdp"] * tensor
+    itemsize = 2 if options.precision == "bfloat16" else 4
+    tokens = plan.microbatch_tokens(config)
+    table = param_table(arch)
+    stacks = [param for param in table.values() if param.layers]
+    layer_size = sum(math.prod(param.tensor_shape) for param in stacks)
+    grads = 4 * sum(table[name].size for name in largest_trainable(config, arch)) / shards
+
+    held = 4 * (parameter_count(arch) + opt_state_size(config, arch)) / shards
+    held += arch.num_hidden_layers * tokens * itemsize * _saved_activations(config, arch, options, tensor)
+    if options.precision == "bfloat16":  # the compiler casts all layers at once
+        held += 2 * sum(param.size for param in stacks) / shards
+
+    # The peak comes either in the loss, or in the backward pass through one layer.
+    head_size = table[head_name(arch)].size
+    logits_size = arch.vocab_size * min(LOSS_CHUNK, tokens)
+    in_loss: float = (4 + itemsize) * (head_size + logits_size) + 3 * itemsize * tokens * arch.hidden_size
+    if plan.grad_accum_steps > 1:
+        held += grads  # their running sum
+        in_loss += itemsize * head_size + grads  # fitted to the compiler's figures
+    widest = max(5 * itemsize * arch.intermediate_size / tensor, _attention_bytes(config, arch, options, tensor))
+    in_layer = grads + 2 * itemsize * layer_size / tensor + tokens * (widest + 10 * itemsize * arch.hidden_size)
+    return int(held + max(in_loss, in_layer))
+
+
+def opt_state_size(config: TrainConfig, arch: Architecture) -> int:
+    """Counts the values of the largest stage's optimizer state. Adafactor's vectors are too few to count."""
+    if config.optimizer.name == "adafactor":
+        return 0
+    params = [param_table(arch)[name] for name in largest_trainable(config, arch)]
+    return sum(p.size if config.optimizer.name == "muon" and uses_muon(p) else 2 * p.size for p in params)
+
+
+def _saved_activations(config: TrainConfig, arch: Architecture, options: ComputeOptions, tensor: int) -> float:
+    """Counts the values that each layer keeps of each token for the backward pass."""
+    queries, keys = arch.num_attention_heads * arch.head_dim, arch.num_key_value_heads * arch.head_dim
+    if options.remat == "full":
+        return arch.hidden_size
+    if options.remat == "light":
+        residuals = 3 if arch.post_norms else 2
+        attended = 0 if options.attention == "cudnn" else queries
+        return residuals * arch.hidden_size + (queries + attended + 2 * keys + 2 * arch.intermediate_size) / tensor
+    keeps_scores = options.attention == "xla" and config.sequence_length <= QUERY_BLOCK
+    scores = arch.num_attention_heads * config.sequence_length if keeps_scores else 0
+    return 12 * arch.hidden_size + (3 * queries + 2 * keys + 6 * arch.intermediate_size + scores) / tensor
+
+
+def _attention_bytes(config: TrainConfig, arch: Architecture, options: ComputeOptions, tensor: int) -> float:
+    """Counts, for each token, XLA's scores for a block of queries or cuDNN's dense mask, and their gradient."""
+    scores = 8 * arch.num_attention_heads / tensor * min(QUERY_BLOCK, config.sequence_length)
+    return {"xla": scores, "cudnn": 5 * config.sequence_length, "splash": 0}[options.attention]
+
+
+def flops_per_token(arch: Architecture, sequence_length: int) -> float:
+    """Counts six for each multiplied weight, plus attention as PaLM does (arXiv:2204.02311, appendix B)."""
+    multiplied = [p for p in param_table(arch).values() if p.role is not Role.EMBEDDING or p.name == head_name(arch)]
+    keys = sum(min(sequence_length, spec.sliding_window or sequence_length) for spec in arch.layers)
+    return 6 * sum(param.size for param in multiplied) + 12 * arch.num_attention_heads * arch.head_dim * keys
+
+
+def checkpoint_bytes(config: TrainConfig, arch: Architecture, carried_bytes: int = 0) -> int:
+    """Estimates one checkpoint's size. `carried_bytes` are those of a vision tower, which each checkpoint holds."""
+    return 4 * (parameter_count(arch) + opt_state_size(config, arch)) + carried_bytes
+
+
+def max_output_bytes(config: TrainConfig, arch: Architecture, carried_bytes: int = 0) -> int:
+    """Estimates the most that the output folder can hold. Saving by the clock may save at any step."""
+    saves = last_step(config) if config.checkpoint.every_minutes else _scheduled_saves(config)
+    return _output_bytes(config, arch, carried_bytes, saves)
+
+
+def check_disk(config: TrainConfig, arch: Architecture, carried_bytes: int, out: UPath) -> None:
+    fix = "Make room, lower `checkpoint.keep`, or write to another disk."
+    require_room(out, _output_bytes(config, arch, carried_bytes, _scheduled_saves(config)), fix)
+    free, most = free_bytes(out), max_output_bytes(config, arch, carried_bytes)
+    if free is not None and free < most:
+        warn(f"Checkpoints may come to take {format_size(most)}, and {out} has {format_size(free)} free. {fix}")
+
+
+def _scheduled_saves(config: TrainConfig) -> int:
+    steps = last_step(config)
+    return math.ceil(steps / (config.checkpoint.every_steps or steps))
+
+
+def _output_bytes(config: TrainConfig, arch: Architecture, carried_bytes: int, saves: int) -> int:
+    checkpoints = min(saves, config.checkpoint.keep + 1)  # the oldest is removed only once the newest is complete
+    final_model = parameter_count(arch) * (4 if config.out_dtype == "float32" else 2) + carried_bytes
+    return checkpoints * checkpoint_bytes(config, arch, carried_bytes) + final_model

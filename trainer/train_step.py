@@ -1,0 +1,167 @@
+"""One training step as a pure function, and the optimizers that it applies."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from graft.models.architecture import Architecture
+from graft.models.params import Param, Role, head_name, param_table
+from graft.trainer.compute import ComputeOptions
+from graft.trainer.config import OptimizerConfig
+from graft.trainer.data import Batch
+from graft.trainer.loss import summed_loss
+from graft.trainer.model import Params, forward
+from graft.trainer.sharding import STACK_AXES, abstract_params, batch_sharding, constrain_like
+from graft.trainer.stages import TrainableParams, uses_muon
+
+DECAYED_ROLES = (Role.EMBEDDING, Role.HEAD, Role.PROJECTION)
+
+
+class TrainState(NamedTuple):
+    params: Params
+    opt_state: optax.OptState
+
+
+class StepMetrics(NamedTuple):
+    loss: Array
+    grad_norm: Array
+    applied: Array
+
+
+def loss_fn(arch: Architecture, options: ComputeOptions, params: Params, batch: Batch, z_loss: float = 0) -> Array:
+    """Returns [objective, cross-entropy] in nats, summed over the batch's targets."""
+    x_BSD = forward(arch, options, params, batch.tokens, batch.segments, batch.positions)
+    return summed_loss(x_BSD, params[head_name(arch)], batch.targets, arch.final_logit_softcapping, z_loss)
+
+
+@dataclass(frozen=True)
+class TrainStep:
+    """The step of one stage. The optimizer's state covers only the parameters that the stage trains."""
+
+    arch: Architecture
+    options: ComputeOptions
+    config: OptimizerConfig
+    trainable: TrainableParams
+    mesh: Mesh
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        return build_optimizer(self.config, {name: param_table(self.arch)[name] for name in self.trainable})
+
+    def train_step(
+        self, state: TrainState, microbatches: Batch, learning_rate: Array
+    ) -> tuple[TrainState, StepMetrics]:
+        """Takes a step on [microbatch, batch, sequence]. If the loss or gradient is not finite, nothing changes."""
+        params = self._trainable_params(state.params)
+        loss, grads = self._loss_and_grads(params, state.params, microbatches)
+        grads = self._keep_frozen_tokens(grads, jax.tree.map(jnp.zeros_like, grads))
+        grad_norm = optax.tree.norm(grads)
+        if self.config.clip_norm:
+            grads = optax.tree.scale(jnp.minimum(1, self.config.clip_norm / grad_norm), grads)
+        updates, opt_state = self.optimizer.update(grads, state.opt_state, params)
+        new_params = self._keep_frozen_tokens(optax.tree.add_scale(params, -learning_rate, updates), params)
+
+        applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+        new_params, opt_state = optax.tree.where(applied, (new_params, opt_state), (params, state.opt_state))
+        return TrainState(state.params | new_params, opt_state), StepMetrics(loss, grad_norm, applied)
+
+    def abstract_state(self) -> TrainState:
+        """Returns the state's shapes, types and shardings."""
+        params: Any = abstract_params(param_table(self.arch), self.mesh)
+
+        def shard_like_its_param(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            param = params.get(getattr(path[-1], "key", None))
+            # The others are step counts and Adafactor's vectors.
+            sharding = param.sharding if param and param.shape == leaf.shape else NamedSharding(self.mesh, P())
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        opt_state = jax.eval_shape(self.optimizer.init, self._trainable_params(params))
+        return TrainState(params, jax.tree.map_with_path(shard_like_its_param, opt_state))
+
+    def init_state(self, params: Params) -> TrainState:
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state().opt_state)
+        return TrainState(params, jax.jit(self.optimizer.init, out_shardings=shardings)(self._trainable_params(params)))
+
+    def lower(self, batch_shape: tuple[int, int, int]) -> jax.stages.Lowered:
+        """Lowers `train_step` for the mesh, whose devices need not be present. It updates the state in place."""
+        state, replicated = self.abstract_state(), NamedSharding(self.mesh, P())
+        tokens = jax.ShapeDtypeStruct(batch_shape, jnp.int32, sharding=batch_sharding(len(batch_shape), self.mesh))
+        learning_rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
+        out_shardings = (jax.tree.map(lambda leaf: leaf.sharding, state), replicated)
+        step = jax.jit(lambda *inputs: self.train_step(*inputs), donate_argnums=0, out_shardings=out_shardings)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return step.lower(state, Batch(tokens, tokens, tokens, tokens), learning_rate)
+
+    def _trainable_params(self, params: Params) -> Params:
+        return {name: params[name] for name in self.trainable}
+
+    def _loss_and_grads(self, trainable: Params, params: Params, microbatches: Batch) -> tuple[Array, Params]:
+        """Returns the mean loss and its gradient. Every token counts the same, whichever microbatch holds it."""
+        num_targets = jnp.maximum(1, jnp.sum(microbatches.targets >= 0))
+        table = param_table(self.arch)
+
+        def microbatch_loss(trainable: Params, batch: Batch) -> tuple[Array, Array]:
+            sums = loss_fn(self.arch, self.options, params | trainable, batch, self.config.z_loss) / num_targets
+            return sums[0], sums[1]
+
+        def microbatch_grads(batch: Batch) -> tuple[Array, Params]:
+            grads, loss = jax.grad(microbatch_loss, has_aux=True)(trainable, batch)
+            return loss, {name: constrain_like(grad, table[name]) for name, grad in grads.items()}
+
+        def accumulate(total: tuple[Array, Params], batch: Batch) -> tuple[tuple[Array, Params], None]:
+            return optax.tree.add(total, microbatch_grads(batch)), None
+
+        if len(microbatches.tokens) == 1:
+            return microbatch_grads(Batch(*(part[0] for part in microbatches)))
+        return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, trainable)), microbatches)[0]
+
+    def _keep_frozen_tokens(self, values: Params, frozen: Params) -> Params:
+        """Takes `frozen` in place of `values` for the embeddings of tokens that the stage does not train."""
+
+        def choose(name: str, trained_ids: range) -> Array:
+            ids = jnp.arange(len(values[name]))[:, None]
+            return jnp.where((ids >= trained_ids.start) & (ids < trained_ids.stop), values[name], frozen[name])
+
+        return values | {name: choose(name, ids) for name, ids in self.trainable.items() if ids}
+
+
+def build_optimizer(config: OptimizerConfig, table: dict[str, Param]) -> optax.GradientTransformation:
+    """Builds the optimizer of these parameters. The step applies the learning rate, so a schedule never recompiles."""
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    if config.name == "adafactor":
+        direction = optax.chain(optax.scale_by_factored_rms(), _clip_each_tensor_by_rms(table))
+    elif config.name == "muon":
+        labels = {name: "muon" if uses_muon(param) else "adam" for name, param in table.items()}
+        direction = optax.partition({"muon": _muon(), "adam": adam}, labels)
+    else:
+        direction = adam
+    decayed = {name: param.role in DECAYED_ROLES for name, param in table.items()}
+    return optax.chain(direction, optax.add_decayed_weights(config.weight_decay, decayed))
+
+
+def _clip_each_tensor_by_rms(table: dict[str, Param]) -> optax.GradientTransformation:
+    """Adafactor's update clipping (arXiv:1804.04235, section 6), for each matrix or vector of a stack on its own."""
+
+    def clip(update: Array, param: Param) -> Array:
+        within_tensor = [dim for dim, axis in enumerate(param.axes) if axis not in STACK_AXES]
+        return update / jnp.maximum(1.0, jnp.sqrt(jnp.mean(update**2, axis=within_tensor, keepdims=True)))
+
+    return optax.stateless(lambda updates, _: jax.tree.map(clip, updates, table))
+
+
+def _muon() -> optax.GradientTransformation:
+    """Orthogonalized momentum, scaled to AdamW's size so that one learning rate serves both (arXiv:2502.16982)."""
+
+    def matrix_axes(update: Array) -> optax.contrib.MuonDimensionNumbers:
+        return optax.contrib.MuonDimensionNumbers(reduction_axis=update.ndim - 1, output_axis=update.ndim - 2)
+
+    return optax.chain(
+        optax.contrib.scale_by_muon(weight_dimension_numbers=lambda updates: jax.tree.map(matrix_axes, updates)),
+        optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape[-2:]) ** 0.5),
+    )
