@@ -60,13 +60,13 @@ class Transplant:
 
     def _multimodal_tokens(self) -> list[str]:
         """The added tokens that a wrapper's config or its processor refers to, other than those that end a text."""
-        config, old = self.files.model.config, self.base.tokenizer
+        config = self.files.model.config
         if not config.is_wrapper:
             return []
         role_ids = dict.fromkeys(f"{role}_token_id" for role in ROLES)
         named = {*self.files.model_specific_tokens.values(), *self.files.processor_tokens}
-        named.update(map(old.backend.id_to_token, config_ids(with_token_ids(config, role_ids))))
-        return sorted(named & self.base.added.keys(), key=self.base.vocabulary.__getitem__)
+        ids = config_ids(with_token_ids(config, role_ids))
+        return [text for text, entry in self.base.added.items() if text in named or entry["id"] in ids]
 
     def _keep_processor_settings(self, editor: TokenizerEditor) -> None:
         """Carries over the keys through which a processor finds its tokens, such as `image_token`."""

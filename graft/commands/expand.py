@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from graft.models.decoder import StoredDecoder
     from graft.models.folder import Model
     from graft.tokenizer.expand import Expansion, ExpansionTexts
-    from graft.tokenizer.init.embeddings import Init
+    from graft.tokenizer.init.embeddings import EmbeddingMatrices, Init, NewEmbeddings
+    from graft.tokenizer.mapping import VocabMapping
 
 _INITS_THAT_RUN_THE_MODEL = ("calibrated", "distill")
 _INITS_THAT_READ_THE_CORPUS = (*_INITS_THAT_RUN_THE_MODEL, "focus")
@@ -257,16 +258,24 @@ def _choose_init(config: ExpandConfig, model: "Model") -> tuple[str, "Init"]:
     if name == "omp":
         return name, partial(omp, donor=open_model(str(config.donor)))
     try:
-        stored = _open_to_run(model, name)
+        decoder = _open_to_run(model, name)
     except InputError as error:  # only the default gets here: `_check_init` has refused an init that was named
         warn(f"{error.cause} The new embeddings start at `mean` instead, which needs more training.")
         return "mean", mean
+    return name, partial(_init_by_running, name, decoder, config)
 
-    from graft.trainer.embedding_init.calibrated import calibrated
-    from graft.trainer.embedding_init.distill import distill
 
-    run = distill if name == "distill" else calibrated
-    return name, partial(run, stored=stored, tokens=config.init_tokens, seed=config.seed)
+def _init_by_running(
+    name: str, decoder: "StoredDecoder", config: ExpandConfig, matrices: "EmbeddingMatrices", mapping: "VocabMapping"
+) -> "NewEmbeddings":
+    from graft.trainer.hardware import temporary_env
+
+    with temporary_env():  # importing JAX sets environment variables
+        from graft.trainer.embedding_init.calibrated import calibrated
+        from graft.trainer.embedding_init.distill import distill
+
+        run = distill if name == "distill" else calibrated
+        return run(matrices, mapping, decoder, config.init_tokens, config.seed)
 
 
 def _open_to_run(model: "Model", name: str) -> "StoredDecoder":

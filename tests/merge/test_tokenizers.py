@@ -122,7 +122,7 @@ def test_no_id_in_any_file_is_beyond_the_embeddings(tmp_path, said):
     assert "<unembedded>" not in "".join(f.read_text(encoding="utf-8") for f in (tmp_path / "cut").glob("*.json"))
     assert read_json(tmp_path / "cut" / "generation_config.json")["pad_token_id"] is None
     assert len(merged(average(model, tokenizer_source=model), tmp_path / "grown")[HEAD]) == VOCABULARY + 1
-    assert any("<unembedded>, so their embeddings are zeros" in text for text in said)
+    assert any("<unembedded>, so theirs are zeros" in text for text in said)
     run(average(model, allow_token_clash=True), tmp_path / "as it is")
     assert any("ids beyond the 384 embeddings" in text for text in said)
 

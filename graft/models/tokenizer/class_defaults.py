@@ -22,12 +22,12 @@ def tokenizer_class_name(files: TokenizerFiles) -> str | None:
     """The class that the model's files name, or else the class of its model type. The suffix Fast is removed."""
     config = files.model.config
     stated = files.tokenizer_config.get("tokenizer_class") or config.values.get("tokenizer_class")
-    return str(stated).removesuffix("Fast") if stated else _table()["model_types"].get(config.model_type)
+    return str(stated).removesuffix("Fast") if stated else _table()["model_types"].get(config.model_type or "")
 
 
 def class_defaults(files: TokenizerFiles) -> Json:
     """The keys of tokenizer_config.json for which the model's class has another default than the generic class."""
-    return dict(_table()["classes"].get(tokenizer_class_name(files), {}))
+    return dict(_table()["classes"].get(tokenizer_class_name(files) or "", {}))
 
 
 @cache

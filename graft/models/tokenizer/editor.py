@@ -65,7 +65,8 @@ class TokenizerEditor:
 
     def write(self, name: str, content: Json, indent: int | None = 2) -> None:
         """Replaces the content of a JSON file."""
-        if content != self.json(name):
+        old = self.json(name)
+        if content != old or json.dumps(content) != json.dumps(old):  # the order of keys counts too
             self.files[name] = f"{json.dumps(content, ensure_ascii=False, indent=indent)}\n".encode()
 
     def set_vocabulary(

@@ -43,7 +43,7 @@ def ids_in(settings: Json) -> list[int]:
 
 def ids_by_key(settings: Json) -> dict[str, list[int]]:
     """The token ids of a config under each of its keys that holds any. A section's keys are named `section.key`."""
-    found = {}
+    found: dict[str, list[int]] = {}
     for key, value in settings.items():
         if isinstance(value, dict) and key not in _OTHER_VOCABULARIES:
             found |= {f"{key}.{inner}": ids for inner, ids in ids_by_key(value).items()}

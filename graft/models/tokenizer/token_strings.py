@@ -1,6 +1,8 @@
 """Converts between token strings and the bytes that they stand for, by which tokenizers can be compared."""
 
 import re
+from collections.abc import Iterable
+from typing import Any, cast
 
 from tokenizers import Tokenizer, pre_tokenizers
 
@@ -18,9 +20,10 @@ def is_byte_level(tokenizer: Tokenizer) -> bool:
     return _has_byte_level(tokenizer.pre_tokenizer)
 
 
-def _has_byte_level(step: pre_tokenizers.PreTokenizer | None) -> bool:
+def _has_byte_level(step: Any) -> bool:
     if isinstance(step, pre_tokenizers.Sequence):
-        return any(map(_has_byte_level, step))
+        steps = cast(Iterable[Any], step)  # it iterates by index, which its type stub does not say
+        return any(map(_has_byte_level, steps))
     return isinstance(step, pre_tokenizers.ByteLevel)
 
 
