@@ -11,14 +11,13 @@ from platform import libc_ver
 
 from graft.core.errors import InputError
 from graft.core.extras import jax_install_command
+from graft.core.process import is_own_process
 from graft.core.progress import warn
 
 _GOOGLE = "0x1ae0"
 _TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 _JAX_EXTRAS = {"tpu": "tpu", "gpu": "cuda12"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-
-_may_tune_malloc = False
 
 
 def choose_platform(accelerator: str, root: Path = Path("/")) -> str:
@@ -70,18 +69,13 @@ def temporary_env(variables: Mapping[str, str] | None = None) -> Iterator[None]:
         os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
 
 
-def allow_malloc_tuning() -> None:
-    """Lets `tune_malloc` act. Only graft's own processes call this, because the change cannot be undone."""
-    global _may_tune_malloc
-    _may_tune_malloc = True
-
-
 def tune_malloc() -> bool:
-    """Makes glibc keep freed memory in the heap, if that is allowed. Returns whether it did.
+    """Makes glibc keep freed memory in the heap. Returns whether it did.
 
     On a CPU, XLA allocates gigabytes anew for each step, and the kernel would zero them each time.
+    The change cannot be undone, so it is made only in graft's own processes.
     """
-    if not _may_tune_malloc or libc_ver()[0] != "glibc":
+    if not is_own_process() or libc_ver()[0] != "glibc":
         return False
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
