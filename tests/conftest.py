@@ -11,6 +11,7 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS", "cpu"),
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # tiny models spend their time compiling
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # else, under `uv run`, Ray installs the project for each worker
     "TPU_SKIP_MDS_QUERY": "1",
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",

@@ -1,12 +1,10 @@
 """An adapter's folder, and a base with an adapter as one model."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.storage import Json
 from graft.models.adapter import Adapted
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
@@ -21,7 +19,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 class Adapter(Model):
     """A PEFT adapter's own folder."""
 
-    def _shards(self, configured: object) -> Shards:
+    def _shards(self, configured: str | None) -> Shards:
         names = self.file_names()
         found = [self.entry.name] if self.entry else [name for name in ADAPTER_FILES if name in names]
         if not found:
@@ -39,14 +37,6 @@ class WithAdapter(Model):
     def _read_config(self) -> ModelConfig:
         assert isinstance(self.stored, Adapted)
         return self.stored.adapt_config(self.base.config) if self.base.config else self.base.config
-
-    @cached_property
-    def raw_config(self) -> Json:
-        return self.config.values
-
-    @property
-    def stored_config(self) -> Json:
-        return self.raw_config if self.base.stored_config else {}
 
     @property
     def owns_folder(self) -> bool:

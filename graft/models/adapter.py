@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 
 from graft.core.errors import InputError, Problems
+from graft.core.fingerprint import digest
 from graft.core.storage import Json
 from graft.models.config import ModelConfig
 from graft.models.tensor_names import is_embedding
-from graft.weights.derived import Derived, float_rows
 from graft.weights.dtypes import is_float
 from graft.weights.lora import Lora
-from graft.weights.reader import Checkpoint, digest
+from graft.weights.reader import Checkpoint, Derived, float_rows
 
 HEAD = "lm_head.weight"
 

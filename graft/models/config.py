@@ -6,9 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from upath import UPath
-
-from graft.core.storage import Json, write_json
+from graft.core.storage import Json
 from graft.weights.dtypes import CONFIG_NAMES
 
 CONFIG_FILE = "config.json"
@@ -202,11 +200,3 @@ def _rope_for_version_4(rope: Json, values: Json) -> Json:
         "rope_theta": rope["rope_theta"],
         "rope_scaling": values.get("rope_scaling") or (None if is_plain else scaling),
     }
-
-
-def write_config(out: UPath, config: Json, dtype: str | None = None) -> None:  # TRANSITIONAL
-    write_json(out / "config.json", portable_config(config, dtype))
-
-
-def portable_config(config: Json, dtype: str | None = None) -> Json:  # TRANSITIONAL
-    return ModelConfig(config).with_dtype(dtype).to_json()

@@ -2,16 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
-from graft.core.storage import Json, is_file, list_names, list_tree, read_json, write_whole
+from graft.core.storage import Json, is_file, list_names, list_tree, read_json
 from graft.models.config import CONFIG_FILE, ModelConfig
-from graft.models.quantized import dequantized, fp8_block
+from graft.models.quantized import dequantized
 from graft.models.shards import (
     PIPELINE_INDEX,
     NoModel,
@@ -22,35 +21,22 @@ from graft.models.shards import (
     is_one_of_several,
     is_usual,
 )
-from graft.models.small_files import read_small_file
 from graft.weights.hub import snapshot as hub
 from graft.weights.reader import Checkpoint
 from graft.weights.sources import RemoteFile
-from graft.weights.training import is_training_checkpoint
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "graft_vocabulary.json",
-)
-SIDE_FILES = (*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json", "processor_config.json")
+from graft.weights.training import is_training_checkpoint, model_files
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model that `lookup.open_model` has found. Its files are read when they are first needed."""
+
     name: str  # as the user wrote it, for messages
     pinned: str  # opens the same model from any working directory, and after the Hub has moved on
     folder: UPath
     entry: UPath | None = None  # the file or index, if one was named
     snapshot: hub.Snapshot | None = field(default=None, compare=False)
-    doubts: list[str] = field(default_factory=list, init=False, compare=False)  # about its files, once they are open
+    warnings: list[str] = field(default_factory=list, init=False, compare=False)  # about its files, once they are open
     _opened: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
@@ -70,18 +56,6 @@ class Model:
         return ModelConfig(self.json(CONFIG_FILE), f"{self.name}/{CONFIG_FILE}")
 
     @property
-    def warnings(self) -> list[str]:
-        return self.doubts
-
-    @cached_property
-    def raw_config(self) -> Json:
-        """config.json, as it describes `weights`."""
-        config = read_json(self.file("config.json"))
-        if fp8_block(config):
-            del config["quantization_config"]
-        return config
-
-    @property
     def on_hub(self) -> bool:
         return self.snapshot is not None
 
@@ -89,13 +63,8 @@ class Model:
         return self.folder / name
 
     def json(self, name: str) -> Json:
-        """One of the model's JSON files, or {} if it has no such file."""
+        """Reads one of the model's JSON files, or {} if it has no such file."""
         return read_json(self.file(name)) if is_file(self.file(name)) else {}
-
-    @property
-    def stored_config(self) -> Json:
-        """config.json, as it describes `stored`, or {} if there is none."""
-        return self.json("config.json")
 
     @property
     def stored(self) -> Checkpoint:
@@ -113,12 +82,12 @@ class Model:
         return self._opened["weights"]
 
     def weights_as(self, dtype: str) -> Checkpoint:
-        """For a cast: FP8 blocks are scaled straight to `dtype`, with one rounding. Other tensors keep their type."""
+        """Returns `weights` with FP8 blocks scaled straight to `dtype`, so that a cast rounds only once."""
         return dequantized(self.stored, self.config_as_stored, self.name, dtype)
 
     @property
     def owns_folder(self) -> bool:
-        """Files that lie beside a lone file of tensors are not its own."""
+        """Whether the folder's other files belong to this model. Those beside a lone file of tensors do not."""
         return not self.entry or (is_usual(self.entry.name) and not is_one_of_several(self.entry.name))
 
     @property
@@ -130,15 +99,13 @@ class Model:
         return is_training_checkpoint(self.folder)
 
     def parts(self) -> dict[str, "Model"]:
-        """A diffusers pipeline's models by their folders, or else this model under ""."""
+        """Returns a diffusers pipeline's models by their folders, or else this model under ""."""
         if not self.is_pipeline:
             return {"": self}
         listed = self.json(PIPELINE_INDEX).keys() & {name.partition("/")[0] for name in self.tree() if "/" in name}
         parts = {name: self.part(name) for name in sorted(listed)}
         models = {
-            name: part
-            for name, part in parts.items()
-            if has_weights(held := part.file_names()) or "config.json" in held
+            name: part for name, part in parts.items() if has_weights(held := part.file_names()) or CONFIG_FILE in held
         }
         if not models:
             raise NoModel(f"The pipeline {self.name} holds no weights.", "Download its folders too.")
@@ -149,50 +116,43 @@ class Model:
         return Model(f"{self.name.rstrip('/')}/{name}", f"{self.pinned}/{name}", self.folder / name, snapshot=snapshot)
 
     def tree(self) -> dict[str, int]:
-        """The sizes of the files in its folder and below, but for hidden ones."""
-        if self.is_training_checkpoint:  # the rest is the trainer's
-            return dict.fromkeys(list_names(self.folder) & {"config.json", *SIDE_FILES}, 0)
+        """Returns the sizes of the files in its folder and below, without hidden ones."""
+        if self.is_training_checkpoint:
+            return model_files(self.folder)
         sizes = self.snapshot.tree if self.snapshot else list_tree(self.folder)
         return {name: size for name, size in sizes.items() if "/." not in f"/{name}"}
 
     def fetch(self, names: list[str]) -> None:
-        """Brings these files of a Hub model into its folder, unless the Hub is switched off."""
+        """Downloads these files of a Hub model into its folder, unless HF_HUB_OFFLINE is set."""
         if self.snapshot and not hub.is_offline():
             self.snapshot.download(names)
 
     def download(self) -> None:
-        """Brings a Hub model's weights into the Hub cache, and `weights` then reads them there."""
+        """Downloads a Hub model's weights into the Hub cache, and `weights` then reads them there."""
         if self.snapshot and self.stored.remote_bytes:
             self.snapshot.download([file.name for file in self.stored.files if isinstance(file, RemoteFile)])
             self._opened.clear()
 
-    def copy_files(self, out: UPath, names: Collection[str] = SIDE_FILES) -> None:
-        """Copies those of the named files that it has."""
-        for name in names:
-            if is_file(file := self.file(name)):
-                write_whole(out / name, read_small_file(file))
-
     def file_names(self) -> Collection[str]:
-        """Of what lies directly in its folder, or in its repository on the Hub."""
+        """Returns the names directly in its folder, or in its repository on the Hub."""
         return self.snapshot.sizes if self.snapshot else list_names(self.folder)
 
     def _open_stored(self) -> Checkpoint:
         if self.is_training_checkpoint:
-            from graft.weights.training.saved import SavedState
-            from graft.weights.training.tensors import SavedTensors
+            from graft.weights.training.saved import SavedState, SavedTensors
 
             return SavedTensors(SavedState(self.folder), "weights")
-        shards = self._shards(self.stored_config.get("transformers_weights"))
+        shards = self._shards(self.config_as_stored.weights_file)
         if self.snapshot:
             stored = Checkpoint(map(self.snapshot.source, shards.names), origin=self.snapshot.commit)
         else:
             stored = Checkpoint(self.folder / name for name in shards.names)
-        self.doubts[:] = shards.warnings_given(stored.homes())
-        for doubt in self.doubts:
-            warn(doubt)
+        self.warnings[:] = shards.warnings_given(stored.weight_map())
+        for warning in self.warnings:
+            warn(warning)
         return stored
 
-    def _shards(self, configured: object) -> Shards:
+    def _shards(self, configured: str | None) -> Shards:
         names = self.file_names()
         if not self.entry and not configured:
             return find_shards(self.folder, names)

@@ -5,20 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from graft.core.errors import InputError
-from graft.core.storage import Json
+from graft.core.fingerprint import digest
 from graft.models.config import ModelConfig
-from graft.weights.derived import Derived, float_rows
 from graft.weights.dtypes import parse_dtype
-from graft.weights.reader import Checkpoint, digest
+from graft.weights.reader import Checkpoint, Derived, float_rows
 
 _SCALES = "_scale_inv"  # despite the name, a stored value is multiplied by it
-
-
-def fp8_block(config: Json) -> tuple[int, int] | None:
-    match config.get("quantization_config"):
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
-            return rows, columns
-    return None
 
 
 def dequantized(stored: Checkpoint, config: ModelConfig, model: str, dtype: str | None = None) -> Checkpoint:

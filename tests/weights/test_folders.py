@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.errors import InputError
-from graft.core.storage import locate
-from graft.models.config import portable_config, write_config
+from graft.models.config import ModelConfig
 from graft.models.lookup import open_model
 from graft.models.shards import INDEX, SINGLE
-from tests.support.tiny import read_json, tiny_model, write_json
+from tests.support.tiny import tiny_model, write_json
 
 ONE, TWO = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 DIFFUSERS = "diffusion_pytorch_model.safetensors"
@@ -91,10 +91,8 @@ def test_a_hub_cache_is_read_through_its_links(tmp_path):
     for number, file in enumerate(list(blobs.iterdir())):
         (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
     for reference in (root, snapshot, snapshot / SINGLE):
-        assert (
-            open_model(reference).raw_config["hidden_size"] == 32 and len(open_model(reference).weights.tensors) == 21
-        )
-    open_model(root).copy_files(locate(tmp_path / "out"))
+        assert open_model(reference).config.hidden_size == 32 and len(open_model(reference).weights.tensors) == 21
+    reshard(ReshardConfig(model=root), tmp_path / "out")
     assert not (tmp_path / "out" / "tokenizer.json").is_symlink() and (tmp_path / "out" / "tokenizer.json").is_file()
     (snapshot / SINGLE).resolve().unlink()
     with pytest.raises(InputError, match="does not exist"):
@@ -127,10 +125,9 @@ def test_a_mistyped_model_is_explained(tmp_path, monkeypatch, reference, said):
 
 
 @pytest.mark.parametrize("scaling", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}])
-def test_a_config_is_written_for_transformers_4_and_5(tmp_path, scaling):
+def test_a_config_is_written_for_transformers_4_and_5(scaling):
     rope = {"rope_theta": 1e6, **scaling}
-    write_config(locate(tmp_path), {"rope_parameters": rope, "dtype": "float32"}, "BF16")
-    assert read_json(tmp_path / "config.json") == {
+    assert ModelConfig({"rope_parameters": rope, "dtype": "float32"}).with_dtype("BF16").to_json() == {
         "rope_parameters": rope,
         "rope_theta": 1e6,
         "rope_scaling": scaling if "factor" in scaling else None,
@@ -144,6 +141,6 @@ def test_gemmas_two_ropes_and_a_scaling_added_by_hand_reach_transformers_4():
     ropes = {"full_attention": linear | {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 100.0}}
     gemma = {"model_type": "gemma3_text", "rope_parameters": ropes}
     older = {"rope_theta": 1e6, "rope_scaling": linear, "rope_local_base_freq": 100.0}
-    assert portable_config({"text_config": gemma}) == {"text_config": gemma | older}
+    assert ModelConfig({"text_config": gemma}).to_json() == {"text_config": gemma | older}
     by_hand = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": linear}
-    assert portable_config(by_hand) == by_hand | {"rope_theta": 1e6}
+    assert ModelConfig(by_hand).to_json() == by_hand | {"rope_theta": 1e6}
