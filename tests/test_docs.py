@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, its commands exist, and its guides run."""
+"""The manual's links and source paths exist, its commands parse, and its guides run."""
 
 import glob
 import gzip
@@ -16,7 +16,7 @@ from tests.support.command import graft
 from tests.support.outside import ROOT
 from tests.support.tiny import SAMPLE, tiny_model
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
 def blocks(name, language):
@@ -35,15 +35,25 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_links_lead_somewhere(name):
+def test_links_resolve(name):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text(encoding="utf-8")):
         target = PAGES[name].parent / path if path else PAGES[name]
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 
 
+def test_source_paths_and_modules_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
+    paths = re.findall(r"`((?:graft|launch|trainer|merge|tokenizer|configs|tests|benchmarks|\.ci)/[\w./-]*)`", text)
+    modules = re.findall(r"python -m ([\w.]+)", text)
+    paths += [module.replace(".", "/") + ".py" for module in modules]
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text(encoding="utf-8")
-    assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
+    unlisted = [name for name, page in PAGES.items() if f"({page.relative_to(ROOT).as_posix()})" not in readme]
+    assert unlisted == ["README.md"]
 
 
 def test_every_command_shown_parses():
@@ -85,7 +95,8 @@ def test_the_language_guide_up_to_its_launch(tmp_path, monkeypatch, gcs, gcs_ser
     Path("data").mkdir()
     for name in ("fi.train", "fi.valid", "en.train", "en.valid"):
         Path(f"data/{name}.jsonl.gz").write_bytes(gzip.compress((SAMPLE / "en.valid.jsonl").read_bytes()))
-    said = follow(
+    output = follow(
         "walk-language.md", unless=lambda words: words[0] not in ("init", "plan") and "--dry-run" not in words
     )
-    assert "fits v4-32" in said and "gcloud compute tpus queued-resources create" in said
+    assert "fits v4-32" in output
+    assert "gcloud compute tpus queued-resources create" in output
