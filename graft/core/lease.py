@@ -52,9 +52,6 @@ def exit_on_lost_lease(folder: UPath) -> NoReturn:
     os._exit(JobError.exit_code)
 
 
-give_way = exit_on_lost_lease
-
-
 @contextmanager
 def _lock(private: UPath) -> Iterator[None]:
     from filelock import FileLock, Timeout

@@ -42,17 +42,15 @@ class Output:
         self,
         location: Location,
         command: str,
-        config: BaseModel | Json | None = None,
+        config: BaseModel | None = None,
         safe: Collection[str] = (),
         adopts: Collection[str] = (),
     ) -> None:
         self.path = locate(location)
         self.private = self.path / PRIVATE
         self.command, self.safe, self.adopts = command, safe, adopts
-        self.config = config if isinstance(config, BaseModel) else None
-        self.settings: Json = (
-            self.config.model_dump(mode="json") if self.config else json.loads(json.dumps(config or {}))
-        )
+        self.config = config
+        self.settings: Json = {} if config is None else config.model_dump(mode="json")
         self.record: Json = {}
         self._confirm: Callable[[], None] | None = None
 

@@ -140,7 +140,8 @@ def list_tree(folder: UPath, depth: int = 3) -> dict[str, int]:
             with translate_storage_errors(path):
                 sizes[name] = path.stat().st_size
         elif depth > 1 and name != "lost+found":
-            sizes |= {f"{name}/{inner}": size for inner, size in list_tree(path, depth - 1).items()}
+            with suppress(PermissionError):  # such as another user's logs beside a model
+                sizes |= {f"{name}/{inner}": size for inner, size in list_tree(path, depth - 1).items()}
     return sizes
 
 

@@ -53,8 +53,6 @@ class Checkpoint:
         """Returns the name of each tensor's file."""
         return {tensor: file.name for tensor, (file, *_) in self._locations.items()}
 
-    homes = weight_map
-
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         """Reads the bytes of what `read_flat` gives. It also reads the packed types, in runs of whole bytes."""
         dtype = self.tensors[name].dtype

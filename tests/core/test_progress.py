@@ -2,16 +2,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from graft.core import terminal
+from graft.core import progress as progress_module
 from graft.core.hosts import THIS_PROCESS, Host
 from graft.core.progress import Message, Position, filtered, listen, note, progress, quiet, warn
+
+
+def show_on(screen, monkeypatch):
+    display = progress_module.Display(screen)
+    monkeypatch.setattr(progress_module, "_stderr_display", lambda: display)
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(terminal, "time", clock)
-    monkeypatch.setattr(terminal, "show", terminal.Display(terminal.Lines()).show)
+    monkeypatch.setattr(progress_module, "time", clock)
+    show_on(progress_module.Lines(), monkeypatch)
     return clock
 
 
@@ -46,7 +51,7 @@ def test_a_log_gets_a_line_now_and_then_with_an_eta_that_ignores_start_up(clock,
 
 
 def test_on_a_terminal_users_text_stays_text(monkeypatch, capsys):
-    monkeypatch.setattr(terminal, "show", terminal.Display(terminal._Live()).show)
+    show_on(progress_module._Live(), monkeypatch)
     with progress("[/a]", 2, "files") as bar:
         warn("[red]runs/a:smile:b")
         bar.advance(2)

@@ -65,6 +65,18 @@ def test_files_and_folders_behave_alike_everywhere(place):
     assert list_names(place) == {"run [1] 한글 too"}
 
 
+def test_a_tree_leaves_out_a_subfolder_that_may_not_be_read(tmp_path, monkeypatch):
+    def listdir(path, listdir=os.listdir):
+        if path.endswith("private"):
+            raise PermissionError
+        return listdir(path)
+
+    for name in ("a", "open/b", "private/c"):
+        write_whole(locate(tmp_path / name), b"12")
+    monkeypatch.setattr(os, "listdir", listdir)
+    assert storage.list_tree(locate(tmp_path)) == {"a": 2, "open/b": 2}
+
+
 def test_what_another_process_writes_is_seen_at_once(gcs):
     write_whole(gcs / "out" / "first", b"")
     copy = pickle.loads(pickle.dumps(gcs / "out"))

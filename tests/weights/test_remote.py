@@ -270,7 +270,7 @@ def test_a_model_in_a_bucket_is_read_and_a_change_is_noticed(bucket):
     write_whole(file.parent / "config.json", b'{"a": 1}')
     model = open_model(f"{file.parent}/")
     np.testing.assert_array_equal(read_tiles(pickle.loads(pickle.dumps(model.weights))), VALUES)
-    assert (model.raw_config, model.json("absent.json")) == ({"a": 1}, {})
+    assert (model.config.values, model.json("absent.json")) == ({"a": 1}, {})
     write_whole(file, save({"w": -VALUES}))
     assert open_model(file).weights.fingerprint != model.weights.fingerprint
     with pytest.raises(InputError, match="changed while"):

@@ -71,11 +71,11 @@ def test_an_adapter_gives_pefts_weights_in_tiles_of_any_size(made, name):
         key.removeprefix("transformer."): value for key, value in load_file(made / f"{name}.safetensors").items()
     }
     for key, values in expected.items():
-        if key == "lm_head.weight" and model.raw_config["tie_word_embeddings"]:
+        if key == "lm_head.weight" and model.config.values["tie_word_embeddings"]:
             key = "wte.weight" if base == "gpt2" else "model.embed_tokens.weight"
         np.testing.assert_allclose(model.weights.read(key), values, atol=2e-6, rtol=1e-5, err_msg=key, strict=True)
         np.testing.assert_array_equal(in_tiles(model.weights, key, 333), model.weights.read(key))
-    assert model.raw_config["vocab_size"] == len(expected["lm_head.weight"])
+    assert model.config.values["vocab_size"] == len(expected["lm_head.weight"])
 
 
 def test_an_adapter_keeps_the_bases_type_and_may_be_followed_by_another(made, tmp_path):

@@ -13,6 +13,8 @@ _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 def _entry(request, repository, commit, path):
     data = repository.commits[commit][path]
     entry = {"type": "file", "path": path, "size": len(data), "oid": digest(data)}
+    if path.endswith(LARGE):
+        entry["lfs"] = {"oid": digest(data), "size": len(data), "pointerSize": 134}
     if request.query.get("expand", "").lower() == "true":
         entry["lastCommit"] = {"id": commit, "title": repository.titles[path], "date": "2025-01-01T00:00:00.000Z"}
     return entry

@@ -1,1 +1,0 @@
-from graft.core.storage import is_pattern, matches  # noqa: F401

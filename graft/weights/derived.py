@@ -1,1 +1,0 @@
-from graft.weights.reader import Derived, float_rows  # noqa: F401
