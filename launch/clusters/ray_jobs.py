@@ -131,7 +131,8 @@ class RayJobs(Backend):
         client_class, token = _client_class(), _token()
         from ray.exceptions import AuthenticationError
 
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        # Without this header, the client itself would demand a token, even for a cluster that has none.
+        headers = {"Authorization": f"Bearer {token}" if token else ""}
         hidden = {name: os.environ.pop(name) for name in _ADDRESS_VARIABLES if name in os.environ}
         try:
             return _with_timeout(lambda: action(client_class(self.address, headers=headers)))
@@ -175,6 +176,6 @@ def _with_timeout(action: Callable[[], T]) -> T:
 
 
 def _token() -> str:
-    """Finds the cluster's token. Ray's client would look for it only with RAY_AUTH_MODE set."""
+    """Finds the cluster's token, if there is one. It is read for each call, so a new one needs no restart."""
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
     return (os.environ.get("RAY_AUTH_TOKEN") or (file.read_text(encoding="utf-8") if file.is_file() else "")).strip()

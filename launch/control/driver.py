@@ -26,13 +26,11 @@ from graft.launch.control.job_state import ControllerState, JobRecord, Outcome
 from graft.launch.control.reporter import StatusReporter, is_replaced
 from graft.launch.environment import redact_secrets, set_variables
 from graft.launch.policy import Policy
-from graft.trainer.hardware import allow_malloc_tuning
 
 PREDECESSOR_SECONDS = 120
 
 
 def main() -> None:
-    allow_malloc_tuning()
     try:
         record = JobRecord.decode(sys.argv[1])
         with own_process():

@@ -26,7 +26,7 @@ class Job:
     def to_record(self, **launch: Any) -> JobRecord:
         """Returns the stored form. `launch` gives the record's other fields."""
         stored = _store_command(self.command.to_json())
-        return JobRecord(command=self.command.name, out=str(self.path), hosts=self.hosts, **stored, **launch)
+        return JobRecord(out=str(self.path), hosts=self.hosts, **stored, **launch)
 
     @classmethod
     def from_record(cls, record: JobRecord) -> "Job":
@@ -47,11 +47,13 @@ class Job:
 def _store_command(command: Json) -> Json:
     """Turns `Command.to_json()` into fields of a `JobRecord`, which holds every command as a recipe's stages."""
     if command["name"] == "train":
-        return {"settings": {"train": {"train": command["config"]}}, "options": {"profile": command["profile"]}}
+        stages = {"train": {"train": command["config"]}}
+        return {"command": "train", "settings": stages, "options": {"profile": command["profile"]}}
     if command["name"] == "merge":
         stages = {str(index): {"merge": merge} for index, merge in enumerate(command["merges"])}
-        return {"settings": stages, "options": {"intermediates": command["intermediates"]}}
+        return {"command": "merge", "settings": stages, "options": {"intermediates": command["intermediates"]}}
     return {
+        "command": "run",
         "settings": command["stages"],
         "options": {"name": command["recipe"]},
         "finish_ids": command["finish_ids"],

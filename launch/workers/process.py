@@ -27,7 +27,6 @@ import cloudpickle
 from graft.core.process import own_process
 from graft.core.progress import listen, watch
 from graft.launch.failures import classify_exception
-from graft.trainer.hardware import allow_malloc_tuning
 
 HEARTBEAT_SECONDS = 0.5
 # These take seconds to import and start no device. Once a worker has used one, the fork server imports it too.
@@ -135,7 +134,6 @@ def _run_worker(host: int, connection: Connection, server_pid: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _die_with_parent(b"graft-worker")
         if os.getppid() == server_pid:
-            allow_malloc_tuning()
             with own_process():
                 _serve(host, connection)
     except BaseException:

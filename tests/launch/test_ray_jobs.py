@@ -75,6 +75,16 @@ def test_the_token_goes_to_the_address_in_the_cluster_file_only(api, monkeypatch
     assert {token for _, _, token, _ in api.requests} == {"Bearer the-token"}
 
 
+def test_a_cluster_without_a_token_needs_none(api, monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "absent"))
+    api.backend.check([])
+    assert api.requests and not any(token for _, _, token, _ in api.requests)
+    api.status = 401
+    with pytest.raises(InputError, match="asks for a token"):
+        api.backend.driver_state("", DRIVER)
+
+
 def test_a_server_that_never_answers_is_waited_for_and_does_not_block(monkeypatch):
     monkeypatch.setattr(ray_jobs, "TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
