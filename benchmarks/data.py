@@ -26,9 +26,8 @@ def main(model: str, corpus: str) -> None:
         mixture, start = Mixture([source], LENGTH, seed=0), time.process_time()
         for batch in range(BATCHES):
             mixture.batch(range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE))
-        print(
-            f"batches: {BATCHES * BATCH_SIZE * LENGTH / (time.process_time() - start) / 1e6:.0f} million tokens per CPU second"
-        )
+        rate = BATCHES * BATCH_SIZE * LENGTH / (time.process_time() - start)
+        print(f"batches: {rate / 1e6:.0f} million tokens per CPU second")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,9 @@ HERE = Path(__file__).resolve().parent
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def graft_steps(model: Path, work: Path, device: str, rows: int, length: int, steps: int) -> list[dict]:
+def graft_steps(model: Path, work: Path, device: str, batch_size: int, length: int, steps: int) -> list[dict]:
     config = {"model": str(model), "data": str(HERE.parent / "configs" / "sample" / "ko.train.jsonl")}
-    config |= {"accelerator": device, "batch_size": rows, "sequence_length": length, "steps": steps}
+    config |= {"accelerator": device, "batch_size": batch_size, "sequence_length": length, "steps": steps}
     (work / "train.yaml").write_text(json.dumps(config), encoding="utf-8")
     subprocess.run([sys.executable, "-m", "graft", "train", work / "train.yaml", work / "out"], check=True)
     return read_metrics(locate(work / "out"))[2:]

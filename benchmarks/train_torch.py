@@ -9,13 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 folder, device, setting = sys.argv[1:4]
-rows, length, steps = map(int, sys.argv[4:])
+batch_size, length, steps = map(int, sys.argv[4:])
 model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa").to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 forward = torch.compile(model) if "compile" in setting else model
 speeds = []
 for _ in range(steps):
-    tokens = torch.randint(model.config.vocab_size, (rows, length), device=device)
+    tokens = torch.randint(model.config.vocab_size, (batch_size, length), device=device)
     started = time.perf_counter()
     with torch.autocast(device, torch.bfloat16, enabled="bfloat16" in setting):
         loss = forward(tokens, labels=tokens, use_cache=False).loss

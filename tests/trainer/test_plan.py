@@ -11,8 +11,8 @@ from graft.commands.plan import plan
 from graft.commands.train import TrainConfig
 from graft.core.errors import InputError
 from graft.core.yaml_files import read_yaml
+from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
-from graft.pipeline.recipes.recipe import load_recipe
 from graft.trainer.planning.machines import chip_of_kind, parse_target
 from tests.support.command import graft
 from tests.support.large_models import POD_RUNS, config_only, pod_run
@@ -123,7 +123,8 @@ from graft.trainer.train_step import TrainStep
 
 def lower(options):
     mesh = build_mesh(chosen.mesh, jax.devices())
-    return TrainStep(model, options, config.optimizer, largest_trainable(config, model), mesh).lower(chosen.batch_shape(config))
+    step = TrainStep(model, options, config.optimizer, largest_trainable(config, model), mesh)
+    return step.lower(chosen.batch_shape(config))
 
 step = lower(dataclasses.replace(chosen.options, attention="xla")).compile()
 lower_traced = jax.stages.Traced.lower

@@ -15,7 +15,7 @@ from tests.support.training import losses, train_here
 TRAIN_AND_EVALUATE = """
 import ctypes, json, os, signal, sys
 from graft.commands.eval import EvalConfig, evaluate
-from graft.trainer import hardware
+from graft.core.process import own_process
 from tests.support.training import SAMPLE, train_here
 
 model, out, setup = sys.argv[1:]
@@ -35,7 +35,7 @@ before = state()
 train_here(model, out, steps=2)
 evaluate(EvalConfig(models=model, text=SAMPLE / "en.valid.jsonl"))
 after = state()
-changed = [name for name in before if after.get(name) != before[name]] + [name for name in os.environ if name not in before]
+changed = [name for name in {*before, *os.environ} if after.get(name) != before.get(name)]
 print(json.dumps({"changed": changed, "malloc_is_tuned": not large_blocks_are_mapped()}))
 """
 
@@ -59,7 +59,7 @@ def test_the_python_api_leaves_its_caller_unchanged(tiny, tmp_path, setup):
 
 
 def test_grafts_own_processes_tune_malloc(tiny, tmp_path):
-    assert run_in_a_new_process(tiny, tmp_path, "hardware.allow_malloc_tuning()")["malloc_is_tuned"]
+    assert run_in_a_new_process(tiny, tmp_path, "owned = own_process(); owned.__enter__()")["malloc_is_tuned"]
 
 
 def test_progress_carries_each_loss_as_a_number(tiny, tmp_path):
