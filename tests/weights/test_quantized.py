@@ -29,7 +29,7 @@ def model(folder, tensors, **config):
 def test_each_block_is_multiplied_by_its_scale(tmp_path, spelling, dtype):
     tensors = {"x.weight": STORED, "x.weight_scale_inv": SCALES, "norm.weight": SCALES[0]}
     opened = model(tmp_path, tensors, quantization_config=FP8, torch_dtype=spelling)
-    assert opened.config == {"torch_dtype": spelling}
+    assert opened.config.values == {"torch_dtype": spelling}
     assert set(opened.weights.tensors) == {"x.weight", "norm.weight"}
     expected = (STORED.astype(np.float32) * np.kron(SCALES, np.ones((4, 3), np.float32))[:10, :7]).astype(NUMPY[dtype])
     for start in range(0, 71, 5):
