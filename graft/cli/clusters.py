@@ -133,9 +133,10 @@ def _print_host(host: str, facts: Result) -> None:
     if not facts["installed"]:
         print(f"{host}\n  It is reachable. The first job will install graft there.\n")
         return
+    devices: Counter[str] = Counter(facts["devices"])
     lines = {
         "versions": [f"{name} {facts['versions'][name]}" for name in ("graft", "Python", "JAX", "Ray")],
-        "devices": [f"{count} x {kind}" for kind, count in Counter(facts["devices"]).items()] or ["none that work"],
+        "devices": [f"{count} x {kind}" for kind, count in devices.items()] or ["none that work"],
         "memory": [f"{format_size(facts['free_memory'])} free"],
         "disk": [f"{format_size(free)} free at {folder}" for folder, free in facts["free_disk"].items()],
         "logins": [f"{service}: {place or 'none'}" for service, place in facts["credentials"].items()],

@@ -10,6 +10,7 @@ import typer
 
 from graft.cli.common import JsonOption, QuietOption, Result, print_json
 from graft.core.errors import JobError
+from graft.core.progress import amount
 
 if TYPE_CHECKING:
     from graft.launch.control.job import Job
@@ -79,8 +80,6 @@ def status(folder: JobArgument, as_json: JsonOption = False) -> None:
 
 
 def _print_status(job: Result) -> None:
-    from graft.core.terminal import amount
-
     print(f"graft {job['command']} in {job['folder']}: {job['state']}")
     if job["detail"]:
         print(job["detail"])

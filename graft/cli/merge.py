@@ -20,6 +20,7 @@ from graft.cli.common import (
 from graft.cli.jobs import check_job, start_job
 from graft.cli.mergekit_flags import given_flags, hidden_options
 from graft.core.errors import InputError
+from graft.core.progress import warn
 
 
 class WithMergekitFlags(CliCommand):
@@ -65,7 +66,6 @@ def merge(
     # Importing numba creates many long-lived objects. Collecting them, at import and at exit, takes half a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    from graft.core.progress import warn
     from graft.launch.control.job import Job
     from graft.merge.config_files import read_merges
     from graft.pipeline.commands import MergeCommand
