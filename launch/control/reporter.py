@@ -14,9 +14,8 @@ from upath import UPath
 from graft.core.errors import GraftError, Interrupted
 from graft.core.lease import exit_on_lost_lease
 from graft.core.output import on_claim
-from graft.core.progress import Event, Message, Position, Restart, filtered
+from graft.core.progress import Display, Event, Lines, Message, Position, Restart, filtered
 from graft.core.storage import Json
-from graft.core.terminal import Display, Lines
 from graft.launch.control.job_state import (
     ControllerState,
     DriverState,

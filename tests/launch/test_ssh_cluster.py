@@ -96,7 +96,7 @@ def test_ray_comes_up_runs_a_driver_survives_a_reboot_and_leaves_nothing(lab, tm
     assert "raylet" in commands and TOKEN not in commands and ray_token not in commands
     assert TOKEN not in str(cluster.describe("graft-a", driver))
 
-    # A host's notice of preemption does not end Ray, which the job needs in order to save.
+    # The SIGTERM of a preempted host does not end Ray, which the job needs in order to save.
     raylet = raylet_on(second)
     daemons = [raylet, raylet.parent()]
     for process in daemons:

@@ -237,7 +237,7 @@ def test_a_driver_that_freezes_while_its_head_is_out_of_reach_is_noticed(cloud, 
 
     def flaky(self, name):
         look = next(looks)
-        assert look < 100, "it waits for ever"
+        assert look < 100, "it waits forever"
         return Report(State.WAITING, "no route") if look == 5 else state(self, name)
 
     monkeypatch.setattr(cloud.backend, "state", flaky)

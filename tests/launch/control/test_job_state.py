@@ -12,12 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from graft.core import terminal
 from graft.core.errors import InputError, InputErrors, JobError
 from graft.core.output import Output
 from graft.core.progress import Position, Restart, note, progress
 from graft.core.storage import list_names, locate
-from graft.launch.control import job_state, log, reporter
+from graft.launch.control import log
 from graft.launch.control.job_state import ControllerState, DriverState, JobRecord, Outcome, request_stop
 from graft.launch.control.log import LogLine, LogReader, LogWriter
 from graft.launch.control.reporter import ProgressTracker, StatusReporter
@@ -43,8 +42,8 @@ def test_a_follower_gets_each_line_of_several_writers_once(place, monkeypatch):
 
 def test_useful_time_leaves_out_waiting_compiling_and_steps_done_again(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, time=lambda: clock.now)
-    for module in (reporter, job_state, terminal):
-        monkeypatch.setattr(module, "time", clock)
+    for module in ("launch.control.reporter", "launch.control.job_state", "core.progress"):
+        monkeypatch.setattr(f"graft.{module}.time", clock)
 
     def train(counted, first, last):
         for step in range(first, last + 1):
