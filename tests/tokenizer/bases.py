@@ -151,6 +151,3 @@ def refusal(*arguments, **settings):
         expanded(*arguments, **settings)
     assert not arguments[1].exists()
     return str(raised.value)
-
-
-codec_of = tokenizer_of  # TRANSITIONAL

@@ -192,7 +192,7 @@ def test_a_finished_run_does_not_pass_for_one_on_other_text(bases, tmp_path):
 
     assert run("서울", "하나 하나") == run("서울", "하나 하나")
     for changed in [("부산", "하나 하나"), ("서울", "하나 하나 둘")]:
-        with pytest.raises(InputError, match="input has changed"):
+        with pytest.raises(InputError, match="input text has changed"):
             run(*changed)
     (out / "config.json").unlink()  # as after a kill
     assert run("부산", "하나 하나") == run("부산", "하나 하나")

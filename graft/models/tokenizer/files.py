@@ -181,7 +181,8 @@ class TokenizerFiles:
         try:
             stated = self.tokenizer_config.get("chat_template")
             templates = _by_name(stated or self.read_json(PROCESSOR_CHAT_TEMPLATE).get("chat_template"))
-            templates |= {name: self.read(file).decode() for name, file in files.items()}
+            # transformers reads these files as text, which turns Windows line ends into \n.
+            templates |= {name: re.sub(r"\r\n?", "\n", self.read(file).decode()) for name, file in files.items()}
             # Encoding fails for anything that is not valid text.
             return {name: text.encode().decode() for name, text in templates.items() if text}
         except (TypeError, KeyError, AttributeError, UnicodeError) as error:

@@ -26,8 +26,8 @@ def test_templates_are_found_in_every_place(tiny):
     assert files_of(tiny).chat_templates == {"default": "processor"}
     (tiny / "additional_chat_templates").mkdir()
     (tiny / "additional_chat_templates" / "rag.jinja").write_text("named", encoding="utf-8-sig")
-    (tiny / "chat_template.jinja").write_text("file", encoding="utf-8")
-    assert files_of(tiny).chat_templates == {"default": "file", "rag": "named"}
+    (tiny / "chat_template.jinja").write_bytes(b"file\r\n")
+    assert files_of(tiny).chat_templates == {"default": "file\n", "rag": "named"}
     assert "additional_chat_templates/rag.jinja" in files_of(tiny).names
 
 
