@@ -13,6 +13,7 @@ from graft.export.gguf.decoder import architecture_name, decoder_keys, decoder_t
 from graft.export.gguf.file import Encoding, GgufFile, parse_encoding
 from graft.export.gguf.vocabulary import vocabulary_keys
 from graft.export.plan import ExportPlan, Uploaded, export_details, main_dtype
+from graft.models.families import WRAPPERS
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
 from graft.models.writing.destinations import (
@@ -46,7 +47,7 @@ def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
         encoding = Encoding(main_dtype(filter(None, stored)).replace("F64", "F32"))
     file = GgufFile(architecture_name(architecture), keys, tensors, encoding)
     settings = digest(encoding.name, repr(keys), repr(rope_divisors(architecture)))
-    details = export_details("gguf", encoding.name, [_TEXT_ONLY] if model.config.is_wrapper else [])
+    details = export_details("gguf", encoding.name, [_TEXT_ONLY] if model.config.model_type in WRAPPERS else [])
 
     ending = f"-{encoding.name}.gguf"
 

@@ -33,7 +33,7 @@ _SETTINGS = re.compile(
     r"|(quant|quantize|quantization|hf_quant)_config\.json|config_sentence_transformers\.json|modules\.json"
 )
 _LICENCE = re.compile(
-    r"(\w+[-_])?(LICEN[CS]E|NOTICE|COPYING|USE_POLICY|TERMS_OF_USE)(?![-_]KEY)"
+    r"((MODEL|CODE|GEMMA|THIRD[-_]PARTY)[-_])?(LICEN[CS]ES?|NOTICES?|COPYING|USE_POLICY|TERMS_OF_USE)(?![-_]KEY)"
     r"([-_][a-z\d]+(\.\d+)?)*(\.(txt|md|rst|pdf|apache|mit))?",
     re.IGNORECASE,
 )
@@ -182,11 +182,12 @@ def _fetch(model: Model, names: Collection[str]) -> None:
 
 
 def _at_hand(model: Model, names: Collection[str]) -> dict[str, UPath]:
-    """Returns the named files that can be read, and warns about the others."""
+    """Returns the named files that can be read, and warns about those that could not be fetched."""
     with suppress(JobError):  # a model that is in the Hub cache but for its licence needs no network
         _fetch(model, names)
     files = {name: model.file(name) for name in names if is_file(model.file(name))}
-    if absent := sorted(name for name in names if name not in files and not is_tokenizer_file(name)):
+    absent = sorted(name for name in names if name not in files and not is_tokenizer_file(name))
+    if absent and model.on_hub:
         warn(f"These files of {model.name} could not be fetched from the Hub, so copy them yourself: {_listed(absent)}")
     return files
 

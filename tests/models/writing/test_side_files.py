@@ -46,7 +46,15 @@ CARRIED = {
     "tokenization_own.py": "",
 }
 PRIVATE = [
-    *("secrets.env", "secrets.py", "train.py", "license_key.txt", "corpus.txt", "trainer_state.json", "optimizer.pt"),
+    *(
+        "secrets.env",
+        "secrets.py",
+        "train.py",
+        "license_key.txt",
+        "rent_notice.txt",
+        "trainer_state.json",
+        "optimizer.pt",
+    ),
     *("data/corpus.jsonl", "backup/config.json", "2_Dense/notes.txt", "additional_chat_templates/notes.txt"),
 ]
 
