@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save, save_file
 
 from graft.core.errors import InputError, JobError, TransientError
+from graft.core.progress import quiet
 from graft.core.retry import Backoff
 from graft.core.storage import write_whole
 from graft.models.lookup import open_model
@@ -148,6 +149,16 @@ def test_a_host_with_an_empty_cache_reads_what_another_has_cached(hub, tiny):
     sent = pickle.dumps(model.weights)
     shutil.rmtree(constants.HF_HUB_CACHE)
     assert_reads_as(pickle.loads(sent), tiny)
+
+
+def test_a_quiet_download_prints_nothing(hub, tiny, capfd, monkeypatch):
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # makes the Hub library draw bars without a terminal
+    hub.publish("org/name", tiny)
+    with quiet():
+        model = open_model("org/name")
+        model.download()
+    assert model.weights.remote_bytes == 0
+    assert capfd.readouterr().err == ""
 
 
 def test_extra_chat_templates_come_with_the_small_files(hub, tmp_path):

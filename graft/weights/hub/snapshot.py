@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.progress import note, warn
+from graft.core.progress import is_quiet, note, warn
 from graft.core.retry import is_transient
 from graft.core.sizes import format_size
 from graft.core.storage import list_tree, write_whole
@@ -71,9 +72,10 @@ class Snapshot:
 
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             note(f"Downloading {self.repository} ({format_size(sum(self.tree[name] for name in missing))}).")
+        bar = _hidden_bar() if is_quiet() else None
         for name in missing:
             try:
-                hf_hub_download(self.repository, self.prefix + name, revision=self.commit)
+                hf_hub_download(self.repository, self.prefix + name, revision=self.commit, tqdm_class=bar)
             except Exception as error:  # Xet's errors and the library's have nothing narrower in common
                 if _is_disk_error(error):
                     raise
@@ -141,11 +143,6 @@ def _look_up(repository: str, revision: str) -> tuple[str, bool]:
 
 def _fetch_small_files(repository: str, commit: str, offline: bool) -> UPath:
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class Silent(tqdm):
-        def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
 
     try:
         cached = snapshot_download(
@@ -154,11 +151,22 @@ def _fetch_small_files(repository: str, commit: str, offline: bool) -> UPath:
             allow_patterns=_SMALL_FILES,
             ignore_patterns="*/*",
             local_files_only=offline,
-            tqdm_class=Silent,
+            tqdm_class=_hidden_bar(),
         )
     except errors.LocalEntryNotFoundError as error:  # it hides the failed request, whose kind says what to do next
         raise error.__cause__ or error from None
     return UPath(cached)
+
+
+def _hidden_bar() -> Any:
+    """Returns a progress bar class that draws nothing. The library's own switch would affect the whole process."""
+    from huggingface_hub.utils import tqdm
+
+    class HiddenBar(tqdm):
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return HiddenBar
 
 
 def _cache(repository: str) -> UPath:

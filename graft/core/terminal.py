@@ -1,1 +1,0 @@
-from graft.core.progress import Display, Lines, amount  # noqa: F401
