@@ -1,6 +1,7 @@
 """One host's share of a merge. Both kinds of task can be run again after a failure."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -11,7 +12,6 @@ from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from graft.merge.engine.passes import Pass, PassResult
 from graft.merge.engine.tensor_plan import TensorPlan
@@ -42,7 +42,7 @@ class MergeWorker:
         """Merges whole tensors. Their passes run back to back, so that later ones find the inputs in the cache."""
         results: list[TensorResult] = []
         unsynced = 0
-        with threadpool_limits(1):
+        with _single_threaded_blas():
             for (resources, at_once), alike in groupby(plans, self._concurrency):
                 with _pool(at_once) as tensors, _pool(resources.threads) as parts:
                     for result in tensors.map(partial(self._merge, parts, resources), alike):
@@ -58,7 +58,7 @@ class MergeWorker:
         """Runs one pass over some parts of a tensor that is split between tasks."""
         plan, totals, parts = task
         resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
-        with threadpool_limits(1), _pool(resources.threads) as pool:
+        with _single_threaded_blas(), _pool(resources.threads) as pool:
             result = self._run(pool, resources, plan, totals, parts)
         if not result.sums:
             self.writer.sync()
@@ -84,6 +84,18 @@ class MergeWorker:
     ) -> PassResult:
         this = Pass(plan, totals, self.checkpoints, self.writer, self.seed, resources.block)
         return PassResult.joined(_in_order(pool, this.over, parts or range(tiling(plan).parts), resources.threads + 1))
+
+
+@contextmanager
+def _single_threaded_blas() -> Iterator[None]:
+    """Keeps BLAS from starting threads of its own beside the worker's."""
+    was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
+    from threadpoolctl import threadpool_limits
+
+    if not was_set:  # the import sets it, and a Python caller's environment must stay as it was
+        os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+    with threadpool_limits(1):
+        yield
 
 
 @contextmanager
