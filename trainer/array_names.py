@@ -30,8 +30,8 @@ def to_arrays(state: TrainState) -> dict[str, Any]:
 
 def from_arrays(arrays: dict[str, Any], like: TrainState) -> TrainState:
     """Builds a state of the same structure as `like` from arrays by their stored names."""
-    structure = jax.tree.structure(like)
-    positions = to_arrays(jax.tree.unflatten(structure, range(structure.num_leaves)))
+    leaves, structure = jax.tree.flatten(like)
+    positions = to_arrays(jax.tree.unflatten(structure, range(len(leaves))))
     return jax.tree.unflatten(structure, [arrays[name] for name in sorted(positions, key=positions.__getitem__)])
 
 

@@ -100,7 +100,7 @@ def _load_array(tensors: Checkpoint, names: TensorNames, like: jax.ShapeDtypeStr
 
     @lru_cache(maxsize=1)  # neighbouring devices often hold other columns of the same rows
     def read(ranges: tuple[tuple[int, int], ...]) -> np.ndarray:
-        slices = [slice(*bounds) for bounds in ranges]
+        slices: list[Any] = [slice(*bounds) for bounds in ranges]
         chosen = stacked_names[(*slices[:depth], ...)]
         parts = [tensors.read(name, *slices[depth:]) for name in chosen.flat]
         return np.stack(parts).reshape(*chosen.shape, *parts[0].shape) if depth else parts[0]
@@ -109,6 +109,7 @@ def _load_array(tensors: Checkpoint, names: TensorNames, like: jax.ShapeDtypeStr
     for device, index in sorted(
         local_slices(like.sharding, like.shape).items(), key=lambda item: what_to_read(item[1])
     ):
-        shard = read(what_to_read(index))[(..., *index[depth + 1 :])]
+        columns: Any = (..., *index[depth + 1 :])
+        shard = read(what_to_read(index))[columns]
         shards.append(jax.device_put(shard.astype(like.dtype), device))
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)

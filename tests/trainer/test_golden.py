@@ -50,7 +50,7 @@ def test_muon_updates_each_matrix_as_torch_does(name):
 
 
 def test_adafactor_clips_each_matrix_on_its_own():
-    """A diagonal gradient gives an update with an RMS of sqrt(128) before clipping, and a constant one gives 1."""
-    updates = first_update("adafactor", np.stack([np.eye(128), np.ones((128, 128))]).astype(np.float32))
-    np.testing.assert_allclose(updates[0], np.sqrt(128) * np.eye(128), atol=1e-4)
-    np.testing.assert_allclose(updates[1], 1, atol=1e-4)
+    """Before clipping, the uneven gradient's update has an RMS far above 1, and the constant one's has exactly 1."""
+    uneven, constant = np.diag(np.geomspace(0.01, 1, 128)), np.ones((128, 128))
+    updates = first_update("adafactor", np.stack([uneven, constant]).astype(np.float32))
+    np.testing.assert_allclose(np.sqrt(np.mean(updates**2, axis=(1, 2))), [1, 1], rtol=1e-4)

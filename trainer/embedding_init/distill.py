@@ -77,10 +77,8 @@ def teacher_states(frozen: FrozenModel, mapping: VocabMapping, ids_BS: np.ndarra
     pieces_by_token = [
         mapping.sub_tokens[place] if old == NEW else [old] for place, old in zip(places, kept, strict=True)
     ]
-    ends, old_ids = (
-        np.cumsum([len(pieces) for pieces in pieces_by_token]),
-        [old for pieces in pieces_by_token for old in pieces],
-    )
+    ends = np.cumsum([len(pieces) for pieces in pieces_by_token])
+    old_ids = [old for pieces in pieces_by_token for old in pieces]
     x_BSD = frozen.base.embed(np.pad(old_ids, (0, -len(old_ids) % TEACHER_PADDING))[None])
     starts = [0, *ends.reshape(ids_BS.shape)[:, -1]]
     return frozen.hidden_states([x_BSD], lambda _: None, starts)[ends - 1]

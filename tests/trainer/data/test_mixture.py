@@ -34,19 +34,19 @@ def test_each_epoch_sees_every_target_once(lengths, length, seed):
     mixture, total = Mixture([stored(documents)], length, seed), sum(lengths)
     following = {token: target for document in documents for token, target in pairwise([*document, -1])}
     for epochs in (1, 2):
-        rows = mixture.batch(range(-(-epochs * total // length)))
-        seen = Counter(zip(rows.tokens.flat, rows.targets.flat, strict=True))
-        # The last row's spare room holds the start of the next epoch.
-        assert seen == Counter((at % total, following[at % total]) for at in range(rows.tokens.size))
+        batch = mixture.batch(range(-(-epochs * total // length)))
+        seen = Counter(zip(batch.tokens.flat, batch.targets.flat, strict=True))
+        # The last sequence's spare room holds the start of the next epoch.
+        assert seen == Counter((at % total, following[at % total]) for at in range(batch.tokens.size))
 
 
 @given(LENGTHS, st.integers(1, 40), st.integers(0, 10**12))
 def test_segments_and_positions_follow_the_documents(lengths, length, index):
     documents = numbered(lengths)
-    rows = Mixture([stored(documents)], length, 0).batch([index, index + 1])
-    assert all(array.shape == (2, length) and array.dtype == np.int32 for array in rows)
+    batch = Mixture([stored(documents)], length, 0).batch([index, index + 1])
+    assert all(array.shape == (2, length) and array.dtype == np.int32 for array in batch)
     firsts = {document[0] for document in documents}
-    for tokens, _, segments, positions in zip(*rows, strict=True):
+    for tokens, _, segments, positions in zip(*batch, strict=True):
         expected = [(0, 0)]
         for token in tokens[1:]:
             segment, position = expected[-1]
@@ -55,7 +55,7 @@ def test_segments_and_positions_follow_the_documents(lengths, length, index):
 
 
 @given(st.lists(st.integers(0, 99), max_size=6))
-def test_a_row_is_the_same_whichever_rows_are_read_with_it(indices):
+def test_a_sequence_is_the_same_whichever_sequences_are_read_with_it(indices):
     sources = [stored(numbered([9, 30, 4]), 2), stored(numbered([50], 100), 1)]
     together = Mixture(sources, 8, 3).batch(np.array(indices))
     assert together.tokens.shape == (len(indices), 8)
@@ -74,7 +74,7 @@ def test_each_epoch_seed_and_source_has_its_own_order(tmp_path):
     assert len(set(map(tuple, orders))) == 6
 
 
-def test_a_weight_is_a_share_of_the_tokens_even_for_a_source_shorter_than_a_row():
+def test_a_weight_is_a_share_of_the_tokens_even_for_a_source_shorter_than_a_sequence():
     mixture = Mixture([stored(numbered([100] * 4, 10), 0.75, "long"), stored(numbered([5]), 0.25, "short")], 16, 0)
     assert (mixture.batch(range(1001, 1025)).tokens < 10).mean() == 0.25
     assert mixture.epochs(100) == pytest.approx({"long": 75 * 16 / 400, "short": 25 * 16 / 5})
@@ -83,5 +83,5 @@ def test_a_weight_is_a_share_of_the_tokens_even_for_a_source_shorter_than_a_row(
 def test_a_hundred_billion_tokens_need_no_table(tmp_path):
     np.arange(10**6, dtype="<u4").tofile(tmp_path / "part")
     source = TokenizedSource("huge", 1, UPath(tmp_path), ("part",) * 10**5, tuple(range(0, 10**11 + 1, 10**6)))
-    rows = Mixture([source], 4096, 0).batch([0, 10**7, 10**9])
-    np.testing.assert_array_equal(rows.targets, (rows.tokens + 1) % 10**6)
+    batch = Mixture([source], 4096, 0).batch([0, 10**7, 10**9])
+    np.testing.assert_array_equal(batch.targets, (batch.tokens + 1) % 10**6)

@@ -1,4 +1,4 @@
-"""The whole path from text to rows, with the real bucket and Hub clients against stand-ins."""
+"""The whole path from text to batches, with the real bucket and Hub clients against stand-ins."""
 
 import dataclasses
 import gzip
@@ -46,20 +46,20 @@ def datasets(hub, monkeypatch):
     return hub
 
 
-def rows(folder, tokenizer, into, pinned=None):
+def first_batch(folder, tokenizer, into, pinned=None):
     sources = [DataSource(path=str(locate(folder) / "ko-*"))]
     tokenized = tokenize(sources, pinned or pin_sources(sources), tokenizer, into, THIS_PROCESS)
     return Mixture(pickle.loads(pickle.dumps(tokenized)), 32, 0).batch(range(24))
 
 
-def test_a_corpus_and_a_cache_in_a_bucket_give_the_rows_of_a_disk(bucket, files, tokenizer, tmp_path, monkeypatch):
+def test_a_corpus_and_a_cache_in_a_bucket_give_the_sequences_of_a_disk(bucket, files, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "PART_TOKENS", 200)
     for file in files.iterdir():
         (bucket / file.name).write_bytes(file.read_bytes())
-    expected = rows(files, tokenizer, UPath(tmp_path / "cache"))
-    np.testing.assert_array_equal(rows(bucket, tokenizer, bucket / "cache"), expected)
+    expected = first_batch(files, tokenizer, UPath(tmp_path / "cache"))
+    np.testing.assert_array_equal(first_batch(bucket, tokenizer, bucket / "cache"), expected)
     monkeypatch.delattr(cache, "encode")
-    np.testing.assert_array_equal(rows(bucket, tokenizer, bucket / "cache"), expected)
+    np.testing.assert_array_equal(first_batch(bucket, tokenizer, bucket / "cache"), expected)
 
 
 def test_only_new_content_in_a_bucket_blocks_a_resume(bucket):
@@ -73,7 +73,7 @@ def test_only_new_content_in_a_bucket_blocks_a_resume(bucket):
 
 
 def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, tokenizer, tmp_path):
-    expected = rows(files, tokenizer, UPath(tmp_path / "cache"))
+    expected = first_batch(files, tokenizer, UPath(tmp_path / "cache"))
     commit = datasets.publish("org/text", files)
     datasets.publish("org/text", files, revision="refs/convert/parquet")
     pinned = pin_sources([DataSource(path="hf://datasets/org/text/ko-*")])
@@ -83,7 +83,7 @@ def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, toke
     datasets.publish("org/text", files)
     check_unchanged(pinned)
     np.testing.assert_array_equal(
-        rows("hf://datasets/org/text", tokenizer, UPath(tmp_path / "other"), pinned), expected
+        first_batch("hf://datasets/org/text", tokenizer, UPath(tmp_path / "other"), pinned), expected
     )
     assert list(read_corpus("hf://datasets/org/text/*.txt")) == ["new"]
     assert list(read_corpus("hf://datasets/org/text@refs/convert/parquet/ko-*")) == TEXTS
