@@ -17,8 +17,8 @@ from jax.sharding import Mesh
 from graft.core.hosts import Host
 from graft.core.retry import is_transient
 from graft.trainer import hardware
-from graft.trainer.planning.machines import Chip, Topology, chip_of_kind
 from graft.trainer.sharding import MESH_AXES
+from graft.trainer.topology import Chip, Topology, chip_of_kind
 
 _JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
 _NO_GRPC_PROXY = "no_grpc_proxy"  # without it, gRPC asks a site's https_proxy for the coordinator, and never joins

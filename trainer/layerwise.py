@@ -20,7 +20,7 @@ from graft.trainer.attention import attend, causal_mask, masked_attention
 from graft.trainer.data import Batch
 from graft.trainer.loss import logits
 from graft.trainer.model import Params, decoder_layer, rms_norm, rope_cos_sin, scale_embeddings
-from graft.trainer.planning.machines import Chip
+from graft.trainer.topology import Chip
 
 VOCAB_BLOCK = 8192  # embeddings that are read at once
 

@@ -29,11 +29,11 @@ from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, StopW
 from graft.trainer.metrics import MetricsLog
 from graft.trainer.model_io import load_opt_state, load_params, write_model
 from graft.trainer.planning.estimates import StepPlan, bytes_per_chip, flops_per_token
-from graft.trainer.planning.machines import Topology
 from graft.trainer.planning.step_plan import plan_step
 from graft.trainer.resume import restart_point
 from graft.trainer.sharding import global_batch
 from graft.trainer.stages import TrainStage, plan_stages, trainable_params
+from graft.trainer.topology import Topology
 from graft.trainer.train_step import TrainState, TrainStep
 
 

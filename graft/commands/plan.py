@@ -11,9 +11,9 @@ from graft.models.tying import says_tied
 from graft.trainer.config import TrainConfig
 from graft.trainer.hardware import temporary_env
 from graft.trainer.planning.estimates import bytes_per_chip, checkpoint_bytes, flops_per_token, max_output_bytes
-from graft.trainer.planning.machines import parse_target
 from graft.trainer.planning.step_plan import HEADROOM, plan_step, what_to_change
 from graft.trainer.stages import last_step
+from graft.trainer.topology import parse_target
 
 __all__ = ["plan"]
 

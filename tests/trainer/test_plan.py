@@ -13,7 +13,7 @@ from graft.core.errors import InputError
 from graft.core.yaml_files import read_yaml
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
-from graft.trainer.planning.machines import chip_of_kind, parse_target
+from graft.trainer.topology import chip_of_kind, parse_target
 from tests.support.command import graft
 from tests.support.large_models import POD_RUNS, config_only, pod_run
 from tests.support.outside import ROOT
@@ -95,11 +95,12 @@ POD_PROGRAM = """
 import json, math, re, sys
 from graft.trainer.config import TrainConfig
 from graft.models.families import read_architecture
-from graft.trainer.planning import compiling, machines, step_plan
+from graft.trainer.planning import compiling, step_plan
+from graft.trainer.topology import parse_target
 from graft.models.lookup import open_model
 
 config = TrainConfig(model=sys.argv[1], data="x", steps=1, sequence_length=1024, batch_size=32, mesh={"tensor": 2})
-model, machine = read_architecture(open_model(config.model).config), machines.parse_target("2xv5e-8")
+model, machine = read_architecture(open_model(config.model).config), parse_target("2xv5e-8")
 chosen = step_plan.plan_step(config, model, machine)
 COMPILE
 shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"f\\d+\\[([\\d,]+)\\]", step.as_text())}

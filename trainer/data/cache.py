@@ -1,4 +1,4 @@
-"""The token cache: each source is tokenized once, and read back by range. docs/data.md gives the format."""
+"""The token cache: each source is tokenized once, and read back by range. docs/formats.md gives the format."""
 
 import json
 from bisect import bisect_right

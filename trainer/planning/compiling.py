@@ -17,8 +17,8 @@ from graft.trainer.config import TrainConfig
 from graft.trainer.devices import build_mesh, jax_settings, matmul_precision
 from graft.trainer.hardware import temporary_env
 from graft.trainer.planning.estimates import StepPlan
-from graft.trainer.planning.machines import Topology
 from graft.trainer.stages import largest_trainable
+from graft.trainer.topology import Topology
 from graft.trainer.train_step import TrainStep
 
 # libtpu would ask the cloud's metadata server where it is, and lock the chips that it expects to find.

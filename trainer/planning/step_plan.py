@@ -9,7 +9,7 @@ from graft.models.architecture import Architecture
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import MeshConfig, TrainConfig
 from graft.trainer.planning.estimates import StepPlan, bytes_per_chip
-from graft.trainer.planning.machines import Chip, Topology
+from graft.trainer.topology import Chip, Topology
 
 HEADROOM = 0.87  # the estimate can be 15% short of the compiler's figure
 _REMAT_COST = {"none": 1.0, "light": 1.05, "full": 1.3}

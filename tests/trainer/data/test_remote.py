@@ -92,9 +92,9 @@ def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, toke
 @pytest.mark.parametrize(
     ("path", "cause"),
     [
-        ("org/other/a.txt", "The Hub did not give"),
-        ("org/text@v9/a.txt", "The Hub did not give"),
-        ("text", "The Hub did not give"),
+        ("org/other/a.txt", "could not be found on the Hub"),
+        ("org/text@v9/a.txt", "could not be found on the Hub"),
+        ("text", "could not be found on the Hub"),
         ("org/text/a.txt", "does not exist"),
         ("org/text/*.jsonl", "No file matches"),
         ("org/text", "is a folder"),
