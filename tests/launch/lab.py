@@ -137,7 +137,9 @@ def open_lab(folder):
         if libc.unshare(CLONE_NEWNET):
             missing("root, to make network namespaces")
         stack.callback(libc.setns, outside.fileno(), CLONE_NEWNET)
-        commands = "link set lo up\nlink add lab type bridge\naddress add 10.7.0.1/24 dev lab\nlink set lab up\n"
+        # A bridge without an address of its own takes a port's, so it could change as hosts come and go.
+        bridge = "link add lab address 02:00:00:00:01:01 type bridge"
+        commands = f"link set lo up\n{bridge}\naddress add 10.7.0.1/24 dev lab\nlink set lab up\n"
         subprocess.run(["ip", "-batch", "-"], input=commands, text=True, check=True)
         lab = Lab(folder, stack.enter_context(open("/proc/thread-self/ns/net", "rb")).fileno())
         stack.callback(lambda: [host.power_off() for host in lab.hosts])
