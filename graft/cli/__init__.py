@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from graft import __version__
-from graft.core.errors import GraftError, JobError
-from graft.core.process import own_process
+from graft.core.errors import GraftError, JobError, describe
+from graft.core.process import own_process, survive_lost_terminal
 
 _HELP = """Teach an open language model a new language, and merge models.
 
@@ -70,12 +70,15 @@ def main() -> None:
     """Runs the command in `sys.argv`, and exits with its code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a code page, which lacks most letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    survive_lost_terminal()
     try:
         try:
             with own_process():
                 build_app()(prog_name="graft")
         except OSError as error:
             raise JobError.from_os_error(error) from None
+        except MemoryError:
+            raise JobError("The machine is out of memory.", "Free some, or lower the settings that use it.") from None
     except GraftError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(describe(error), file=sys.stderr)
         sys.exit(error.exit_code)

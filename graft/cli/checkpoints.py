@@ -180,7 +180,7 @@ def heal(
 ) -> None:
     """Copy a model, replacing NaN, infinite and extreme values.
 
-    It lists each change.
+    It lists each change. Exits with 1 if there is damage that it cannot repair.
 
     \b
     Example:
@@ -194,6 +194,8 @@ def heal(
         print_json(result)
     else:
         _print_changes(result, model)
+    if result.get("unhealed"):
+        raise typer.Exit(1)
 
 
 def _print_changes(result: Result, model: str) -> None:
@@ -210,3 +212,5 @@ def _print_changes(result: Result, model: str) -> None:
         print(f"{edit['file']}: {edit['key']} {old} -> {new}")
     count = sum(healed["replaced"] for healed in result["healed"])
     print(f"Wrote {result['model']}: {count_of(count, 'bad value')} replaced.")
+    for finding in result.get("unhealed", ()):
+        print(f"Not healed: {finding['cause']}\n  fix: {finding['mend']}")

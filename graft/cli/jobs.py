@@ -10,6 +10,7 @@ import typer
 
 from graft.cli.common import JsonOption, QuietOption, Result, print_json
 from graft.core.errors import JobError
+from graft.core.process import is_stdout_lost
 from graft.core.progress import amount
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ def check_job(job: "Job", cluster: str | None, as_json: bool, print_plan: Printe
     print_plan(plan)
 
 
-def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, print_result: Printer) -> None:
-    """Runs the job and prints its result, or starts it and says how to watch it."""
+def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, print_result: Printer) -> Result | None:
+    """Runs the job, and prints and returns its result. Or starts it, and says how to watch it."""
     from graft.launch.clusters import ClusterFile
     from graft.launch.control.status import status
     from graft.launch.control.submit import launch, run_here
@@ -51,6 +52,7 @@ def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, prin
         folder = shlex.quote(job.out)
         print("The job has started, and keeps running if this terminal closes. The same command attaches to it.")
         print(f"  graft status {folder}\n  graft logs {folder} --follow\n  graft stop {folder}")
+    return result
 
 
 def _print_requests(cluster: Result) -> None:
@@ -121,6 +123,8 @@ def logs(
     for line in log_lines(job_folder(folder), follow):
         if not quiet or line.kind != "note":
             print(line, flush=True)
+        if is_stdout_lost():
+            return
 
 
 def stop(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = False) -> None:

@@ -43,7 +43,9 @@ def merge(
     allow_token_clash: Annotated[
         bool, typer.Option("--allow-token-clash", help="Merge embeddings even where one id means different tokens.")
     ] = False,
-    check: Annotated[str | None, typer.Option(metavar="FILE", help="Score the merged model on this text.")] = None,
+    check: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Score the result on FILE. Exit with 1 if it is bad.")
+    ] = None,
     intermediate_dir: Annotated[
         str | None, typer.Option(metavar="DIR", help="The folder for the named merges, if CONFIG has several.")
     ] = None,
@@ -69,6 +71,7 @@ def merge(
     from graft.launch.control.job import Job
     from graft.merge.config_files import read_merges
     from graft.pipeline.commands import MergeCommand
+    from graft.pipeline.verdicts import require_passed_check
 
     if out is None:
         out = out_path
@@ -85,8 +88,9 @@ def merge(
     job = Job(MergeCommand(tuple(merges), intermediate_dir), out, hosts=hosts)
     if dry_run:
         check_job(job, cluster, as_json, _print_estimates)
-    else:
-        start_job(job, cluster, detach, as_json, (lambda result: None) if quiet else _print_results)
+    elif result := start_job(job, cluster, detach, as_json, (lambda result: None) if quiet else _print_results):
+        for each in _each_merge(result):
+            require_passed_check(each)
 
 
 def _each_merge(result: Result) -> list[Result]:

@@ -15,6 +15,7 @@ from graft.cli.common import (
     QuietOption,
     Result,
     SetOption,
+    count_of,
     print_json,
 )
 from graft.cli.jobs import check_job, start_job
@@ -72,6 +73,8 @@ def _print_dry_run(plan: Result) -> None:
 
 def _print_result(result: Result) -> None:
     print(f"Trained {result['steps']:,} steps on {result['tokens']:,} tokens. The model is {result['model']}")
+    if result.get("skipped_steps"):
+        print(f"Skipped {count_of(result['skipped_steps'], 'step')}. Their tokens are not counted.")
 
 
 def plan(

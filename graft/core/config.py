@@ -2,12 +2,12 @@
 
 import difflib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 from upath import UPath
 
@@ -61,6 +61,17 @@ class Config(BaseModel):
     # Other tools' names for this class's settings, each with graft's own key. They are refused, not accepted.
     guessed_keys: ClassVar[Mapping[str, str]] = {}
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_odd_numbers(cls, given: Any, validate: Any) -> Any:
+        """Refuses `true` for a number, which Python would take as 1, and integers that NumPy and JAX cannot hold."""
+        value = validate(given)
+        if isinstance(given, bool) and type(value) in (int, float):
+            raise ValueError("Give a number")
+        if type(value) is int and abs(value) >= 2**64:
+            raise ValueError("Give a smaller number")
+        return value
+
     @model_validator(mode="wrap")
     @classmethod
     def _suggest_keys(cls, value: Any, validate: Any) -> Any:
@@ -85,8 +96,28 @@ def _suggest_key(key: str, config_class: type[Config]) -> str:
         if key in vars(parent).get("guessed_keys", {}):
             return f"Use `{vars(parent)['guessed_keys'][key]}`."
     known = list(config_class.model_fields)
+    if section := _section_with(key, config_class):
+        return f"Move it under `{section}`."
     close = difflib.get_close_matches(key, known, n=1) or [name for name in known if key.endswith(f"_{name}")]
     return f"Did you mean `{close[0]}`?" if close else f"Use only: {', '.join(known)}."
+
+
+def _section_with(key: str, config_class: type[Config]) -> str | None:
+    """Returns the field whose own settings have this key, if only one does."""
+    sections = [
+        name
+        for name, field in config_class.model_fields.items()
+        for part in (field.annotation, *_annotation_parts(field.annotation))
+        if key in getattr(part, "model_fields", ())
+    ]
+    return sections[0] if len(set(sections)) == 1 else None
+
+
+def near_miss(word: str, known: Iterable[str]) -> str | None:
+    """Returns the known name that `word` is probably a slip for. A word that resembles none gives None."""
+    by_spelling = {name.casefold().replace("-", "_"): name for name in known}
+    close = difflib.get_close_matches(word.casefold().replace("-", "_"), by_spelling, n=1, cutoff=0.75)
+    return by_spelling[close[0]] if close else None
 
 
 def validate(kind: type[C], settings: Any, source: object) -> C:

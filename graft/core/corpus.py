@@ -3,6 +3,7 @@
 import io
 import json
 import lzma
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -81,15 +82,25 @@ def read_corpus(pattern: Location, text_field: str = "text") -> Iterator[str]:
         yield from read_documents(file, text_field)
 
 
-def read_documents(path: UPath, text_field: str = "text", bar: Bar | None = None) -> Iterator[str]:
-    """Streams a file's documents, leaving out blank ones. `bar` follows the stored bytes read."""
+def composed(text: str) -> str:
+    """Returns the text in Unicode's composed form (NFC), as people type it. macOS and PDF tools may decompose it."""
+    return unicodedata.normalize("NFC", text)
+
+
+def read_documents(
+    path: UPath, text_field: str = "text", bar: Bar | None = None, *, compose: bool = True
+) -> Iterator[str]:
+    """Streams a file's documents, leaving out blank ones. `bar` follows the stored bytes read.
+
+    `compose=False` is for a run that started with the text as it is stored, and must keep its token ids.
+    """
     read, decompress = format_of(path)
     with open_stream(path) as stored, decompress(stored) as file:
         for document in read(file, path, text_field):
             if bar and stored.tell() > bar.done + BLOCK_BYTES:
                 bar.advance(stored.tell() - bar.done)
             if document and not document.isspace():
-                yield document
+                yield composed(document) if compose else document
     if bar:
         bar.advance(bar.total - bar.done)
 

@@ -4,6 +4,8 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from graft.core.redaction import redact
+
 
 class GraftError(Exception):
     """An error with a `cause`, and with its fix in `mend`."""
@@ -11,8 +13,8 @@ class GraftError(Exception):
     exit_code = 3
 
     def __init__(self, cause: str, mend: str) -> None:
-        super().__init__(cause, mend)
-        self.cause, self.mend = cause, mend
+        self.cause, self.mend = redact(cause), redact(mend)
+        super().__init__(self.cause, self.mend)
 
     def __str__(self) -> str:
         return f"{self.cause}\n  fix: {self.mend}"
@@ -43,6 +45,24 @@ class Interrupted(JobError):
     """A signal or a lost node ended the job, through no fault of its own."""
 
 
+class Stopped(Interrupted):
+    """A person asked the job to stop. That is no error, but the job is not finished, so the exit code is not 0."""
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.mend}"
+
+
+class CheckFailed(GraftError):
+    """The work is done, but its result did not pass a check."""
+
+    exit_code = 1
+
+
+def describe(error: GraftError) -> str:
+    """Returns the text with which a command ends."""
+    return str(error) if isinstance(error, Stopped) else f"error: {error}"
+
+
 class InputErrors(InputError):
     """Several problems, reported together."""
 
@@ -67,8 +87,8 @@ class Problems:
     def __init__(self) -> None:
         self.errors: dict[str, InputError] = {}
 
-    def add(self, cause: str, mend: str) -> None:
-        error = InputError(cause, mend)
+    def add(self, cause: str, fix: str) -> None:
+        error = InputError(cause, fix)
         self.errors.setdefault(str(error), error)
 
     @contextmanager

@@ -1,10 +1,11 @@
 """An output folder and its record, `.graft/job.json`, which lets the same command resume where it stopped."""
 
 import json
+import os
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from upath import UPath
@@ -13,19 +14,23 @@ from graft import __version__
 from graft.core.errors import InputError
 from graft.core.lease import hold
 from graft.core.records import RecordFormat
+from graft.core.redaction import redact_json
+from graft.core.storage import PRIVATE as PRIVATE
 from graft.core.storage import Json, Location, bucket_exists, is_bucket, is_file, is_local, list_names, locate
 
-PRIVATE = ".graft"
 ALL_KEYS = ("",)  # as `safe`, it lets any setting change
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_SIGNS_OF_A_JOB = {"metrics.jsonl", "graft_vocabulary.json", "mergekit_config.yml"}
 
 T = TypeVar("T")
 _claim_listeners: list[Callable[[UPath], None]] = []
 
 
 def _job_from_version_1(record: Json) -> Json:
-    """Version 2 remembers inputs as fingerprints. Version 1's digests stay, as `fingerprint.compare` checks both."""
-    return {"remembered": {}} | record
+    """Version 2 states its `folder`, and remembers inputs as fingerprints. `fingerprint.compare` checks digests too."""
+    model = record.get("result", {}).get("model", "")
+    is_inside = record.get("command") == "train" or model.endswith((".gguf", ".safetensors"))
+    return {"remembered": {}, "folder": os.path.dirname(model) if is_inside else model} | record
 
 
 JOB_RECORD = RecordFormat("job record", version=2, migrations={1: _job_from_version_1})
@@ -50,37 +55,41 @@ class Output:
         self.private = self.path / PRIVATE
         self.command, self.safe, self.adopts = command, safe, adopts
         self.config = config
-        self.settings: Json = {} if config is None else config.model_dump(mode="json")
+        self.settings: Json = {} if config is None else redact_json(config.model_dump(mode="json"))
         self.record: Json = {}
         self._confirm: Callable[[], None] | None = None
 
     def check(self) -> None:
         """Reads the record, and refuses a folder that holds other people's files or another job. Writes nothing."""
-        self.record = read_record(writable(self.path))
+        if is_local(writable(self.path)) and self.private.is_symlink():
+            raise InputError(f"{self.private} is a link, and graft writes through none.", "Replace it with a copy.")
+        self.record = read_record(self.path)
         if not self.record:
             _check_unused(self.path, self.adopts)
             return
         if self.record["command"] != self.command:
             cause = f"{self.path} is the output of `graft {self.record['command']}`."
             raise InputError(cause, "Choose another folder.")
-        if self.config is None:
-            changes = list(differences(self.record["settings"], self.settings, self.safe))
-        else:
-            changes = changed_settings(self.record["settings"], self.config, self.safe)
-        if changes:
+        if changes := self.changes(self.safe):
             raise InputError(
                 f"{self.path} was started with other settings:\n    " + "\n    ".join(changes),
                 "Undo the change to resume. To start again, choose another folder or delete this one.",
             )
 
+    def changes(self, safe: Collection[str] = ()) -> list[str]:
+        """Lists the settings outside `safe` that differ from those of the record, as of the last `check`."""
+        stored = self.record["settings"] if self.config is None else _as_typed(self.record["settings"], self.config)
+        changed = changed_values(stored, self.settings, safe)
+        return [_describe(key, old, new) for key, old, new in changed if not self._is_same_input(key, old)]
+
     @contextmanager
-    def claim(self) -> Iterator["Output"]:
+    def claim(self) -> Iterator[Self]:
         """Checks the folder and holds it for this attempt."""
         self.check()
         with hold(self.private) as self._confirm:
             self.check()
             self.record = JOB_RECORD.versioned({"remembered": {}, **self.record, "graft": __version__})
-            self.record |= {"command": self.command, "settings": self.settings}
+            self.record |= {"command": self.command, "settings": self.settings, "folder": str(self.path)}
             self.record["attempt"] = self.record.get("attempt", 0) + 1
             self._save()
             for listener in _claim_listeners:
@@ -126,10 +135,14 @@ class Output:
         self._save()
         return result
 
+    def _is_same_input(self, key: str, old: Any) -> bool:
+        """Tells whether the setting names, by another path, the input that its `old` value named."""
+        return False
+
     def _save(self) -> None:
         if self._confirm:
             self._confirm()
-        JOB_RECORD.write(self.private / "job.json", self.record)
+        JOB_RECORD.write(self.private / "job.json", redact_json(self.record))
 
 
 @contextmanager
@@ -155,7 +168,15 @@ def read_record(folder: UPath) -> Json:
     record = JOB_RECORD.read(path)
     if record and not (isinstance(record.get("command"), str) and isinstance(record.get("settings"), dict)):
         raise InputError(f"{path} is damaged.", "Choose another folder, or delete this one.")
+    if record.get("folder") and record.get("result"):  # it may have been moved since
+        record["result"] = {key: _rebased(value, record["folder"], folder) for key, value in record["result"].items()}
+        record["folder"] = str(folder)
     return record
+
+
+def _rebased(value: Any, old: str, folder: UPath) -> Any:
+    is_inside = isinstance(value, str) and (value == old or value.startswith((old + "/", old + os.sep)))
+    return str(folder) + value.removeprefix(old) if is_inside else value
 
 
 def changed_settings(stored: Json, config: BaseModel, safe: Collection[str] = ()) -> list[str]:
@@ -163,30 +184,47 @@ def changed_settings(stored: Json, config: BaseModel, safe: Collection[str] = ()
 
     A key that was added since, and has its default value, is no change. Nor is another spelling of the same value.
     """
-    try:
-        old = type(config).model_validate(stored).model_dump(mode="json")
-    except ValidationError:  # as when a newer graft stored a key that this one lacks, which the list then shows
-        old = stored
-    return list(differences(old, config.model_dump(mode="json"), safe))
+    return list(differences(_as_typed(stored, config), redact_json(config.model_dump(mode="json")), safe))
 
 
-def differences(old: Any, new: Any, safe: Collection[str] = (), key: str = "") -> Iterator[str]:
+def differences(old: Any, new: Any, safe: Collection[str] = ()) -> Iterator[str]:
     """Yields a line for each difference between two JSON values, such as `data.0.weight: 0.75 -> 0.5`."""
+    return (_describe(*change) for change in changed_values(old, new, safe))
+
+
+def changed_values(old: Any, new: Any, safe: Collection[str] = (), key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yields the dotted key, the old value and the new value of each difference between two JSON values."""
     if old == new or key in safe:
         return
     if isinstance(old, list) and isinstance(new, list):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            yield from differences(old.get(name), new.get(name), safe, f"{key}.{name}" if key else str(name))
+            yield from changed_values(old.get(name), new.get(name), safe, f"{key}.{name}" if key else str(name))
     else:
-        yield f"{key}: {json.dumps(old, ensure_ascii=False)} -> {json.dumps(new, ensure_ascii=False)}"
+        yield key, old, new
+
+
+def _describe(key: str, old: Any, new: Any) -> str:
+    return f"{key}: {json.dumps(old, ensure_ascii=False)} -> {json.dumps(new, ensure_ascii=False)}"
+
+
+def _as_typed(stored: Json, config: BaseModel) -> Json:
+    """Spells stored settings as the config's class does, with the defaults of keys that were added since."""
+    with suppress(ValidationError):  # as when a newer graft stored a key that this one lacks, which then shows
+        stored = type(config).model_validate(stored).model_dump(mode="json")
+    return redact_json(stored)
 
 
 def _check_unused(folder: UPath, adopts: Collection[str]) -> None:
     if is_file(folder):
         raise InputError(f"{folder} is a file that graft did not write.", "Choose a new or empty folder.")
-    if list_names(folder) - _CLUTTER - {PRIVATE, *adopts}:
+    if names := list_names(folder) - _CLUTTER - {PRIVATE, *adopts}:
+        if names & _SIGNS_OF_A_JOB or any(name.endswith(".partial") for name in names):
+            raise InputError(
+                f"{folder} holds a job's files, but not the hidden {PRIVATE}/job.json that graft resumes from.",
+                f"If it is a copy, copy the {PRIVATE} folder too: `*` leaves it out. Or choose a new or empty folder.",
+            )
         raise InputError(f"{folder} holds files that graft did not write.", "Choose a new or empty folder.")
     if is_bucket(folder):
         if not bucket_exists(folder):

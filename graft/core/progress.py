@@ -4,13 +4,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
+from graft.core.redaction import redact
 from graft.core.sizes import format_size
 
 LOG_EVERY_SECONDS = 15
@@ -27,12 +28,8 @@ class Restart(Message):
     """A warning that work starts again."""
 
     warning: bool = True
-    kind: str  # died, raised, frozen, stalled, preempted or lost
+    kind: str  # interrupted, lost, frozen, stalled, died or crashed
     host: int
-
-    @property
-    def preempted(self) -> bool:
-        return self.kind in ("preempted", "lost")
 
 
 @dataclass(frozen=True)
@@ -127,15 +124,16 @@ def emit(event: Event) -> None:
 def _show(event: Event) -> None:
     if _quiet and not (isinstance(event, Message) and event.warning):
         return
-    _stderr_display().show(event)
+    with suppress(OSError):  # a closed terminal or a full log disk must not stop the work
+        _stderr_display().show(event)
 
 
 def note(text: str) -> None:
-    emit(Message(text))
+    emit(Message(redact(text)))
 
 
 def warn(text: str) -> None:
-    emit(Message(text, warning=True))
+    emit(Message(redact(text), warning=True))
 
 
 @dataclass
@@ -156,12 +154,12 @@ class Bar:
 @contextmanager
 def progress(label: str, total: float, unit: str, done: float = 0) -> Iterator[Bar]:
     """Shows a progress bar with an ETA. The unit "bytes" is shown as a size."""
-    bar = Bar(label, total, unit, done)
+    bar = Bar(redact(label), total, unit, done)
     bar.advance(0)
     try:
         yield bar
     finally:
-        emit(Position(label, bar.done, total, unit, closed=True))
+        emit(Position(bar.label, bar.done, total, unit, closed=True))
 
 
 @dataclass

@@ -3,19 +3,17 @@
 import re
 from decimal import Decimal
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*((?:[kmgt]i?)?)b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}\.?\d*|\.\d+)\s*((?:[kmgt]i?)?)b?", re.IGNORECASE)
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def parse_size(size: str | int) -> int:
     """Returns a size in bytes. `5GB` is 5 x 1000^3, `5GiB` is 5 x 1024^3, and a bare number counts bytes."""
-    from pydantic import ByteSize, TypeAdapter
-
     match = _SIZE.fullmatch(str(size).strip())
     if not match:
         raise ValueError(f"{size!r} is not a size such as 500MB or 2GiB")
     number, prefix = match.groups()
-    # ByteSize gets only the unit: it would read "1,5GB" as 1 byte, and "4.1GB" as 4,099,999,999.
-    return int(Decimal(number) * TypeAdapter(ByteSize).validate_python(f"1{prefix}b"))
+    return int(Decimal(number) * _UNITS[prefix.lower()])  # as a float, 4.1GB would be 4,099,999,999
 
 
 def format_size(size: float) -> str:

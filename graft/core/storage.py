@@ -10,18 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from upath import UPath
 
 from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.extras import install_command
-from graft.core.retry import Backoff, http_status, retry
+from graft.core.retry import Backoff, http_status, is_transient, retry
 from graft.core.sizes import format_size
 
 Json = dict[str, Any]
 Location = str | os.PathLike[str] | UPath
 
+PRIVATE = ".graft"  # the hidden folder of an output, which holds its records
 MAX_JSON_BYTES = 200_000_000
 
 _BUCKETS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}  # the package that reaches each
@@ -80,6 +82,8 @@ def translate_storage_errors(path: UPath) -> Iterator[None]:
             raise InputError(f"Access to {path} was refused: {reason}.", fix) from None
         if reason.startswith(_BAD_REQUESTS):
             raise InputError(f"{path} cannot be used: {reason}.", "Check the bucket's name and settings.") from None
+        if http_status(error) and not is_transient(error):
+            raise JobError(f"The request for {path} failed: {reason}.", "Check the name, and your access.") from None
         fix = "Check the connection, then run the same command to resume."
         raise TransientError(f"{path} could not be reached: {reason}.", fix) from error
 
@@ -159,7 +163,10 @@ def matches(pattern: Location) -> dict[str, bool]:
     if not is_local(path):
         return _remote_matches(path)
     # Not by `path`, which starts with the working directory, whose name may hold brackets.
-    names = glob.glob(os.path.expanduser(str(pattern).removeprefix("file://")), recursive=True)
+    written = Path(os.path.expanduser(str(pattern).removeprefix("file://")))
+    folder = next(parent for parent in (*written.parents, Path()) if os.path.isdir(parent))  # nor is this a pattern
+    rest = glob.glob(str(written.relative_to(folder)), root_dir=folder, recursive=True)
+    names = [str(folder / name) for name in rest]
     return {name: os.path.isdir(name) for name in sorted(names)}
 
 
@@ -219,6 +226,7 @@ def write_whole(path: UPath, data: bytes) -> None:
         with translate_storage_errors(path):
             path.fs.pipe_file(path.path, data)
         return
+    refuse_linked_folders(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -231,6 +239,36 @@ def write_whole(path: UPath, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def refuse_linked_folders(path: UPath) -> None:
+    """Refuses to change a local file if a folder between it and its job's output folder is a link.
+
+    What a link leads to may be another job's. The output folder itself may be a link, or lie under one.
+    """
+    link = None
+    for folder in Path(path.path).parents:
+        if os.path.isfile(folder / PRIVATE / "job.json"):
+            if link:
+                raise InputError(
+                    f"{link} is a link, and graft writes and deletes through none.",
+                    "Replace it with a copy, or remove it. To use another disk, move the whole output folder there.",
+                )
+            return
+        if os.path.islink(folder):
+            link = folder
+
+
+def unshare(path: UPath) -> None:
+    """Replaces a symbolic or hard link with a copy, so that writing to it in place changes no other file."""
+    refuse_linked_folders(path)
+    if not path.is_file():
+        path.unlink(missing_ok=True)  # a link to nothing
+    elif path.is_symlink() or os.stat(path.path).st_nlink > 1:
+        temporary = path.with_name(f".{path.name}.partial")
+        temporary.unlink(missing_ok=True)
+        shutil.copyfile(path.path, temporary.path)
+        replace_file(temporary.path, path.path)
+
+
 def replace_file(new: str, old: str) -> None:
     """Renames `new` to `old` atomically. It retries, since Windows refuses while any program has either open."""
     try:
@@ -240,20 +278,24 @@ def replace_file(new: str, old: str) -> None:
 
 
 def remove_tree(path: UPath) -> None:
-    """Deletes a folder or a file. Use it only for what graft itself made."""
+    """Deletes a folder or a file, and of a link only the link. Use it only for what graft itself made."""
     # Not by `fs.rm`, which reads brackets and stars in a path as a pattern.
     if not is_local(path):
         with translate_storage_errors(path), ThreadPoolExecutor(16) as pool:
             list(pool.map(partial(_delete, path.fs), path.fs.find(path.path)))
-    elif path.is_dir():
-        shutil.rmtree(path.path)
-    else:
-        path.unlink(missing_ok=True)
+    elif os.path.lexists(path.path):
+        refuse_linked_folders(path)
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path.path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def move_tree(folder: UPath, to: UPath, last: str = "") -> None:
     """Moves a folder. In a bucket it moves file by file, and those whose path starts with `last` go last."""
     if is_local(folder):
+        refuse_linked_folders(folder)
+        refuse_linked_folders(to)
         os.rename(folder.path, to.path)
         return
     prefix = folder.path.rstrip("/")
@@ -271,6 +313,15 @@ def _delete(fs: Any, file: str) -> None:
 def refuse_lfs_pointer(file: object, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{file} is a Git LFS pointer, not the file itself.", "Run `git lfs pull` in its folder.")
+
+
+def read_small_file(path: UPath) -> bytes:
+    """Reads a file whole. Text comes as plain UTF-8: transformers cannot load Notepad's byte order mark."""
+    with translate_storage_errors(path):
+        data = path.read_bytes()
+    if path.name.endswith((".json", ".jinja")) and (encoding := json.detect_encoding(data)) != "utf-8":
+        return data.decode(encoding, errors="replace").encode()
+    return data
 
 
 def read_json(path: UPath) -> Json:

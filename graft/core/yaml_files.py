@@ -20,6 +20,7 @@ from graft.core.storage import Json, Location, is_local, list_names, locate, req
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+MAX_CHARACTERS = 10_000_000  # of all values, with aliases expanded
 
 _TAG = "tag:yaml.org,2002:"
 _ALLOWED_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "merge")}
@@ -143,7 +144,7 @@ def _parse(text: str) -> list[Any]:
 
 def _check_tree(root: Node, text: str) -> None:
     """Checks each node, and the size of the tree: through aliases, a few lines can stand for billions of values."""
-    pending, checked = [(root, 1)], set()
+    pending, checked, characters = [(root, 1)], set(), 0
     for _ in range(MAX_VALUES):
         if not pending:
             return
@@ -157,6 +158,10 @@ def _check_tree(root: Node, text: str) -> None:
             pending += [(child, depth + 1) for pair in reversed(node.value) for child in reversed(pair)]
         elif not isinstance(node, ScalarNode):
             pending += [(child, depth + 1) for child in reversed(node.value)]
+        else:
+            characters += len(node.value)
+            if characters > MAX_CHARACTERS:
+                raise _Mistake(f"its aliases expand to over the limit of {MAX_CHARACTERS:,} characters.", _FIX_SIZE)
     raise _Mistake(f"it holds more than the limit of {MAX_VALUES:,} values.", _FIX_SIZE)
 
 

@@ -10,17 +10,20 @@ from graft.core.fingerprint import (
     Change,
     FileFingerprint,
     Fingerprint,
+    combine,
     compare,
     fingerprint_file,
     fingerprint_value,
 )
 from graft.core.progress import progress
-from graft.core.storage import is_file, is_local
+from graft.core.redaction import redact
+from graft.core.storage import is_file, is_folder, is_local, list_names, locate, read_small_file
 from graft.models.adapted import ADAPTER_CONFIG, WithAdapter
+from graft.models.config import CONFIG_FILE
 from graft.models.folder import Model
-from graft.models.small_files import read_small_file
+from graft.models.lookup import open_adapters, open_model
+from graft.models.tokenizer.files import CHAT_TEMPLATE_FOLDER, is_tokenizer_file
 from graft.weights.reader import Checkpoint
-from graft.weights.sources import LocalFile
 
 # The files that `graft expand` hashed for version 1 of the job record, in its order.
 _VERSION_1_FILES = (
@@ -35,8 +38,8 @@ def fingerprint_model(
 ) -> Fingerprint:
     """Fingerprints a model's weights and adapters, and those of `side_files` that it has.
 
-    Large local files are sampled. With `sample=False` they are read whole, unless they have the same dates as in
-    `earlier`, a stored fingerprint. A Hub commit, or a bucket's version of a file, stands for the content.
+    Large files are sampled. With `sample=False` those on a disk are read whole, unless they have the same dates as in
+    `earlier`, a stored fingerprint. A Hub commit, or a bucket's checksum of a file, stands for the content.
     """
     known = Fingerprint.from_json(earlier)
     files = _weight_files(model, "", sample, known.files if known else {})
@@ -44,6 +47,38 @@ def fingerprint_model(
         if is_file(path := model.file(name)):
             files[name] = fingerprint_file(path)
     return Fingerprint(files)
+
+
+def fingerprint_reference(reference: str) -> Fingerprint:
+    """Fingerprints the model that a setting names, with its adapters, configs and tokenizer. It asks no Hub.
+
+    A part that is neither on a disk nor in a bucket stands for its own name.
+    """
+    parts: list[Fingerprint | str] = []
+    words = reference.split("+")
+    while words:  # a path may hold a + too, so the longest that exists wins
+        count = next((count for count in range(len(words), 0, -1) if _exists("+".join(words[:count]))), 0)
+        name, words = "+".join(words[: count or 1]), words[count or 1 :]
+        if count:
+            model = open_adapters(name)[0] if parts else open_model(name)
+            parts.append(combine(*(fingerprint_model(part, _settings_files(part)) for part in model.parts().values())))
+        else:
+            parts.append(redact(name))
+    return combine(*parts)
+
+
+def _exists(name: str) -> bool:
+    return bool(name) and (is_folder(path := locate(name)) or is_file(path))
+
+
+def _settings_files(model: Model) -> list[str]:
+    """Lists a model's configs and tokenizer files."""
+    if not model.owns_folder:
+        return []
+    names = list(model.file_names())
+    if CHAT_TEMPLATE_FOLDER in names:
+        names += [f"{CHAT_TEMPLATE_FOLDER}/{name}" for name in list_names(model.file(CHAT_TEMPLATE_FOLDER))]
+    return sorted(name for name in names if name.endswith(CONFIG_FILE) or is_tokenizer_file(name))
 
 
 def compare_model(stored: Any, now: Fingerprint, model: Model) -> Change:
@@ -63,13 +98,10 @@ def _weight_files(
     if model.on_hub or model.is_training_checkpoint:  # its commit, or its manifest's checksum
         return {f"{prefix}weights": fingerprint_value(model.stored.fingerprint)}
     files = {}
-    for source in model.stored.files:
-        name = prefix + source.name
-        if isinstance(source, LocalFile):
-            files[name] = fingerprint_file(source.path, known.get(name), sample=sample)
-        else:
-            files[name] = FileFingerprint(source.size, source.version)
-    if model.config_as_stored.fp8_block:  # then the config says how the stored values are scaled
+    for source, tensors in model.stored.byte_ranges().items():
+        name, path = prefix + source.name, locate(source.location)
+        files[name] = fingerprint_file(path, known.get(name), sample=sample or not is_local(path), tensors=tensors)
+    if model.config_as_stored.is_fp8:  # then the config says how the stored values are scaled
         files[f"{prefix}config.json"] = fingerprint_file(model.file("config.json"))
     return files
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from graft.core.config import Config, map_refs, validate
 from graft.core.hosts import THIS_PROCESS, Hosts
-from graft.core.output import read_record
 from graft.core.storage import Json, Location, locate
 
 if TYPE_CHECKING:
@@ -132,10 +131,9 @@ class MergeCommand(Command):
         return merge_all(self.merges, out, self.intermediates, THIS_PROCESS, dry=True)
 
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
-        from graft.merge.job import is_finished
+        from graft.models.writing.completion import is_complete
 
-        folder = locate(out)
-        finished = is_finished(read_record(folder), folder) and not self.merges[-1].check
+        finished = is_complete(locate(out)) and not any(merge.check for merge in self.merges)
         return self, [] if finished else ["cluster"]
 
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:

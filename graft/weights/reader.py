@@ -53,6 +53,13 @@ class Checkpoint:
         """Returns the name of each tensor's file."""
         return {tensor: file.name for tensor, (file, *_) in self._locations.items()}
 
+    def byte_ranges(self) -> dict[Source, list[range]]:
+        """Returns, for each file, where its tensors lie."""
+        ranges: dict[Source, list[range]] = {file: [] for file in self.files}
+        for file, span, *_ in self._locations.values():
+            ranges[file].append(span)
+        return ranges
+
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         """Reads the bytes of what `read_flat` gives. It also reads the packed types, in runs of whole bytes."""
         dtype = self.tensors[name].dtype
@@ -135,6 +142,10 @@ class Derived(Checkpoint, ABC):
     def compute(self, name: str, rows: range, ahead: bool) -> np.ndarray:
         """Computes these rows in float32, each flattened. A row must not depend on which rows come with it."""
 
+    def row_size(self, name: str) -> int:
+        """Returns how many values are in one of the rows that `compute` gives."""
+        return self.tensors[name].row_size
+
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         read = super().read_bytes if name in self.computed else self.base.read_bytes
         return read(name, start, stop)
@@ -149,9 +160,10 @@ class Derived(Checkpoint, ABC):
             raise IndexError(f"{name} has no values {start} to {stop}")
         values = np.empty(0, np.float32)
         if start < stop:
-            first, skip = divmod(start, tensor.row_size)
+            row_size = self.row_size(name)
+            first, skip = divmod(start, row_size)
             with np.errstate(all="ignore"):  # a stored NaN or inf is for the caller to find
-                rows = self.compute(name, range(first, -(-stop // tensor.row_size)), ahead)
+                rows = self.compute(name, range(first, -(-stop // row_size)), ahead)
             values = rows.reshape(-1)[skip : skip + stop - start]
         values = cast(values, tensor.dtype, name)
         if out is None:

@@ -8,7 +8,17 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from upath import UPath
 
-from graft.core.storage import is_file, is_local, locate, remove_tree, replace_file, write_json
+from graft.core.storage import (
+    is_file,
+    is_local,
+    locate,
+    refuse_linked_folders,
+    remove_tree,
+    replace_file,
+    translate_storage_errors,
+    unshare,
+    write_json,
+)
 from graft.weights.dtypes import BITS, cast
 from graft.weights.header import Tensor, lay_out
 from graft.weights.remote.parts import BucketFiles
@@ -46,7 +56,13 @@ class Writer:
 
     def can_resume(self) -> bool:
         """Tells whether the files of an earlier attempt are still there. Ask before `create`."""
-        return all(is_file(self.out / name) or self._files.has_begun(name) for name in self.shards)
+        return all(map(self._is_there, self.shards))
+
+    def _is_there(self, name: str) -> bool:
+        if not is_file(final := self.out / name):
+            return self._files.has_begun(name)
+        with translate_storage_errors(final):
+            return final.stat().st_size == self.shards[name][1].file_size
 
     def create(self) -> None:
         remove_tree(self.out / self.index)
@@ -146,10 +162,12 @@ class DiskFiles:
         return os.path.isfile(self.partial[name]) and os.path.getsize(self.partial[name]) == self.sizes[name]
 
     def create(self) -> None:
+        refuse_linked_folders(self.out / "shard")
         self.out.mkdir(parents=True, exist_ok=True)
         for name, size in self.sizes.items():
             if (self.out / name).exists():  # an earlier attempt got as far as `finish`
                 replace_file((self.out / name).path, self.partial[name])
+            unshare(locate(self.partial[name]))
             with open(self.partial[name], "ab") as file:
                 file.truncate(size)
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 import typer
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 from graft import __version__
 from graft.cli import build_app
 from tests.support.command import graft
-from tests.support.tiny import SAMPLE, write_yaml
+from tests.support.tiny import SAMPLE, load_tensors, write_json, write_yaml
 
 TOP = typer.main.get_command(build_app())
 QUICK_COMMANDS = {"init", "status", "cluster status"}
@@ -74,7 +75,10 @@ def test_merge_needs_exactly_one_output():
 
 
 def test_quiet_hides_notes_and_bars_but_not_warnings_errors_or_the_result(tiny, tmp_path):
-    warns = f"{tiny}@main"  # a revision means nothing for a folder
+    warns = shutil.copytree(tiny, tmp_path / "model")
+    shutil.copy(warns / "model.safetensors", warns / "model-00001-of-00001.safetensors")  # the weights twice
+    names = dict.fromkeys(load_tensors(tiny), "model-00001-of-00001.safetensors")
+    write_json(warns / "model.safetensors.index.json", {"weight_map": names})
     loud, quiet = graft("reshard", warns, tmp_path / "loud"), graft("reshard", warns, tmp_path / "quiet", "--quiet")
     warnings = [line for line in loud.stderr.splitlines() if line.startswith("warning:")]
     assert 0 < len(warnings) < len(loud.stderr.splitlines())

@@ -15,6 +15,7 @@ from graft.core.config import (
     canonical_settings,
     list_refs,
     map_refs,
+    near_miss,
     validate,
 )
 from graft.core.errors import InputError
@@ -95,6 +96,23 @@ def test_sizes_are_shown_in_the_largest_unit():
 
 def test_a_guessed_key_is_refused_with_the_right_one():
     assert problems({"data": {"path": "a", "ratio": 2}}) == [("job.yaml: unknown key `data.0.ratio`.", "Use `weight`.")]
+
+
+def test_a_misplaced_key_is_told_its_place():
+    assert problems({"data": {"path": "a"}, "weight": 2})[0][1] == "Move it under `data`."
+
+
+def test_a_number_is_neither_true_nor_endless():
+    assert problems({"data": {"path": "a", "weight": True}})[0][1] == "Give a number."
+    assert problems({"data": {"path": "a"}, "memory": "99999999TB"})[0][1] == "Give a smaller number."
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"),
+    [("desnity", "density"), ("Weight", "weight"), ("self-atn", "self_attn"), ("creativity_boost", None), ("x", None)],
+)
+def test_a_near_miss_is_told_from_an_invented_name(word, meant):
+    assert near_miss(word, ["density", "weight", "self_attn", "t"]) == meant
 
 
 def test_guessed_keys_are_inherited():

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import lzma
+import unicodedata
 
 import pyarrow as pa
 import pytest
@@ -11,7 +12,7 @@ from pyarrow import parquet
 from upath import UPath
 
 from graft.core import corpus
-from graft.core.corpus import check_corpus, find_files, read_corpus
+from graft.core.corpus import check_corpus, find_files, read_corpus, read_documents
 from graft.core.errors import InputError, JobError
 from graft.core.storage import write_whole
 
@@ -156,3 +157,17 @@ def test_check_refuses(folder, pattern, cause):
     with pytest.raises(InputError, match=cause):
         check_corpus(str(folder / pattern))
     assert check_corpus(f"{folder}/*.txt") == find_files(f"{folder}/*.txt")
+
+
+def test_decomposed_text_is_composed_unless_a_stored_run_needs_it_as_it_is(tmp_path):
+    decomposed = [unicodedata.normalize("NFD", text) for text in TEXTS]
+    (tmp_path / "mac.jsonl").write_bytes(as_jsonl(decomposed))
+    assert list(read_corpus(tmp_path / "mac.jsonl")) == TEXTS != decomposed
+    assert list(read_documents(UPath(tmp_path / "mac.jsonl"), compose=False)) == decomposed
+
+
+def test_the_existing_folder_before_a_pattern_is_no_pattern(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_whole(file := UPath(tmp_path / "[2026] korean" / "a.txt"), b"text")
+    for pattern in (f"{file.parent}/*.txt", "[2026] korean/*.txt", "[[]2026] korean/*.txt", "./**/*.txt"):
+        assert find_files(pattern) == [file]

@@ -67,6 +67,25 @@ def test_other_files_are_refused_and_left_alone(place):
     assert list_names(place / "mine") == {"notes.txt"}
 
 
+def test_a_copy_without_its_hidden_record_is_told_what_it_lacks(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(InputError, match=r"not the hidden \.graft/job\.json"):
+        output(tmp_path).check()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_result_of_a_moved_folder_names_its_new_place(tmp_path, version):
+    old, new = tmp_path / "old", tmp_path / "new"
+    with output(old).claim() as claimed:
+        claimed.finish({"model": f"{old}/model", "base": f"{old}-base"})
+    if version == 1:
+        del claimed.record["folder"]
+        write_json(claimed.private / "job.json", claimed.record | {"format": 1})
+    old.rename(new)
+    with output(new).claim() as claimed:
+        assert claimed.result == {"model": f"{new}/model", "base": f"{old}-base"}
+
+
 def test_a_folder_that_only_looks_used_is_taken(tmp_path, gcs, gcs_server):
     (tmp_path / ".DS_Store").touch()
     gcs_server._store(gcs.drive, "made in the console/", b"", {})

@@ -8,7 +8,7 @@ import pytest
 
 from graft.core import storage
 from graft.core.corpus import open_stream
-from graft.core.errors import InputError, JobError
+from graft.core.errors import InputError, JobError, TransientError
 from graft.core.storage import (
     is_file,
     is_folder,
@@ -91,6 +91,15 @@ def test_a_failed_request_is_not_a_missing_file(gcs, gcs_server, monkeypatch, st
     monkeypatch.setattr(gcs_server, "answer", lambda request: Reply(status, {"error": {"message": "No."}}))
     with pytest.raises(kind, match=r"job\.json"):
         is_file(gcs / "job.json")
+
+
+@pytest.mark.parametrize(("status", "transient"), [(409, False), (429, True), (503, True)])
+def test_only_a_request_that_may_work_later_is_transient(status, transient):
+    error = OSError("failed")
+    error.code = status
+    with pytest.raises(JobError) as raised, storage.translate_storage_errors(locate("gs://bucket/file")):
+        raise error
+    assert isinstance(raised.value, TransientError) is transient
 
 
 def test_a_request_that_can_never_work_is_not_blamed_on_the_connection(gcs, gcs_server, s3, monkeypatch):

@@ -109,6 +109,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for 
         ("a: " + "[" * 5000, "limit of 32"),
         ("a: &a [*a]", "limit of 32"),
         (BOMB, "limit of 200,000"),
+        pytest.param(f"a: [&s {'x' * 20_000}{', *s' * 600}]", "10,000,000 characters", id="a long aliased text"),
         ("#" * 1_000_001, "1 MB limit"),
     ],
     ids=lambda value: ascii(value[:20]),

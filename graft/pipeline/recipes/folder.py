@@ -9,9 +9,9 @@ from upath import UPath
 
 from graft.core.config import map_refs
 from graft.core.errors import InputError
-from graft.core.output import PRIVATE, Output, read_record
+from graft.core.output import PRIVATE, Output, read_record, writable
 from graft.core.records import RecordFormat
-from graft.core.storage import Json, Location, is_folder, move_tree
+from graft.core.storage import Json, Location, is_folder, list_names, locate, move_tree
 from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 from graft.models.lookup import open_adapters, open_model
@@ -19,6 +19,7 @@ from graft.pipeline.recipes.recipe import Recipe
 from graft.pipeline.recipes.stages import AnyStage, adapters_of, stage_named
 
 STAGE_INPUTS = RecordFormat("record of a stage's inputs")
+REPORT = "report.html"
 
 S = TypeVar("S", bound=AnyStage)
 
@@ -28,9 +29,14 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe, location: Location) -> None:
         self.recipe = recipe
-        self.output = Output(location, "run")
-        self.path = self.output.path
-        self._pins: dict[str, str] = dict(read_record(self.path).get("remembered", {}))
+        self.path = locate(location)
+        record = read_record(writable(self.path))
+        self._pins: dict[str, str] = dict(record.get("remembered", {}))
+        # `cp -r OUT/* COPY` leaves out this folder's record, but not those of the stages.
+        started = [] if record else [name for name, stage in recipe.stages.items() if self.record(stage)]
+        names = list_names(self.path) if started else set()
+        own = [name for name in names if name == REPORT or name.partition(".old-")[0] in recipe.stages]
+        self.output = Output(self.path, "run", adopts=own)
 
     def out(self, stage: AnyStage) -> UPath:
         """Returns the stage's output folder."""
@@ -51,7 +57,7 @@ class RunFolder:
             with suppress(InputError):  # the stage's own check says what is wrong with it
                 if model not in self._pins:
                     self._pin(model, _base_and_adapters(open_model(model)))
-            return self._pins.get(model, model)
+            return self._pinned(model)
         stage = self.recipe.stages[name]
         folder = str(stage.model_in(self.out(stage)))
         return f"{folder}+{self.resolve_adapters(adapters_of(model))}" if adapters_of(model) else folder
@@ -61,7 +67,7 @@ class RunFolder:
         with suppress(InputError):
             if adapters not in self._pins:
                 self._pin(adapters, open_adapters(adapters))
-        return self._pins.get(adapters, adapters)
+        return self._pinned(adapters)
 
     def resolved(self, stage: S) -> S:
         """Returns the stage as its command gets it, with every model resolved.
@@ -104,8 +110,12 @@ class RunFolder:
     def _pin(self, reference: str, parts: list[Model]) -> None:
         """Pins each part on its own, so that a base has one commit with and without an adapter."""
         if any(part.on_hub for part in parts):
-            pinned = [self._pins.setdefault(part.name, part.pinned) if part.on_hub else part.pinned for part in parts]
+            pinned = [self._pins.setdefault(part.name, part.pinned) if part.on_hub else part.name for part in parts]
             self._pins[reference] = "+".join(pinned)
+
+    def _pinned(self, reference: str) -> str:
+        """Returns the reference with its Hub ids pinned. Local parts stay as written, so that they may move."""
+        return "+".join(self._pins.get(part, part) for part in reference.split("+"))
 
     def _stored_models(self, stage: AnyStage) -> list[str]:
         """Returns the model in each field of the settings that the stage was started with, repeats included."""

@@ -9,6 +9,7 @@ from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.lookup import open_model
 from graft.models.tokenizer.compare import group_tokenizers
+from graft.pipeline.recipes.preflight import check_references
 from graft.pipeline.recipes.recipe import Recipe
 from graft.pipeline.recipes.stages import AnyStage, ExpandStage, MergeStage, TrainStage, stage_named
 
@@ -18,6 +19,7 @@ def plan_training(recipe: Recipe, target: str, compiled: bool, mfu: float) -> Js
 
     The key `stages` has each stage's own plan.
     """
+    check_references(recipe)
     plans = {
         name: _plan_stage(recipe, stage, target, compiled, mfu)
         for name, stage in recipe.stages.items()
@@ -28,7 +30,7 @@ def plan_training(recipe: Recipe, target: str, compiled: bool, mfu: float) -> Js
         raise InputError(cause, "To check it, use `graft run --dry-run`.")
     largest = max(plans.values(), key=lambda each: each["compiled_bytes_per_chip"] or each["bytes_per_chip"])
     totals = {key: sum(each[key] for each in plans.values()) for key in ("tokens", "hours")}
-    return largest | totals | {"stages": plans}
+    return largest | totals | {"fits": all(each["fits"] for each in plans.values()), "stages": plans}
 
 
 def _plan_stage(recipe: Recipe, stage: TrainStage, target: str, compiled: bool, mfu: float) -> Json:

@@ -5,7 +5,6 @@ from itertools import takewhile
 from typing import Literal
 
 from graft.core.errors import InputError, Problems
-from graft.core.storage import is_folder
 from graft.models.lookup import open_adapters
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.recipe import Recipe
@@ -34,12 +33,28 @@ def preflight(folder: RunFolder) -> dict[str, Action]:
     return actions
 
 
+def check_references(recipe: Recipe) -> None:
+    """Makes the checks that need no file: what each `@name` means, and whether merged models will share tokens."""
+    with Problems() as problems:
+        for stage in recipe.stages.values():
+            with problems.checking(f"stage `{stage.name}`"):
+                for model in stage.models:
+                    _check_reference(recipe, stage, model)
+                if isinstance(stage, MergeStage):
+                    _check_vocabularies(recipe, stage)
+
+
 def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action]) -> Action:
     with Problems() as problems:
         for model in stage.models:
             with problems.checking():
                 _check_reference(folder.recipe, stage, model)
+    action: Action = "run"
     with Problems() as problems:
+        with problems.checking():
+            action = _choose_action(folder, stage, actions)
+        if action == "skip" and not stage.rereads_inputs:
+            return action
         with problems.checking():
             stand_ins = {
                 model: _stand_in(folder, stage, model, actions) for model in stage.models if stage_named(model)
@@ -49,7 +64,7 @@ def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Actio
         if isinstance(stage, MergeStage):
             with problems.checking():
                 _check_vocabularies(folder.recipe, stage)
-        return _choose_action(folder, stage, actions)
+    return action
 
 
 def _check_reference(recipe: Recipe, stage: AnyStage, model: str) -> None:
@@ -104,8 +119,9 @@ def _choose_action(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Act
     resolved = folder.resolved(stage)
     output = resolved.output(out)
     output.check()
-    if not output.result or not is_folder(stage.model_in(out)):
+    inputs_are_final = all(actions[name] == "skip" for name in stage.reads)
+    if record and inputs_are_final:
+        resolved.check_inputs(output)
+    if not output.result or not stage.is_complete(out):
         return "resume" if record else "run"
-    if resolved.is_up_to_date(record) and all(actions[name] == "skip" for name in stage.reads):
-        return "skip"
-    return "update"
+    return "skip" if inputs_are_final and resolved.is_up_to_date(output) else "update"

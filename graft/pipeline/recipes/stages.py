@@ -10,12 +10,17 @@ from upath import UPath
 from graft.commands import eval, expand, export, merge, train
 from graft.core.config import Config, RefKind, list_refs, map_refs
 from graft.core.corpus import find_files
-from graft.core.fingerprint import Change, compare, fingerprint_files
+from graft.core.errors import InputError
 from graft.core.hosts import Hosts
-from graft.core.output import ALL_KEYS, Output, changed_settings
-from graft.core.storage import Json, write_json
+from graft.core.output import ALL_KEYS
+from graft.core.storage import Json, is_file, write_json
+from graft.models.output import ModelOutput
+from graft.models.writing.completion import is_complete
+from graft.pipeline.verdicts import require_passed_check
 
 C = TypeVar("C", bound=Config)
+
+_SCORES = "scores.json"
 
 
 def stage_named(model: str) -> str | None:
@@ -81,16 +86,30 @@ class Stage(ABC, Generic[C]):
         """Runs the command's own check. `stand_ins` has an entry for each `@name` in the config."""
 
     @abstractmethod
-    def output(self, out: UPath) -> Output:
+    def output(self, out: UPath) -> ModelOutput:
         """Returns the command's output folder, unclaimed."""
 
     @abstractmethod
     def run(self, out: UPath, hosts: Hosts) -> Json:
         """Runs or resumes the command, and returns its result."""
 
-    def is_up_to_date(self, record: Json) -> bool:
-        """Tells whether the finished job with this record is the one that the stage asks for."""
-        return not changed_settings(record["settings"], self.config)
+    def check_inputs(self, output: ModelOutput) -> None:
+        """Refuses, as the command would, inputs that have changed since the work in the checked `output` was done."""
+        if output.result:
+            output.check_inputs()
+
+    def is_complete(self, out: UPath) -> bool:
+        """Tells whether the stage has finished, and what it wrote is still there."""
+        return is_complete(out)
+
+    def is_up_to_date(self, output: ModelOutput) -> bool:
+        """Tells whether the finished job in the checked `output` is the one that the stage asks for."""
+        return not output.changes()
+
+    @property
+    def rereads_inputs(self) -> bool:
+        """Whether it needs its inputs even when it is finished."""
+        return False
 
     def _config_with(self, stand_ins: Mapping[str, StandIn]) -> C:
         return map_refs(self.config, "model", lambda model: stand_ins[model].model if model in stand_ins else model)
@@ -114,7 +133,7 @@ class ExpandStage(Stage[expand.ExpandConfig]):
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
         expand.check(self._config_with(stand_ins))
 
-    def output(self, out: UPath) -> Output:
+    def output(self, out: UPath) -> ModelOutput:
         return expand.output(self.config, out)
 
     def run(self, out: UPath, hosts: Hosts) -> Json:
@@ -135,8 +154,11 @@ class TrainStage(Stage[train.TrainConfig]):
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
         train.check(self._config_with(stand_ins), any(stage.adds_tokens for stage in self._pending(stand_ins)))
 
-    def output(self, out: UPath) -> Output:
+    def output(self, out: UPath) -> ModelOutput:
         return train.output(self.config, out)
+
+    def check_inputs(self, output: ModelOutput) -> None:
+        train.preflight(self.config, output.path)
 
     def run(self, out: UPath, hosts: Hosts) -> Json:
         return train.train(self.config, out, hosts)
@@ -162,15 +184,27 @@ class MergeStage(Stage[merge.MergeConfig]):
         # The config keeps its `@name`s, to tell a stand-in from the original, which may be another input.
         merge.check(self.config, {reference: stand_in.model for reference, stand_in in stand_ins.items()})
 
-    def output(self, out: UPath) -> Output:
+    def output(self, out: UPath) -> ModelOutput:
         return merge.output(self.config, out)
 
+    def check_inputs(self, output: ModelOutput) -> None:
+        if output.result:
+            output.check_inputs()
+        else:
+            merge.dry_run(self.config, output.path)
+
     def run(self, out: UPath, hosts: Hosts) -> Json:
-        return merge.merge(self.config, out, hosts)
+        result = merge.merge(self.config, out, hosts)
+        require_passed_check(result)  # so that no later stage trains or publishes it
+        return result
+
+    @property
+    def rereads_inputs(self) -> bool:
+        return self.config.check is not None
 
 
 class EvalStage(Stage[eval.EvalConfig]):
-    """`graft eval` stores nothing, so its stage stores the scores. Other settings or texts are scored again."""
+    """`graft eval` stores nothing, so its stage stores the scores. Other settings or inputs are scored again."""
 
     command, config_class = "eval", eval.EvalConfig
     writes_model, uses_cluster = False, True
@@ -182,28 +216,39 @@ class EvalStage(Stage[eval.EvalConfig]):
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
         eval.check(self._config_with(stand_ins))
 
-    def output(self, out: UPath) -> Output:
-        return Output(out, "eval", self.config, safe=ALL_KEYS)
+    def output(self, out: UPath) -> ModelOutput:
+        return ModelOutput(out, "eval", self.config, safe=ALL_KEYS)
 
     def run(self, out: UPath, hosts: Hosts) -> Json:
-        with self.output(out).claim() as output:
-            if output.result and self.is_up_to_date(output.record):
-                return output.result
+        output = self.output(out)
+        output.check()
+        if output.result and self.is_complete(out) and self.is_up_to_date(output):
+            return output.result
+        with output.claim():
             output.reopen()
-            texts = fingerprint_files(self._text_files())
             scores = eval.evaluate(self.config, hosts)
-            write_json(output.path / "scores.json", scores)
+            write_json(out / _SCORES, scores)
             # A claim overwrites the record's own settings, so those of the scores are kept apart.
-            output.record["asked"] = {"settings": output.settings, "files": texts.to_json()}
+            output.record["asked"] = {"settings": output.settings}
             return output.finish(scores)
 
-    def is_up_to_date(self, record: Json) -> bool:
-        scored = record.get("asked")
-        if not scored or changed_settings(scored["settings"], self.config):
+    def check_inputs(self, output: ModelOutput) -> None:
+        """Refuses nothing, since scores are made again."""
+
+    def is_complete(self, out: UPath) -> bool:
+        return is_file(out / _SCORES)
+
+    def is_up_to_date(self, output: ModelOutput) -> bool:
+        scored, strict = output.record.get("asked"), ModelOutput(output.path, "eval", self.config)
+        if not scored or scored["settings"] != output.record["settings"]:
             return False
-        files = self._text_files()
-        change = compare(scored["files"], fingerprint_files(files), lambda: [file.fs.ukey(file.path) for file in files])
-        return change is Change.SAME
+        try:
+            strict.check()
+            strict.check_inputs()
+            # Version 1 of the job record knows only the texts, by their paths and dates.
+            return "files" not in scored or scored["files"] == [file.fs.ukey(file.path) for file in self._text_files()]
+        except InputError:
+            return False
 
     def _text_files(self) -> list[UPath]:
         return [file for pattern in self.config.text.values() for file in find_files(pattern)]
@@ -223,11 +268,15 @@ class ExportStage(Stage[export.ExportConfig]):
             config = config.model_copy(update={"optimizer": False})
         export.check(config)
 
-    def output(self, out: UPath) -> Output:
+    def output(self, out: UPath) -> ModelOutput:
         return export.output(self.config, out)
 
     def run(self, out: UPath, hosts: Hosts) -> Json:
         return export.export(self.config, out)  # it streams through this process, and needs no host
+
+    @property
+    def rereads_inputs(self) -> bool:
+        return True
 
 
 AnyStage = Stage[Any]

@@ -10,6 +10,7 @@ TrainConfig:
   seed: The random seed for the order of the sequences.
   skip_steps: Steps, or ranges [first, last], whose batches are skipped.
   max_bad_steps: The run stops after this many consecutive steps with NaN or infinite values.
+  max_high_loss_steps: Stop after this many steps with a loss far above the usual. 2% of the steps by default, from 30 to 200.
   precision: The compute dtype. auto is bfloat16 if the device supports it. Master weights are always float32.
   accelerator: With tpu or gpu, the run is refused on any other kind of device.
   mesh: The number of devices along each mesh axis. graft chooses those that are left out.
@@ -81,7 +82,7 @@ MergekitConfig:
   out_dtype: The dtype of the output.
   tokenizer: Builds the output's tokenizer, and matches the inputs' embeddings by token.
   tokenizer_source: Whose tokenizer to take. base, union or a model.
-  chat_template: auto, alpaca, chatml, exaone, llama3, mistral, or a Jinja template.
+  chat_template: auto, none, alpaca, chatml, exaone, llama3, mistral, or a Jinja template.
   name: In a file of several merges, the name by which the others refer to this one.
 TokenizerConfig:
   source: Whose tokenizer to take. base, union or a model.
@@ -92,7 +93,7 @@ MergeConfig:
   truncate_embeddings: Cut the embeddings to the smallest vocabulary size, without matching tokens.
   unshared_tensors: What to do with a tensor that some inputs lack.
   max_shard_size: The size of the largest output file, such as 5GB.
-  check: A text on which to compare the merged model with the first input.
+  check: A text on which to compare the merged model with the first input. A far worse result exits with 1.
   memory: The memory limit per host, such as 2GiB. It does not change the result.
   threads: Threads per host. All cores by default.
 
@@ -112,7 +113,7 @@ SshCluster:
 TpuSettings:
   zones: Zones to try, in order. The bucket must be in their region.
   accelerator: The TPU slice, such as v4-32 or v5e-16.
-  spot: true for spot, false for on-demand. A slice outside your grant is billed.
+  spot: true for spot, false for on-demand. It must be stated, as a slice outside your grant is billed.
   minutes_per_zone: How long to wait in one zone's queue before trying the next.
   allow_other_regions: Accept a bucket in another region.
 RayJobs:

@@ -11,7 +11,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, 
 
 from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.progress import warn
-from graft.core.retry import Backoff, is_transient, retry
+from graft.core.retry import Backoff, http_status, is_transient, retry
 from graft.core.storage import locate
 from graft.weights.sources import LocalFile, RemoteFile, Source, open_source
 
@@ -61,6 +61,8 @@ def read_failure(what: str, error: Exception) -> GraftError:
     cause = f"{what} could not be read from the Hub: {describe_error(error)}."
     if isinstance(error, EgressLimitError):
         return JobError(cause, "Raise the account's download allowance, then run the same command to resume.")
+    if http_status(error) and not is_transient(error):
+        return JobError(cause, "Check its name and `hf auth login`, then run the same command to resume.")
     return TransientError(cause, "Check the connection and `hf auth login`, then run the same command to resume.")
 
 

@@ -1,6 +1,7 @@
 """Models on the Hugging Face Hub, by `org/name@revision`. Small files go to the Hub cache; weights need not."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from graft.core.errors import InputError
 from graft.core.progress import is_quiet, note, warn
 from graft.core.retry import is_transient
 from graft.core.sizes import format_size
-from graft.core.storage import list_tree, write_whole
+from graft.core.storage import list_tree, nearest_folder, write_whole
 from graft.weights.sources import Source
 
 LOOK_UP_SECONDS = 10
@@ -71,6 +72,8 @@ class Snapshot:
         from graft.weights.hub.file import read_failure
 
         if missing := [name for name in names if not (self.folder / name).is_file()]:
+            if not os.access(nearest_folder(self.folder), os.W_OK):
+                raise _read_only_cache(self.repository)
             note(f"Downloading {self.repository} ({format_size(sum(self.tree[name] for name in missing))}).")
         bar = _hidden_bar() if is_quiet() else None
         for name in missing:
@@ -101,9 +104,13 @@ def _open(repository: str, revision: str) -> Snapshot:
     from huggingface_hub import errors, get_cached_repo_tree
 
     commit, offline = _look_up(repository, revision)
+    read_only = not os.access(nearest_folder(_cache(repository)), os.W_OK)
+    if read_only and not (_cache(repository) / "snapshots" / commit).is_dir():
+        raise _read_only_cache(repository)
+    offline = offline or read_only
     folder = _fetch_small_files(repository, commit, offline)
     # The ref of the Hub's documented cache layout moves last, so that it never names a commit with missing files.
-    if commit not in (revision, _cached_commit(repository, revision)):
+    if not read_only and commit not in (revision, _cached_commit(repository, revision)):
         write_whole(_cache(repository) / "refs" / revision, commit.encode())
     try:
         sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=commit)}
@@ -175,6 +182,11 @@ def _cache(repository: str) -> UPath:
     return UPath(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
 
+def _read_only_cache(repository: str) -> InputError:
+    cause = f"{repository} must be downloaded, but the Hub cache {_cache(repository).parent} cannot be written."
+    return InputError(cause, "Set HF_HUB_CACHE to a folder that you may write to.")
+
+
 def _cached_commit(repository: str, revision: str) -> str | None:
     """Returns the commit that a branch or tag had when it was last cached."""
     from huggingface_hub import errors, resolve_revision
@@ -202,7 +214,7 @@ def _translate_errors(reference: str) -> Iterator[None]:
         cause = f"{repository} has no revision `{revision or 'main'}`."
         raise InputError(cause, "Name a branch, tag or commit.") from None
     except Exception as error:
-        if _is_disk_error(error):
+        if isinstance(error, InputError) or _is_disk_error(error):
             raise
         if is_offline():
             why, fix = "it is not in the Hub cache while HF_HUB_OFFLINE is set", "Check the name, or unset that."

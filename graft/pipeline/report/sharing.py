@@ -1,0 +1,43 @@
+"""Takes local paths out of a report, which is meant to be shared."""
+
+import os
+import re
+from collections import Counter
+from typing import Any
+
+from graft.pipeline.recipes.folder import RunFolder
+from graft.pipeline.recipes.stages import stage_named
+from graft.weights.hub.snapshot import is_hub_id
+
+
+def without_local_paths(value: Any, folder: RunFolder) -> Any:
+    """Returns a JSON value with each local model called by its folder's name, and the run's own paths made relative."""
+    names = _short_names(folder) | {str(folder.path / "name").removesuffix("name"): ""}
+    paths = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+
+    def shorten(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {shorten(key): shorten(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [shorten(inner) for inner in item]
+        return paths.sub(lambda found: names[found[0]], item) if isinstance(item, str) else item
+
+    return shorten(value)
+
+
+def _short_names(folder: RunFolder) -> dict[str, str]:
+    """Names each model that has a path in it. Those that would get the same name are numbered."""
+    names, taken = {}, Counter[str]()
+    for model in dict.fromkeys(model for stage in folder.recipe.stages.values() for model in stage.models):
+        parts = [model] if os.path.exists(model) else model.split("+")
+        short = "+".join(map(_short_name, parts))
+        taken[short] += 1
+        if short != model:
+            names[model] = short if taken[short] == 1 else f"{short} ({taken[short]})"
+    return names
+
+
+def _short_name(part: str) -> str:
+    if stage_named(part) or (is_hub_id(part) and not os.path.exists(part)):
+        return part
+    return os.path.basename(os.path.normpath(part))
