@@ -10,7 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
-from graft.core.errors import GraftError, InputError, Interrupted, JobError, TransientError
+from graft.core.errors import CheckFailed, GraftError, InputError, Interrupted, JobError, Stopped, TransientError
 
 RESUME = "Run the same command to resume."
 
@@ -28,6 +28,7 @@ class FailureKind(StrEnum):
 
     REFUSED = "refused"  # bad input
     FAILED = "failed"  # an error that a retry would meet again, such as a full disk
+    CHECK_FAILED = "check_failed"  # the work is done, but its result did not pass a check
     STOPPED = "stopped"  # by the user
     INTERRUPTED = "interrupted"  # by SIGTERM, or by the loss of the cluster
     LOST = "lost"  # a worker's node has gone
@@ -38,8 +39,10 @@ class FailureKind(StrEnum):
 
     @classmethod
     def of(cls, error: BaseException) -> "FailureKind":
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, KeyboardInterrupt | Stopped):
             return cls.STOPPED
+        if isinstance(error, CheckFailed):
+            return cls.CHECK_FAILED
         if isinstance(error, InputError):
             return cls.REFUSED
         if isinstance(error, Interrupted):
@@ -51,7 +54,7 @@ class FailureKind(StrEnum):
     @property
     def retry_key(self) -> RetryKey | None:
         """The key under `retries` that a restart counts against. None if this kind is never retried."""
-        if self in (self.REFUSED, self.FAILED, self.STOPPED):
+        if self in (self.REFUSED, self.FAILED, self.CHECK_FAILED, self.STOPPED):
             return None
         return "preemptions" if self in (self.INTERRUPTED, self.LOST) else "crashes"
 
@@ -137,10 +140,14 @@ def sigterm_error() -> Interrupted:
     return Interrupted("The job was stopped by SIGTERM.", RESUME)
 
 
-def raise_on_sigterm(*_: object) -> None:
-    """A SIGTERM handler that raises Interrupted, unless the cleanup for an earlier SIGTERM is under way."""
-    error = sys.exception()
+def follows_interruption(error: BaseException | None) -> bool:
+    """Whether the error is an interruption, or was raised while one was handled."""
     while error and not isinstance(error, Interrupted):
         error = error.__context__
-    if not error:
+    return error is not None
+
+
+def raise_on_sigterm(*_: object) -> None:
+    """A SIGTERM handler that raises Interrupted, unless the cleanup for an earlier SIGTERM is under way."""
+    if not follows_interruption(sys.exception()):
         raise sigterm_error()

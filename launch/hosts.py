@@ -29,8 +29,11 @@ def ray_hosts(
     """
     with ExitStack() as cleanup:
         hosts = RayHosts(cluster or LocalCluster(), count, policy or Policy(), shared_paths, cleanup)
-        cleanup.callback(_set_sigterm_handler, signal.getsignal(signal.SIGTERM))
-        _set_sigterm_handler(hosts.on_sigterm)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            cleanup.callback(_set_handler, number, signal.getsignal(number))
+        _set_handler(signal.SIGTERM, hosts.on_sigterm)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+            _set_handler(signal.SIGINT, hosts.on_ctrl_c)
         yield hosts
 
 
@@ -61,7 +64,7 @@ class RayHosts:
         """Connects to Ray and reserves the hosts, unless that is done already."""
         if self.supervisor is None:
             layout = self.cleanup.enter_context(self.cluster.start(self.requested_count))
-            _set_sigterm_handler(self.on_sigterm)  # again, since Ray has installed a handler of its own
+            _set_handler(signal.SIGTERM, self.on_sigterm)  # again, since Ray has installed a handler of its own
             from graft.launch.workers.group import WorkerGroup
             from graft.launch.workers.supervisor import Supervisor
 
@@ -73,10 +76,15 @@ class RayHosts:
         if not (self.supervisor and self.supervisor.request_stop()):
             raise_on_sigterm()
 
+    def on_ctrl_c(self, *_: object) -> None:
+        if self.supervisor is None:
+            raise KeyboardInterrupt
+        self.supervisor.on_ctrl_c()
+
     def _size(self) -> JobSize:
         return self.cluster.size(self.requested_count) or self.start().group.layout.size
 
 
-def _set_sigterm_handler(handler: Any) -> None:
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)
+def _set_handler(number: int, handler: Any) -> None:
+    if threading.current_thread() is threading.main_thread() and handler is not None:  # None: one set outside Python
+        signal.signal(number, handler)

@@ -8,15 +8,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from graft.core.errors import InputError, Interrupted, JobError
 from graft.core.hosts import usable_cores
 from graft.core.progress import note, warn
-from graft.launch import environment
 from graft.launch.failures import RESUME
+from graft.trainer.hardware import HELD_VARIABLE
 
 # Ray reads these when it is imported, so this module imports it late.
 RAY_SETTINGS = {
@@ -91,7 +91,7 @@ class LocalCluster:
                 raise JobError("Ray did not start on this machine.", "Correct the error above, and run this again.")
             with _connect(address):
                 resources = {"CPU": 1, **_gpu_share(int(ray.cluster_resources().get("GPU", 0)), size.count)}
-                yield HostLayout(size, resources, {"HOME": str(Path.home())}, local=True)
+                yield HostLayout(size, resources, {"HOME": str(Path.home())} | _held(resources), local=True)
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ class RunningCluster:
     """The Ray cluster on whose head this process runs, which a back end has started."""
 
     nodes: int | None = None  # how many will join, if the back end knows
+    environment: dict[str, str] = field(default_factory=dict, repr=False)  # for the workers
 
     def size(self, count: int | None) -> None:
         return None
@@ -111,7 +112,7 @@ class RunningCluster:
             except RuntimeError as error:
                 fix = "Give the head's Python the same graft and Ray as the cluster's."
                 raise InputError(f"The Ray cluster cannot be joined: {error.__cause__ or error}", fix) from None
-            yield place_hosts(self._wait_for_nodes(), count)
+            yield place_hosts(self._wait_for_nodes(), count, self.environment)
 
     def _wait_for_nodes(self) -> list[Resources]:
         import ray
@@ -130,7 +131,7 @@ class RunningCluster:
             time.sleep(0.5)
 
 
-def place_hosts(nodes: list[Resources], count: int | None) -> HostLayout:
+def place_hosts(nodes: list[Resources], count: int | None, environment: dict[str, str]) -> HostLayout:
     """Places one host on each of `count` nodes, or on all usable nodes."""
     kind, usable = _usable_nodes(nodes)
     if len(usable) < (count or 1):
@@ -146,7 +147,14 @@ def place_hosts(nodes: list[Resources], count: int | None) -> HostLayout:
         )
     resources = {name: min(node[name] for node in chosen) for name in ("CPU", kind)}
     size = JobSize(len(chosen), max(1, int(resources["CPU"])))
-    return HostLayout(size, resources, environment.forwarded(), local=False)
+    return HostLayout(size, resources, environment | _held(resources), local=False)
+
+
+def _held(resources: Resources) -> dict[str, str]:
+    """Returns the variable that tells the trainer which accelerators its host holds, by Ray or else by the back end."""
+    held = next((f"{kind.lower()}:{resources[kind]:g}" for kind in ACCELERATORS if resources.get(kind)), None)
+    held = held or os.environ.get(HELD_VARIABLE)
+    return {HELD_VARIABLE: held} if held else {}
 
 
 def _usable_nodes(nodes: list[Resources]) -> tuple[str, list[Resources]]:

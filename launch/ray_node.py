@@ -89,10 +89,12 @@ def node_folder() -> Iterator[str]:
     """A temporary folder for Ray. When it goes, so does every process that this one has started."""
     logging.getLogger("ray").setLevel(logging.ERROR)
     # Ray's sockets go here, and a socket's path may hold only about 100 bytes.
-    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= 16 else "/tmp"
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= 14 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="graft-ray-", dir=parent, ignore_cleanup_errors=True) as folder:
+        inner = os.path.join(folder, "r")  # Ray opens its folder to all users, so a private one must enclose it
+        os.mkdir(inner)
         try:
-            yield folder
+            yield inner
         finally:
             _kill_descendants()
 

@@ -1,6 +1,7 @@
 """What Google bills on a free TPU too: every byte that crosses between regions, and files kept after deletion."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from upath import UPath
 
@@ -36,23 +37,40 @@ def check_region(place: UPath, zones: Sequence[str]) -> None:
         )
 
 
-def warn_of_kept_files(out: UPath) -> None:
-    """Warns of a bucket that keeps deleted files. New ones do for a week, in which a run prunes many checkpoints."""
-    if out.protocol != "gs":
-        return
-    try:
-        with translate_storage_errors(out):
-            settings = out.fs.info(out.drive)
-    except (GraftError, FileNotFoundError):  # not everyone who may write may read the settings
-        return
-    flags = []
-    if int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
-        flags.append("--clear-soft-delete")
-    if settings.get("versioning", {}).get("enabled"):
-        flags.append("--no-versioning")
-    if flags:
-        command = f"gcloud storage buckets update gs://{out.drive} {' '.join(flags)}"
-        warn(f"gs://{out.drive} keeps deleted files, so every pruned checkpoint is still billed. Run `{command}`.")
+@dataclass(frozen=True)
+class KeptFiles:
+    """A bucket's settings that keep deleted files. A new bucket keeps them for a week."""
+
+    bucket: str
+    flags: list[str]  # of the command that turns those settings off
+
+    @classmethod
+    def of(cls, out: UPath) -> "KeptFiles | None":
+        """Returns None if the folder is not in such a bucket, as far as this user may see."""
+        if out.protocol != "gs":
+            return None
+        try:
+            with translate_storage_errors(out):
+                settings = out.fs.info(out.drive)
+        except (GraftError, FileNotFoundError):  # not everyone who may write may read the settings
+            return None
+        flags = []
+        if int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+            flags.append("--clear-soft-delete")
+        if settings.get("versioning", {}).get("enabled"):
+            flags.append("--no-versioning")
+        return cls(f"gs://{out.drive}", flags) if flags else None
+
+    @property
+    def cause(self) -> str:
+        return f"{self.bucket} keeps deleted files, so pruned checkpoints are still billed."
+
+    @property
+    def command(self) -> str:
+        return f"gcloud storage buckets update {self.bucket} {' '.join(self.flags)}"
+
+    def warn(self) -> None:
+        warn(f"{self.cause} Run `{self.command}`.")
 
 
 def _location(place: UPath) -> tuple[str, list[str]]:

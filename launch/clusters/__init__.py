@@ -10,6 +10,7 @@ from graft.core.errors import InputError
 from graft.core.storage import Json, locate
 from graft.core.yaml_files import read_yaml
 from graft.launch.clusters.backend import Backend
+from graft.launch.environment import HIDDEN_SETUP, hide_secrets
 
 BACKENDS = {  # by name, so that only the one in use is imported
     "tpu": "tpu.backend:TpuCluster",
@@ -32,6 +33,11 @@ class ClusterFile:
         settings, stem = read_yaml(file), re.sub(r"[^a-z0-9]+", "-", locate(file).stem.lower())
         refuse_other_kinds(file, settings, "cluster")
         return cls(settings, backend_from(settings, file), f"graft-{stem.strip('-')[:24].rstrip('-') or 'cluster'}")
+
+    def without_secrets(self) -> tuple[Json, dict[str, str]]:
+        """Returns the settings as they may be stored, and the variable that holds a `setup` with a secret in it."""
+        setup, variables = hide_secrets(self.settings.get("setup"), HIDDEN_SETUP)
+        return self.settings | {"setup": setup} if variables else self.settings, variables
 
 
 def backend_from(settings: Json, source: str) -> Backend:

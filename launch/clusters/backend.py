@@ -51,10 +51,20 @@ class Backend(Policy):
     carry_inputs: bool | None = None  # copy local inputs into OUT; by default, if that is in a bucket
     poll_seconds: ClassVar[float] = 0.25  # the shortest pause between two polls of a cluster
     controller_extra: ClassVar[str] = ""  # the extra of graft that a controller on another machine needs
+    services: ClassVar[tuple[str, ...]] = ()  # whose credentials the controller needs to reach the cluster
 
     @property
     def makes_clusters(self) -> bool:
         return type(self).up is not Backend.up
+
+    @property
+    def has_own_graft(self) -> bool:
+        """Whether the driver may be another graft than the controller's, so that it must compare their code."""
+        return False
+
+    def driver_variables(self) -> dict[str, str]:
+        """The variables that a driver gets from its back end."""
+        return {}
 
     def host_count(self) -> int | None:
         """How many nodes the driver should wait for, if the file says."""

@@ -1,6 +1,5 @@
 """Runs a scheduler's own command-line programs, which hold the user's login and the site's settings."""
 
-import os
 import re
 import subprocess
 from collections.abc import Mapping
@@ -13,13 +12,13 @@ _SIGNED_OUT = re.compile(r"must be logged in|unauthorized|getting credentials|au
 _have_answered: set[str] = set()  # if the login of one of these programs expires, the job waits for a new login
 
 
-def run_program(command: list[str], fix: str, stdin: str = "", variables: Mapping[str, str] | None = None) -> str:
+def run_program(command: list[str], fix: str, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
     """Returns the program's output. A refusal is an InputError, and an unreachable service a ConnectionError."""
     try:
         done = subprocess.run(
             command,
             input=stdin,
-            env={**os.environ, **(variables or {})},
+            env=env,
             capture_output=True,
             encoding="utf-8",
             errors="replace",

@@ -21,8 +21,10 @@ from upath import UPath
 
 from graft.core.errors import InputError, JobError
 from graft.core.extras import install_command
+from graft.core.progress import note
 from graft.core.storage import Json
 from graft.launch.clusters.backend import SECRETS_FILE, Backend, Driver, Report, State
+from graft.launch.environment import is_credential
 
 if TYPE_CHECKING:
     from ray.job_submission import JobSubmissionClient
@@ -45,6 +47,10 @@ class RequestFailed(ConnectionError):
         self.status = int(found[1]) if found else None
 
 
+class TokenRefused(InputError):
+    """The Jobs API asks for a token, or for another one."""
+
+
 class RayJobs(Backend):
     address: str
     python: str = "python"  # on the head, with graft installed
@@ -58,6 +64,10 @@ class RayJobs(Backend):
         if url.scheme not in ("http", "https") or not url.hostname or url.username or url.port == 0:
             raise ValueError("Give the address of the Jobs API, such as http://127.0.0.1:8265")
         return address.rstrip("/")
+
+    @property
+    def has_own_graft(self) -> bool:
+        return True
 
     def host_count(self) -> int | None:
         return self.nodes
@@ -88,8 +98,9 @@ class RayJobs(Backend):
 
     def submit(self, name: str, driver: Driver) -> None:
         """Submits the driver. Its secrets go as a file, since Ray shows a job's variables in its API and logs."""
+        secrets = self._secrets_to_send(driver)
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "secrets.json").write_text(json.dumps(driver.secrets), encoding="utf-8")
+            Path(folder, "secrets.json").write_text(json.dumps(secrets), encoding="utf-8")
             # Ray reuses a folder that has the same content, and the driver deletes secrets.json from it.
             Path(folder, "nonce").write_text(uuid.uuid4().hex, encoding="utf-8")
             try:
@@ -116,6 +127,28 @@ class RayJobs(Backend):
         with suppress(RequestFailed):  # Ray keeps the record of a job that is still stopping
             self._call(lambda client: client.delete_job(driver.id))
 
+    def _secrets_to_send(self, driver: Driver) -> dict[str, str]:
+        """Leaves out the credentials if the cluster asks for no token, since anyone who reaches it could read them."""
+        credentials = sorted(name for name, value in driver.secrets.items() if is_credential(name, value))
+        if not credentials or self._asks_for_token(driver):
+            return driver.secrets
+        note(
+            f"The Ray cluster at {self.address} asks for no token, so it does not get {', '.join(credentials)}. "
+            "If the job needs them, start Ray with RAY_AUTH_MODE=token, or log in on its nodes."
+        )
+        return {name: value for name, value in driver.secrets.items() if name not in credentials}
+
+    def _asks_for_token(self, driver: Driver) -> bool:
+        """Whether a request without a token is refused. That this machine has a token says nothing of the cluster."""
+        try:
+            self._call(lambda client: client.get_job_info(driver.id), with_token=False)
+        except TokenRefused:
+            return True
+        except RequestFailed as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        return False
+
     def _submission(self, driver: Driver, working_dir: str) -> Json:
         variables = [f"{key}={value}" for key, value in (driver.environment | {SECRETS_FILE: "/dev/fd/3"}).items()]
         # Without the job's config, Ray does not copy the working directory to the other nodes.
@@ -126,9 +159,9 @@ class RayJobs(Backend):
             "runtime_env": {"working_dir": working_dir},
         }
 
-    def _call(self, action: Callable[["JobSubmissionClient"], T]) -> T:
+    def _call(self, action: Callable[["JobSubmissionClient"], T], with_token: bool = True) -> T:
         """Runs `action` with a new client. A refused token is an InputError, and any other failure an OSError."""
-        client_class, token = _client_class(), _token()
+        client_class, token = _client_class(), _token() if with_token else ""
         from ray.exceptions import AuthenticationError
 
         # Without this header, the client itself would demand a token, even for a cluster that has none.
@@ -138,7 +171,7 @@ class RayJobs(Backend):
             return _with_timeout(lambda: action(client_class(self.address, headers=headers)))
         except AuthenticationError:
             cause = "refused this machine's token" if token else "asks for a token"
-            raise InputError(f"The Ray cluster at {self.address} {cause}.", _TOKEN_FIX) from None
+            raise TokenRefused(f"The Ray cluster at {self.address} {cause}.", _TOKEN_FIX) from None
         except RuntimeError as error:
             raise RequestFailed(error) from None
         except (ValueError, KeyError, TypeError):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,9 +20,9 @@ from upath import UPath
 from graft.core.errors import GraftError, InputError, JobError
 from graft.core.lease import InUse, TakenOver, exit_on_lost_lease, hold
 from graft.core.output import PRIVATE
-from graft.core.process import own_process
+from graft.core.process import own_process, survive_lost_terminal
 from graft.core.progress import Event, Message, listen, note, warn
-from graft.core.storage import is_folder
+from graft.core.storage import Json, is_folder, locate
 from graft.launch import environment
 from graft.launch.clusters import backend_from
 from graft.launch.clusters.backend import Backend, Driver, Report, State
@@ -44,6 +44,7 @@ from graft.launch.control.job_state import (
 from graft.launch.control.log import LogLine
 from graft.launch.failures import RESUME, FailureKind, RetryKey
 from graft.launch.polling import poll_until, retry_forever
+from graft.launch.ssh.wheel import code_digest
 
 FIRST_HEARTBEAT_SECONDS = 1800  # for a running driver's first heartbeat: a batch job does its setup first
 _ENTRY = ["-m", "graft.launch.control.detach"]
@@ -61,12 +62,20 @@ class Controller:
     def __init__(self, state: ControllerState, check_lease: LeaseCheck | None) -> None:
         self.state, self.check_lease = state, check_lease
         self.request, self.out = state.request, state.request.job.path
+        self.services: Collection[str] = ()
         self.writer = StateWriter(self.out, state)
         self.writer.flush()
 
     @classmethod
-    def new(cls, request: ControllerRequest, attempt: int, check_lease: LeaseCheck | None = None) -> "Controller":
-        return cls(ControllerState(request=request, part=request.parts[0], attempt=attempt), check_lease)
+    def new(
+        cls,
+        request: ControllerRequest,
+        attempt: int,
+        check_lease: LeaseCheck | None = None,
+        cluster_name: str | None = None,
+    ) -> "Controller":
+        state = ControllerState(request=request, part=request.parts[0], attempt=attempt, cluster_name=cluster_name)
+        return cls(state, check_lease)
 
     @classmethod
     def adopt(cls, state: ControllerState, check_lease: LeaseCheck | None = None) -> "Controller":
@@ -76,7 +85,9 @@ class Controller:
         controller.writer.log.add(line)
         return controller
 
-    def run(self) -> None:
+    def run(self, services: Collection[str] = ()) -> None:
+        """Sees the job to its end. Drivers on the cluster get the credentials of these `services`."""
+        self.services = services
         listen(self._on_event)
         self.writer.start(self._on_heartbeat)
         try:
@@ -117,12 +128,20 @@ class Controller:
     def _run_attempts(self, backend: Backend, name: str) -> Outcome:
         while True:
             job = self.request.job.model_copy(update={"part": self.state.part, "attempt": self.state.attempt})
-            driver = job.driver(environment.settings(), environment.secrets()) if name else job.driver({}, {})
+            driver = job.driver(*self._variables(backend)) if name else job.driver({}, {})
             attempt = Attempt(backend, name, driver, job, self._show_wait)
             outcome = attempt.run()
             if outcome.retry_key is None:
                 return outcome
             self._spend_retry(outcome.retry_key, outcome.problems[0][0], attempt.useful_seconds)
+
+    def _variables(self, backend: Backend) -> tuple[dict[str, str], dict[str, str]]:
+        """Returns the open and the secret variables of a driver on the cluster."""
+        shown = environment.settings() | backend.driver_variables()
+        if backend.has_own_graft:
+            shown[environment.EXPECTED_CODE] = code_digest()
+        hidden = {name: value for name, value in os.environ.items() if name.startswith(environment.HIDDEN_SETTING)}
+        return shown, environment.secrets(self.services) | hidden
 
     def _spend_retry(self, key: RetryKey, cause: str, useful_seconds: float) -> None:
         """Counts one more retry, or raises if none is left. An attempt that made progress resets the counts."""
@@ -250,7 +269,7 @@ class Attempt:
         return None
 
     def _explain_exit(self, stored: Outcome | None, driver: Report) -> Outcome:
-        if stored and stored.state in ("finished", FailureKind.REFUSED, FailureKind.STOPPED):
+        if stored and stored.state in ("finished", FailureKind.REFUSED, FailureKind.CHECK_FAILED, FailureKind.STOPPED):
             return stored
         if self.stopping:
             return Outcome.stopped()
@@ -289,20 +308,25 @@ def _driver_crashed(how: str) -> Outcome:
 
 
 def _backend_of(request: ControllerRequest) -> Backend | None:
-    return backend_from(request.cluster_settings, "the cluster file") if request.cluster_settings else None
+    # A controller that `graft stop` starts has no secret `setup`, and runs none.
+    settings, _ = environment.restore_secrets(request.cluster_settings, os.environ)
+    return backend_from(settings, "the cluster file") if settings else None
 
 
-def start_controller(request: ControllerRequest, here: bool = False) -> None:
+def start_controller(
+    request: ControllerRequest, services: Collection[str], secret_settings: dict[str, str], here: bool = False
+) -> None:
     """Starts a controller, and returns once it holds the job. It adopts an unfinished one. Secrets go by its stdin."""
     backend = _backend_of(request)
-    variables = environment.settings() | environment.secrets() if backend else {}
-    stdin = json.dumps({"request": request.to_json(), "variables": variables}).encode()
+    given: Json = {"request": request.to_json(), "services": list(services), "variables": secret_settings}
     if backend and backend.controller != "local" and not here:
         from graft.launch.ssh.install import run_controller_on
 
-        done = run_controller_on(backend.controller, backend.controller_extra, _ENTRY, stdin)
+        accounts = environment.secrets([*services, *backend.services])
+        given |= {"variables": environment.settings() | accounts | secret_settings, "code": code_digest()}
+        done = run_controller_on(backend.controller, backend.controller_extra, _ENTRY, json.dumps(given).encode())
     else:
-        done = subprocess.run([sys.executable, "-P", *_ENTRY], input=stdin, capture_output=True)
+        done = subprocess.run([sys.executable, "-P", *_ENTRY], input=json.dumps(given).encode(), capture_output=True)
     if not done.stdout.strip():
         stderr = environment.redact_secrets(done.stderr.decode(errors="replace").strip()[-1000:])
         raise JobError(f"The controller did not start: {stderr}", "Correct that, and run the same command again.")
@@ -311,19 +335,23 @@ def start_controller(request: ControllerRequest, here: bool = False) -> None:
 
 
 def main() -> None:
+    survive_lost_terminal()
     given = json.load(sys.stdin)
     environment.set_variables(given["variables"])
     with own_process(), ExitStack() as leases:
         try:
-            controller = _take_charge(ControllerRequest.model_validate(given["request"]), leases)
+            if "code" in given and given["code"] != code_digest():
+                cause = f"The controller's machine, {socket.gethostname()}, has other graft code than this one."
+                raise InputError(cause, "Install the same graft there, or name no Python in `controller`.")
+            controller = _new_or_adopting_controller(ControllerRequest.model_validate(given["request"]), leases)
         except (GraftError, OSError) as error:
             return _answer(Outcome.of(error))
         _answer(Outcome(state="finished"))
         if controller:
-            controller.run()
+            controller.run(given["services"])
 
 
-def _take_charge(request: ControllerRequest, leases: ExitStack) -> Controller | None:
+def _new_or_adopting_controller(request: ControllerRequest, leases: ExitStack) -> Controller | None:
     """Returns the job's controller, or None if another process is that already, or the job has just ended."""
     out = request.job.path
     with suppress(OSError):
@@ -339,7 +367,19 @@ def _take_charge(request: ControllerRequest, leases: ExitStack) -> Controller | 
     if earlier and earlier.request.job.launched_at == request.job.launched_at:
         return None
     clear_stop_request(out)
-    return Controller.new(request, earlier.attempt + 1 if earlier else 1, check_lease)
+    return Controller.new(request, earlier.attempt + 1 if earlier else 1, check_lease, _abandoned_cluster(request))
+
+
+def _abandoned_cluster(request: ControllerRequest) -> str | None:
+    """Returns the cluster that a dead controller left up before its folder was moved. Nothing else would release it."""
+    earlier = ControllerState.read_stored(request.job.path)
+    if not earlier or earlier.outcome or earlier.is_alive():
+        return None
+    with suppress(GraftError):
+        is_copy = ControllerState.read_stored(locate(earlier.folder)) is not None  # then the cluster is the original's
+        if not is_copy and earlier.request.cluster_settings == request.cluster_settings:
+            return earlier.cluster_name
+    return None
 
 
 def _try_to_hold(out: UPath, leases: ExitStack) -> tuple[LeaseCheck | None, ControllerState | None] | None:

@@ -13,24 +13,28 @@ from functools import partial
 from pathlib import Path
 
 from graft import __version__
-from graft.core.errors import GraftError, InputError, Interrupted, Problems
+from graft.core.errors import GraftError, InputError, Problems, describe
 from graft.core.hosts import THIS_PROCESS
 from graft.core.lease import InUse, exit_on_lost_lease, hold
 from graft.core.output import PRIVATE
-from graft.core.process import own_process
+from graft.core.process import own_process, survive_lost_terminal
 from graft.core.storage import Json, is_local
 from graft.launch.clusters.backend import INTERRUPTED, SECRETS_FILE
-from graft.launch.control.inputs import work_folders
+from graft.launch.control.host_inputs import check_local_inputs
+from graft.launch.control.inputs import Inputs, work_folders
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import ControllerState, JobRecord, Outcome
 from graft.launch.control.reporter import StatusReporter, is_replaced
-from graft.launch.environment import redact_secrets, set_variables
+from graft.launch.environment import EXPECTED_CODE, for_workers, redact_secrets, set_variables
+from graft.launch.failures import FailureKind
 from graft.launch.policy import Policy
+from graft.launch.ssh.wheel import code_digest
 
 PREDECESSOR_SECONDS = 120
 
 
 def main() -> None:
+    survive_lost_terminal()
     try:
         record = JobRecord.decode(sys.argv[1])
         with own_process():
@@ -38,8 +42,8 @@ def main() -> None:
             launched_at = record.launched_at if record.attempt else None
             StatusReporter(record.path, record.attempt, launched_at).run(partial(_run_attempt, record))
     except GraftError as error:
-        print(redact_secrets(f"error: {error}"), file=sys.stderr)
-        sys.exit(INTERRUPTED if isinstance(error, Interrupted) else error.exit_code)
+        print(redact_secrets(describe(error)), file=sys.stderr)
+        sys.exit(INTERRUPTED if FailureKind.of(error) is FailureKind.INTERRUPTED else error.exit_code)
 
 
 def run_locally(job: Job, policy: Policy | None = None) -> Json:
@@ -66,6 +70,8 @@ def _set_up_or_report(record: JobRecord) -> None:
 def _set_up(record: JobRecord) -> None:
     if record.version != __version__:
         raise InputError(f"it has graft {__version__}, not {record.version}.", "Install the same version there.")
+    if EXPECTED_CODE in os.environ and os.environ[EXPECTED_CODE] != code_digest():
+        raise InputError("it has other graft code than the launching machine.", "Install the same graft there.")
     if file := os.environ.pop(SECRETS_FILE, None):
         set_variables(json.loads(Path(file).read_bytes()))
     set_variables({name: path for name, path in record.path_variables.items() if os.path.exists(path)})
@@ -98,9 +104,10 @@ def _run_on_cluster(job: Job, record: JobRecord) -> Json:
 
     folders = [folder.path for folder in (job.path, *work_folders(job)) if is_local(folder)]
     shared_paths = [*record.local_inputs, *folders]
-    with ray_hosts(job.hosts, RunningCluster(record.nodes), Policy(**record.policy), shared_paths) as hosts:
+    cluster = RunningCluster(record.nodes, for_workers(Inputs(job).services))
+    with ray_hosts(job.hosts, cluster, Policy(**record.policy), shared_paths) as hosts:
         if record.local_inputs:
-            hosts.start().check_hosts()
+            check_local_inputs(job, hosts, has_controller=record.attempt > 0)
         return job.command.run(job.out, hosts, "cluster")
 
 

@@ -1,13 +1,17 @@
 """Gets a job's local models and texts to its hosts, by uploading them once to `OUT/.graft/inputs/`.
 
-A copy's location depends only on its source's path, so the same command always arrives at the same settings.
+A copy's location comes from its source's path, so the same command always arrives at the same settings.
 """
 
 import glob
 import os
+import posixpath
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from upath import UPath
 
@@ -16,15 +20,28 @@ from graft.core.corpus import find_files
 from graft.core.errors import InputError
 from graft.core.fingerprint import Change, FileFingerprint, Fingerprint, fingerprint_file
 from graft.core.output import PRIVATE
+from graft.core.privacy import allowed_mode, restrict
 from graft.core.progress import Bar, progress
 from graft.core.records import RecordFormat
-from graft.core.storage import Json, is_local, locate, read_json, translate_storage_errors
+from graft.core.storage import (
+    Json,
+    is_local,
+    list_names,
+    locate,
+    read_json,
+    refuse_linked_folders,
+    translate_storage_errors,
+)
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import short_hash
-from graft.pipeline.commands import MergeCommand
+from graft.pipeline.commands import MergeCommand, RunCommand
+from graft.weights.hub.snapshot import is_hub_id
 
 LARGE_FILE_BYTES = 10**8  # the manifest is stored after each such file, so that a broken upload need not repeat it
 _MODEL_SETTINGS = ("config", "adapter_config", "generation_config", "preprocessor_config", "processor_config")
+_MODEL_FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", "index.json", "config.json")
+
+InputKind = Literal["model", "text"]
 
 
 def _manifest_from_version_1(manifest: Json) -> Json:
@@ -58,6 +75,10 @@ class LocalInput:
     def upload(self, bar: Bar | None = None) -> None:
         """Brings the copy up to date. A file that was only touched is not sent, or the job would see a change."""
         earlier, names = self._read_manifest(), set(self.names)
+        if is_local(self.copy):
+            refuse_linked_folders(self.copy / "file")
+            self.copy.mkdir(parents=True, exist_ok=True)
+            restrict(self.copy, allowed_mode(map(str, self.files), self.copy.parent))
         for name in earlier.keys() - names:
             with translate_storage_errors(self.copy), suppress(FileNotFoundError):
                 self.copy.fs.rm_file((self.copy / name).path)
@@ -94,10 +115,37 @@ class Inputs:
     """Finds what a job reads. What does not exist is left for the job's own checks to report."""
 
     def __init__(self, job: Job) -> None:
-        self.folder = inputs_folder(job.path)
+        self.job, self.folder = job, inputs_folder(job.path)
         self.local: dict[Path, LocalInput] = {}
+        self.local_names: dict[str, InputKind] = {}  # as the settings spell them
         self.used_in_place: list[UPath] = work_folders(job)  # which the hosts must reach, as they are never copied
-        self.uploaded_job = replace(job, command=job.command.map_inputs(self._map_model, self._map_text))
+        self._uses_hub = False
+        self._copy_names = {name.removesuffix(".json") for name in list_names(self.folder) if name.endswith(".json")}
+        self._own_copy_names: set[str] = set()
+        self._renamed(keep=())
+        self._reuse_copies_of_moved_sources()
+
+    @property
+    def uploaded_job(self) -> Job:
+        """The job that reads the copies."""
+        return self._renamed(keep=())
+
+    @property
+    def job_before_upload(self) -> Job:
+        """The job that reads the copies which are up to date, and the sources of the others."""
+        return self._renamed(keep={each.source for each in self.pending()})
+
+    @property
+    def services(self) -> list[str]:
+        """The services that the job needs an account for, as `environment.SERVICES` names them."""
+        found = {place.protocol for place in (self.job.path, *self.used_in_place) if not is_local(place)}
+        command = self.job.command
+        stages = command.recipe.stages.values() if isinstance(command, RunCommand) else ()
+        if self._uses_hub or any(stage.command == "export" and stage.config.hub for stage in stages):
+            found.add("hf")
+        if any(config.logging.wandb_project for config, _ in self.job.training_runs()):
+            found.add("wandb")
+        return sorted(found)
 
     @property
     def local_paths(self) -> list[str]:
@@ -119,49 +167,94 @@ class Inputs:
                 for each in pending:
                     each.upload(bar)
 
-    def _map_text(self, pattern: str) -> str:
+    def _renamed(self, keep: Collection[Path]) -> Job:
+        """Returns the job with each local input renamed to its copy, except for the sources in `keep`."""
+        command = self.job.command.map_inputs(partial(self._map_model, keep), partial(self._map_text, keep))
+        return replace(self.job, command=command)
+
+    def _map_text(self, keep: Collection[Path], pattern: str) -> str:
         """Returns the pattern that matches the copies of these text files."""
         try:
             path = locate(pattern)
-            if not is_local(path):
-                self.used_in_place.append(path)
-                return pattern
-            files = tuple(Path(file.path) for file in find_files(path))
         except InputError:
             return pattern
+        if not is_local(path):
+            self._use_in_place(path)
+            return pattern
         source = Path(path.path)
-        if files == (source,):
-            return str(self._add(source, source.parent, files) / source.name)
-        root = next(parent for parent in source.parents if not glob.has_magic(str(parent)))
-        return f"{glob.escape(str(self._add(source, root, files)))}/{source.relative_to(root).as_posix()}"
+        if source not in self.local:
+            with suppress(InputError):
+                files = tuple(Path(file.path) for file in find_files(pattern))
+                root = next(parent for parent in source.parents if all(file.is_relative_to(parent) for file in files))
+                self.local[source] = LocalInput(source, root, files, self._own_copy(source))
+        if source in self.local:
+            self.local_names[pattern] = "text"
+            root, is_file = self.local[source].root, self.local[source].files == (source,)
+        else:
+            written = Path(pattern)
+            literal = next(part for part in (written, *written.parents) if not glob.has_magic(str(part)))
+            is_file = literal == written
+            root = source.parent if is_file else Path(locate(literal).path)
+        copy = self._copy_of(source)
+        if copy is None or source in keep:
+            return pattern
+        if is_file:
+            return str(copy / source.name)
+        return f"{glob.escape(str(copy))}/{source.relative_to(root).as_posix()}"
 
-    def _map_model(self, reference: str) -> str:
+    def _map_model(self, keep: Collection[Path], reference: str) -> str:
         """Returns the reference to the copies of a base model and its adapters, which are joined by +."""
         parts = reference.split("+")
         for cut in range(len(parts), 0, -1):  # a path may hold a + too, so the longest that exists wins
-            if first := self._map_local_model("+".join(parts[:cut])):
+            if first := self._map_local_model(keep, "+".join(parts[:cut])):
                 break
         else:
             first = parts[0]
             if "://" in first:
                 with suppress(InputError):
-                    self.used_in_place.append(locate(first))
-        return f"{first}+{self._map_model('+'.join(parts[cut:]))}" if parts[cut:] else first
+                    self._use_in_place(locate(first))
+            elif is_hub_id(first):
+                self._uses_hub = True
+        return f"{first}+{self._map_model(keep, '+'.join(parts[cut:]))}" if parts[cut:] else first
 
-    def _map_local_model(self, name: str) -> str | None:
-        source = Path(os.path.abspath(os.path.expanduser(name.removeprefix("file://"))))
-        if name and source.is_dir():
-            files = _visible_files(source)
-        elif source.is_file():
-            files = _files_beside(source)
-        else:
+    def _map_local_model(self, keep: Collection[Path], name: str) -> str | None:
+        if not name:
             return None
-        return str(self._add(source, source.parent, files) / source.name)
+        source = Path(os.path.abspath(os.path.expanduser(name.removeprefix("file://"))))
+        if source not in self.local and os.path.exists(source):
+            files = _model_files(source) if source.is_dir() else _files_beside(source)
+            self.local[source] = LocalInput(source, source.parent, files, self._own_copy(source))
+        if source in self.local:
+            self.local_names[name] = "model"
+        copy = self._copy_of(source)
+        if copy is None:
+            return None
+        return name if source in keep else str(copy / source.name)
 
-    def _add(self, source: Path, root: Path, files: tuple[Path, ...]) -> UPath:
-        copy = self.folder / short_hash(str(source))
-        self.local[source] = LocalInput(source, root, files, copy)
-        return copy
+    def _use_in_place(self, place: UPath) -> None:
+        if place not in self.used_in_place:
+            self.used_in_place.append(place)
+
+    def _own_copy(self, source: Path) -> UPath:
+        self._own_copy_names.add(name := short_hash(str(source)))
+        return self.folder / name
+
+    def _copy_of(self, source: Path) -> UPath | None:
+        """Returns the folder of a source's copy. A source that is gone has one only if it was uploaded earlier."""
+        if source in self.local:
+            return self.local[source].copy
+        own = self._own_copy(source)
+        return own if own.name in self._copy_names else None
+
+    def _reuse_copies_of_moved_sources(self) -> None:
+        """Gives a source without a copy one that has its content and belongs to no other source."""
+        unused = sorted(self._copy_names - self._own_copy_names)
+        for source, each in self.local.items():
+            if each.copy.name not in self._copy_names and not source.is_relative_to(self.folder.path):
+                candidates = (replace(each, copy=self.folder / name) for name in unused)
+                if same := next((candidate for candidate in candidates if candidate.is_uploaded()), None):
+                    self.local[source] = same
+                    unused.remove(same.copy.name)
 
 
 def inputs_folder(out: UPath) -> UPath:
@@ -181,10 +274,24 @@ def work_folders(job: Job) -> list[UPath]:
     return folders
 
 
-def _visible_files(folder: Path) -> tuple[Path, ...]:
-    """Lists a folder's files without the hidden ones, since .git and .cache hold the weights a second time."""
+def _model_files(folder: Path) -> tuple[Path, ...]:
+    """Lists the files in a folder that belong to its model, and not a key or a corpus that lies beside them.
+
+    Hidden files never do: .git and .cache hold the weights a second time.
+    """
+    from graft.models.folder import Model
+    from graft.models.writing.side_files import side_files
+
     paths = (folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True)))
-    return tuple(path for path in paths if path.is_file())
+    files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    model = Model(str(folder), str(folder), locate(folder))
+    if model.is_training_checkpoint or folder.name.startswith("models--"):  # of Orbax, or of the Hub's cache
+        return tuple(files.values())
+    wanted = {name for name, path in files.items() if name.endswith(_MODEL_FILE_ENDINGS) or path.match("graft_*.json")}
+    with suppress(InputError):
+        for prefix, part in ({"": model} | model.parts()).items():
+            wanted |= {posixpath.join(prefix, name) for name in side_files(part, unchanged=True)}
+    return tuple(path for name, path in files.items() if name in wanted)
 
 
 def _files_beside(entry: Path) -> tuple[Path, ...]:
@@ -201,6 +308,8 @@ def _files_beside(entry: Path) -> tuple[Path, ...]:
 
 def _send(file: Path, to: UPath) -> None:
     if is_local(to):
+        refuse_linked_folders(to)
         to.parent.mkdir(parents=True, exist_ok=True)
+        to.unlink(missing_ok=True)  # in a copied folder it may be a link to the original's file
     with translate_storage_errors(to):
         to.fs.put_file(str(file), to.path)

@@ -1,16 +1,25 @@
 """A job: a command with its typed configs, and the folder that it writes."""
 
+import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from upath import UPath
 
 from graft.core.config import canonical_settings
+from graft.core.errors import InputError
 from graft.core.output import writable
+from graft.core.redaction import redact_json
 from graft.core.storage import Json, locate
 from graft.launch.clusters import backend_from
 from graft.launch.control.job_state import JobRecord, short_hash
-from graft.pipeline.commands import Command, command_from_json
+from graft.launch.environment import hide_secrets, restore_secrets
+from graft.pipeline.commands import Command, RunCommand, TrainCommand, command_from_json
+
+if TYPE_CHECKING:
+    from graft.trainer.config import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -23,14 +32,39 @@ class Job:
     def path(self) -> UPath:
         return writable(locate(self.out))
 
+    def training_runs(self) -> list[tuple["TrainConfig", UPath]]:
+        """Lists each run's config and folder. A model that a recipe has yet to write is replaced by its origin."""
+        if isinstance(self.command, TrainCommand):
+            return [(self.command.config, self.path)]
+        if not isinstance(self.command, RunCommand):
+            return []
+        recipe, runs = self.command.recipe, []
+        for name, stage in recipe.stages.items():
+            if stage.command == "train":
+                with suppress(InputError):  # a wrong `@name`, which the recipe's own check reports
+                    origin = recipe.origin(stage, stage.parent)
+                    runs.append((stage.config.model_copy(update={"model": origin}), self.path / name))
+        return runs
+
     def to_record(self, **launch: Any) -> JobRecord:
-        """Returns the stored form. `launch` gives the record's other fields."""
-        stored = _store_command(self.command.to_json())
+        """Returns the stored form, without `secret_settings`. `launch` gives the record's other fields."""
+        stored, _ = hide_secrets(_store_command(self.command.to_json()))
         return JobRecord(out=str(self.path), hosts=self.hosts, **stored, **launch)
 
+    def secret_settings(self) -> dict[str, str]:
+        """Returns the variables that hold the settings with a secret in them, such as a signed URL."""
+        return hide_secrets(_store_command(self.command.to_json()))[1]
+
     @classmethod
-    def from_record(cls, record: JobRecord) -> "Job":
-        return cls(command_from_json(_load_command(record)), record.out, record.hosts)
+    def from_record(cls, record: JobRecord, variables: Mapping[str, str] = os.environ) -> "Job":
+        """Reads the stored form. `variables` must hold its `secret_settings`."""
+        command, missing = restore_secrets(_load_command(record), variables)
+        if missing:
+            raise InputError(
+                f"The job names a URL with a secret in it, and this machine did not get it as {', '.join(missing)}.",
+                "Download the file and name the copy, or use a cluster that asks for a token.",
+            )
+        return cls(command_from_json(command), record.out, record.hosts)
 
     def digest(self, cluster_settings: Json | None) -> str:
         """Hashes what the user asked for. Keys at their default are left out, so adding one changes no digest."""
@@ -41,7 +75,7 @@ class Job:
         if cluster_settings:
             backend = backend_from(cluster_settings, "the cluster file")
             cluster = [cluster_settings["backend"], canonical_settings(backend)]
-        return short_hash([record.command, stages, configs, record.options, self.hosts, cluster])
+        return short_hash(redact_json([record.command, stages, configs, record.options, self.hosts, cluster]))
 
 
 def _store_command(command: Json) -> Json:

@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from upath import UPath
 
 from graft import __version__
-from graft.core.errors import GraftError, InputError, InputErrors, JobError
+from graft.core.errors import CheckFailed, GraftError, InputError, InputErrors, JobError, Stopped
 from graft.core.output import PRIVATE, writable
 from graft.core.records import RecordFormat
 from graft.core.storage import Json, is_file, is_local, locate, translate_storage_errors, write_whole
@@ -141,6 +141,10 @@ class Outcome(StoredModel):
     def error(self) -> GraftError | None:
         if not self.problems:
             return None
+        if self.state is FailureKind.STOPPED:
+            return Stopped(*self.problems[0])
+        if self.state is FailureKind.CHECK_FAILED:
+            return CheckFailed(*self.problems[0])
         if self.state is not FailureKind.REFUSED:
             return JobError(*self.problems[0])
         errors = [InputError(*problem) for problem in self.problems]
@@ -148,7 +152,7 @@ class Outcome(StoredModel):
 
     def to_line(self) -> str:
         """One line of output, by which a process that cannot write to OUT reports to the one that started it."""
-        return _OUTCOME_MARKER + json.dumps(self.to_json())
+        return _OUTCOME_MARKER + json.dumps(redact_secrets(self.to_json()))
 
     @classmethod
     def find_in(cls, output: str) -> Self | None:
@@ -174,13 +178,36 @@ class ProcessState(StoredModel):
 
     @classmethod
     def read(cls, out: UPath) -> Self | None:
-        """Returns None if no such process has written to `out`."""
+        """Returns None if no such process has written to `out`. In a moved or copied folder, the process has ended."""
+        state = cls.read_stored(out)
+        if state and not state.outcome and not state.writes_to(out):
+            cause = f"The folder was moved or copied from {state.folder} before its job had ended."
+            state.outcome = Outcome.failure(FailureKind.INTERRUPTED, cause)
+        return state
+
+    @classmethod
+    def read_stored(cls, out: UPath) -> Self | None:
+        """Returns the state as it was written, in whichever folder that was."""
         file = out / PRIVATE / cls.file_name
         stored = cls.record_format.read(file)
         try:
             return cls.model_validate(stored) if stored else None
         except ValidationError:
             raise InputError(f"{file} is damaged.", "Delete that file, and run the same command again.") from None
+
+    @property
+    def folder(self) -> str:
+        """The output folder as the process names it, or "" if the record does not say."""
+        raise NotImplementedError
+
+    def writes_to(self, out: UPath) -> bool:
+        """Whether `out` is the folder in which the process wrote this, and not a copy of that."""
+        if self.folder.rstrip("/") in ("", str(out).rstrip("/")):
+            return True
+        if is_local(out) and os.path.exists(self.folder):
+            return os.path.samefile(self.folder, out.path)
+        # Another machine may have the same disk at another path.
+        return is_local(out) and self.host != socket.gethostname() and self.is_alive()
 
     def to_json(self) -> Json:
         stored = super().to_json()
@@ -215,11 +242,16 @@ class ControllerState(ProcessState):
     preemptions: Annotated[int, Key("preemptions")] = 0
     crashes: Annotated[int, Key("crashes")] = 0
 
+    @property
+    def folder(self) -> str:
+        return self.request.job.out
+
 
 class DriverState(ProcessState):
     file_name = "driver.json"
     record_format = RecordFormat("driver record")
 
+    out: Annotated[str, Key("out")] = ""
     stage: Annotated[str | None, Key("stage")] = None
     step: Annotated[int | None, Key("step")] = None
     steps: Annotated[int | None, Key("steps")] = None
@@ -228,6 +260,10 @@ class DriverState(ProcessState):
     furthest: Annotated[dict[str, float], Key("furthest")] = {}  # by stage and bar, over all attempts
     restarts: Annotated[int, Key("restarts")] = 0
     seconds: Annotated[float, Key("seconds")] = 0
+
+    @property
+    def folder(self) -> str:
+        return self.out
 
     def seconds_until_now(self, launched_at: float) -> float:
         """The job's time so far. A wait in a queue counts, and the time between two launches does not."""
@@ -261,17 +297,21 @@ class StateWriter:
         with self._writing:
             state = self.state
             state.host, state.pid, state.updated_at = socket.gethostname(), os.getpid(), time.time()
-            text = redact_secrets(json.dumps(state.to_json()))
-            self.log.flush()  # first, so that whoever sees the outcome has the whole log
-            write_whole(self.out / PRIVATE / state.file_name, text.encode())
+            # A request has its secrets in variables already, and another controller must be able to run it.
+            stored = {
+                key: value if key == "request" else redact_secrets(value) for key, value in state.to_json().items()
+            }
+            with suppress(OSError):  # the heartbeat must go on without the log
+                self.log.flush()  # first, so that whoever sees the outcome has the whole log
+            write_whole(self.out / PRIVATE / state.file_name, json.dumps(stored).encode())
 
     def end(self, outcome: Outcome, final: bool) -> None:
-        """Stops the heartbeat and sets the outcome, for the next `flush`. A `final` error also goes in the log."""
+        """Stops the heartbeat and sets the outcome, for the next `flush`. A `final` failure also goes in the log."""
         self._ended.set()
         if self._thread:
             self._thread.join()
         if final and outcome.error:
-            self.log.add(LogLine(str(outcome.error), "error"))
+            self.log.add(LogLine(str(outcome.error), "note" if outcome.state is FailureKind.STOPPED else "error"))
         self.state.outcome = outcome
 
 

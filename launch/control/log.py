@@ -52,7 +52,7 @@ class LogWriter:
         if self._stored == len(self._segment) >= SEGMENT_BYTES:
             self._name, self._segment, self._stored = uuid.uuid4().hex, b"", 0
         while self._pending:
-            self._segment += f"{redact_secrets(json.dumps(self._pending.popleft().to_json()))}\n".encode()
+            self._segment += f"{json.dumps(redact_secrets(self._pending.popleft().to_json()))}\n".encode()
         if self._stored < len(self._segment):
             write_whole(self._folder / f"{self._name}{_SUFFIX}", self._segment)
             self._stored = len(self._segment)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from upath import UPath
 
-from graft.core.errors import GraftError, Interrupted
+from graft.core.errors import GraftError
 from graft.core.lease import exit_on_lost_lease
 from graft.core.output import on_claim
 from graft.core.progress import Display, Event, Lines, Message, Position, Restart, filtered
@@ -25,7 +25,7 @@ from graft.launch.control.job_state import (
     is_stop_requested,
 )
 from graft.launch.control.log import LogLine, LogWriter
-from graft.launch.failures import raise_on_sigterm
+from graft.launch.failures import follows_interruption, raise_on_sigterm
 from graft.pipeline.events import StageBegins
 
 
@@ -35,7 +35,7 @@ class StatusReporter:
     def __init__(self, out: UPath, attempt: int = 0, launched_at: float | None = None) -> None:
         """`attempt` and `launched_at` come from the controller, if the job has one."""
         self.out, self.attempt, self.launched_at = out, attempt, launched_at
-        state = DriverState(attempt=attempt)
+        state = DriverState(attempt=attempt, out=str(out))
         self.writer = StateWriter(out, state)
         self.tracker = ProgressTracker(state, self.writer.log)
         self.stopping = False
@@ -48,7 +48,7 @@ class StatusReporter:
             try:
                 result = work()
             except BaseException as error:
-                if self.stopping and isinstance(error, Interrupted):
+                if self.stopping and follows_interruption(error):
                     outcome = Outcome.stopped()
                     self._end(outcome)
                     raise outcome.error or error from None
@@ -68,7 +68,8 @@ class StatusReporter:
 
     def _start(self) -> None:
         self.tracker.resume(DriverState.read(self.out), self.launched_at or time.time())
-        self.writer.flush()
+        with suppress(OSError):  # the heartbeat tries again
+            self.writer.flush()
         self.writer.start(self._on_heartbeat)
 
     def _on_heartbeat(self) -> None:

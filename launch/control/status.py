@@ -55,11 +55,11 @@ def _state(
     out: UPath, controller: ControllerState | None, driver: DriverState | None, record: Json
 ) -> tuple[str, str | None]:
     """Returns the job's state, and a sentence that explains it."""
-    in_charge = controller or driver
-    if in_charge is None:
+    reporter = controller or driver
+    if reporter is None:
         return "finished" if "result" in record else "unknown", None
-    if outcome := in_charge.outcome:
-        failed = outcome.state in (FailureKind.REFUSED, FailureKind.CRASHED)
+    if outcome := reporter.outcome:
+        failed = outcome.state in (FailureKind.REFUSED, FailureKind.CHECK_FAILED, FailureKind.CRASHED)
         return "failed" if failed else str(outcome.state), str(outcome.error) if outcome.error else None
     working = driver is not None and driver.is_alive() and driver.attempt == (controller.attempt if controller else 0)
     if controller and not controller.is_alive():

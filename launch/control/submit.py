@@ -3,20 +3,21 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from upath import UPath
 
 from graft.core.errors import GraftError, InputError, JobError, Problems
 from graft.core.lease import hold
-from graft.core.output import ALL_KEYS, PRIVATE, Output, read_record
+from graft.core.output import PRIVATE
 from graft.core.progress import Message, emit, note, warn
-from graft.core.storage import Json, is_bucket, is_folder
+from graft.core.storage import Json, is_bucket, is_folder, is_local
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
 from graft.launch.control.controller import start_controller
 from graft.launch.control.driver import run_locally
+from graft.launch.control.host_inputs import record_local_inputs
 from graft.launch.control.inputs import Inputs, inputs_folder
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import (
@@ -24,6 +25,7 @@ from graft.launch.control.job_state import (
     ControllerState,
     DriverState,
     JobRecord,
+    Outcome,
     other_job_error,
     request_stop,
     unfinished_controller,
@@ -31,10 +33,25 @@ from graft.launch.control.job_state import (
 from graft.launch.control.log import LogLine, LogReader
 from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import ACTIVE, status
+from graft.launch.control.storage_cost import check_storage_cost
 from graft.launch.policy import Policy
 from graft.launch.polling import PollInterval
-from graft.launch.regions import warn_of_kept_files
+from graft.pipeline.commands import TrainCommand
 from graft.pipeline.events import each_warning_once
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a controller needs besides its stored request, and is never stored."""
+
+    services: list[str] = field(default_factory=list)
+    secret_settings: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, job: Job, cluster: ClusterFile | None) -> "Access":
+        if cluster is None:
+            return cls([], job.secret_settings())
+        return cls(Inputs(job).services, job.secret_settings() | cluster.without_secrets()[1])
 
 
 def run_here(job: Job) -> Json:
@@ -43,7 +60,10 @@ def run_here(job: Job) -> Json:
         _require_fork("`--hosts`" if job.hosts else "`graft run`")
     if unfinished_controller(job.path):
         raise other_job_error(job.path)
+    check_storage_cost(job)
     if uploads := _uploads(job, None):
+        if uploads.pending():
+            uploads.job_before_upload.command.dry_run(job.out)
         with hold(job.path / PRIVATE):
             uploads.upload()
         job = uploads.uploaded_job
@@ -54,56 +74,59 @@ def launch(job: Job, cluster: ClusterFile | None, wait: bool) -> Json | None:
     """Starts a job under a controller, or attaches to it. Returns its result, or None if it was left running."""
     _require_fork("`--cluster`" if cluster else "`--detach`")
     job = replace(job, out=str(job.path))
-    cluster_settings = cluster.settings if cluster else None
+    cluster_settings, access = cluster.settings if cluster else None, Access.of(job, cluster)
     log = LogReader(job.path).skip_to_end()
     if running := unfinished_controller(job.path):
         if not _is_same_job(running.request, job, cluster_settings):
             raise other_job_error(job.path)
         note(f"Attaching to the job in {job.path}. `graft logs` shows its output so far.")
-        return _follow(job.path, log)
+        return _follow(job.path, log, access)
 
     digest = job.digest(cluster_settings)
     with each_warning_once() as warned:
-        _check_hosts(job, cluster)
         uploads = _uploads(job, cluster)
-        plan = _check(job, uploads, cluster)
+        plan = _check(job, uploads, cluster, contact_cluster=True)
         with hold(job.path / PRIVATE):  # which refuses if a job without a controller is running
             if uploads:
-                job, checked_originals = uploads.uploaded_job, bool(uploads.pending())
+                job, checked_sources = uploads.uploaded_job, bool(uploads.pending())
                 uploads.upload()
-                if checked_originals:
+                if checked_sources:
                     plan = job.command.dry_run(job.out)
-    command, parts = job.command.divide(job.out, plan)
+            command, parts = job.command.divide(job.out, plan)
+            if cluster and not uploads and "cluster" in parts:
+                record_local_inputs(job)
     if cluster and "cluster" not in parts:
         note("No work is left that needs the cluster.")
     request = ControllerRequest(
-        job=_record(replace(job, command=command), cluster, uploads),
+        job=_record(replace(job, command=command), cluster, uploads, access),
         parts=(parts or ["after"]) if cluster else ["all"],
         digest=digest,
-        cluster_settings=cluster_settings,
+        cluster_settings=cluster.without_secrets()[0] if cluster else None,
         persistent_cluster=cluster.persistent_name if cluster else None,
     )
-    start_controller(request)
-    return _follow(job.path, log, warned) if wait or not parts else None
+    start_controller(request, access.services, access.secret_settings)
+    return _follow(job.path, log, access, warned) if wait or not parts else None
 
 
 def dry_run(job: Job, cluster: ClusterFile | None) -> Json:
     """Checks a job, and returns its plan with all that a launch would send. Writes nothing, and contacts no cluster."""
     job = replace(job, out=str(job.path))
-    _check_hosts(job, cluster)
-    uploads = _uploads(job, cluster)
+    running = unfinished_controller(job.path)
+    if running and not _is_same_job(running.request, job, cluster.settings if cluster else None):
+        raise other_job_error(job.path)
     with each_warning_once():
-        plan = _check(job, uploads, None)
-    if cluster is None:
-        return plan
-    refusals = Problems()
-    with refusals.checking():
-        cluster.backend.check_places(_places(job, uploads))
-    for error in refusals.errors.values():  # only warnings, since the scripts may be run in some other way
-        warn(f"A launch would be refused: {error}")
-    record = _record(uploads.uploaded_job if uploads else job, cluster, uploads)
+        uploads = _uploads(job, cluster)
+        plan = _check(job, uploads, cluster, contact_cluster=False)
+        if cluster is None:
+            _check_devices_here(uploads.job_before_upload if uploads else job, plan)
+            return plan
+    access = Access.of(job, cluster)
+    record = _record(uploads.uploaded_job if uploads else job, cluster, uploads, access)
     record = record.model_copy(update={"part": "cluster", "launched_at": 0.0})
-    driver = record.driver(environment.settings(), environment.secrets())
+    driver = record.driver(
+        environment.settings() | cluster.backend.driver_variables(),
+        environment.secrets(access.services) | job.secret_settings(),
+    )
     described = {
         "name": record.cluster_name,
         "job": record.to_json(),
@@ -118,11 +141,12 @@ def stop(out: UPath) -> bool:
     """Stops a job, and returns once it has saved and its cluster is released. Returns False if nothing was running."""
 
     def is_running() -> bool:
-        if _keep_controller_running(out):
+        if _keep_controller_running(out, access):
             return True
         driver = DriverState.read(out)
         return driver is not None and driver.is_alive()
 
+    access = Access([] if is_local(out) else [out.protocol])
     if not unfinished_controller(out) and not is_running():
         return False
     log = LogReader(out).skip_to_end()
@@ -148,18 +172,11 @@ def _is_same_job(request: ControllerRequest, job: Job, cluster_settings: Json | 
     if request.digest == job.digest(cluster_settings):
         return True
     # A stored digest may come from the settings as they were spelled, so the stored job is hashed again.
-    stored = Job.from_record(request.job).digest(request.cluster_settings)
+    try:
+        stored = Job.from_record(request.job).digest(request.cluster_settings)
+    except InputError:  # it has settings that this command lacks, or that this graft refuses
+        return False
     return any(stored == each.digest(cluster_settings) for each in (job, Inputs(job).uploaded_job))
-
-
-def _check_hosts(job: Job, cluster: ClusterFile | None) -> None:
-    if cluster is None:
-        return
-    nodes = cluster.backend.host_count()
-    if nodes and job.hosts and job.hosts > nodes:
-        raise InputError(f"--hosts is {job.hosts}, and the cluster has {nodes}.", "Lower it, or leave it out.")
-    if os.environ.get("JAX_PLATFORMS") == "cpu" and job.command.name != "merge":
-        warn("JAX_PLATFORMS=cpu is passed on to the cluster, whose accelerators will then be idle.")
 
 
 def _uploads(job: Job, cluster: ClusterFile | None) -> Inputs | None:
@@ -170,7 +187,7 @@ def _uploads(job: Job, cluster: ClusterFile | None) -> Inputs | None:
     return Inputs(job) if wanted or is_folder(inputs_folder(job.path)) else None
 
 
-def _record(job: Job, cluster: ClusterFile | None, uploads: Inputs | None) -> JobRecord:
+def _record(job: Job, cluster: ClusterFile | None, uploads: Inputs | None, access: Access) -> JobRecord:
     """Returns the stored form of the job, with what its driver must know about the cluster."""
     if cluster is None:
         return job.to_record()
@@ -178,46 +195,40 @@ def _record(job: Job, cluster: ClusterFile | None, uploads: Inputs | None) -> Jo
         policy=cluster.backend.model_dump(include=set(Policy.model_fields)),
         nodes=cluster.backend.host_count(),
         local_inputs=[] if uploads else Inputs(job).local_paths,
-        path_variables=environment.path_variables(),
+        path_variables=environment.path_variables(access.services),
     )
 
 
-def _places(job: Job, uploads: Inputs | None) -> list[UPath]:
-    """Lists OUT, and the other locations that the hosts read or write in place."""
-    return [job.path, *(uploads or Inputs(job)).used_in_place]
+def _check(job: Job, uploads: Inputs | None, cluster: ClusterFile | None, contact_cluster: bool) -> Json:
+    """Checks the job, its folder and its cluster together, and returns its plan.
 
-
-def _check(job: Job, uploads: Inputs | None, cluster: ClusterFile | None) -> Json:
-    """Checks the job, its folder and its cluster together, and returns its plan."""
-    if job.command.name != "merge":
-        warn_of_kept_files(job.path)
-    with Problems() as problems:
-        if cluster:
-            with problems.checking():
-                cluster.backend.check(_places(job, uploads))
-        if uploads and not uploads.pending():
-            return uploads.uploaded_job.command.dry_run(job.out)
-        if uploads and read_record(job.path):
-            return _check_before_upload(job)
-        return job.command.dry_run(job.out)
-
-
-def _check_before_upload(job: Job) -> Json:
-    """Checks the original inputs of a job that has begun, as if it were new.
-
-    The settings in OUT name the copies, so they can be compared only after the upload.
+    Sources are checked before they are uploaded, so that a changed one is refused before it replaces its copy.
     """
     with Problems() as problems:
+        if cluster:
+            backend, nodes = cluster.backend, cluster.backend.host_count()
+            if nodes and job.hosts and job.hosts > nodes:
+                problems.add(f"--hosts is {job.hosts}, and the cluster has {nodes}.", "Lower it, or leave it out.")
+            with problems.checking():
+                check = backend.check if contact_cluster else backend.check_places
+                check([job.path, *(uploads or Inputs(job)).used_in_place])
         with problems.checking():
-            Output(job.path, job.command.name, safe=ALL_KEYS).check()
-        plan = job.command.dry_run(str(inputs_folder(job.path) / "empty"))
-    return plan | {"folder": job.out} if "folder" in plan else plan
+            check_storage_cost(job)
+        return (uploads.job_before_upload if uploads else job).command.dry_run(job.out)
 
 
-def _follow(out: UPath, log: LogReader, warned: Collection[str] = ()) -> Json:
+def _check_devices_here(job: Job, plan: Json) -> None:
+    """Refuses a training run that this process would refuse once it has started JAX."""
+    if isinstance(job.command, TrainCommand) and not job.hosts and not plan["finished"]:
+        from graft.commands.train import check_here
+
+        check_here(job.command.config, job.out)
+
+
+def _follow(out: UPath, log: LogReader, access: Access, warned: Collection[str] = ()) -> Json:
     """Shows the log of a job under a controller, and returns its result or raises its error."""
     try:
-        _show(_lines_while(log, lambda: _keep_controller_running(out)), warned)
+        _show(_lines_while(log, lambda: _keep_controller_running(out, access)), warned)
     except KeyboardInterrupt:
         note("The job goes on. The same command attaches again, and `graft stop` ends it.")
         raise
@@ -241,18 +252,19 @@ def _lines_while(log: LogReader, is_running: Callable[[], bool]) -> Iterator[Log
 
 
 def _show(lines: Iterator[LogLine], warned: Collection[str] = ()) -> None:
+    """Shows the lines, except for the one that says how the job ended, which the command prints itself."""
     for line in lines:
-        if line.kind != "error" and line.text not in warned:
+        if line.kind != "error" and line.text not in (*warned, str(Outcome.stopped().error)):
             emit(Message(line.text, line.kind == "warning"))
 
 
-def _keep_controller_running(out: UPath) -> bool:
+def _keep_controller_running(out: UPath, access: Access) -> bool:
     """Returns whether a controller has work left. If it has died, this starts another, which adopts the job."""
     state = unfinished_controller(out)
     if state and not state.is_alive():
         try:
-            start_controller(state.request)
+            start_controller(state.request, access.services, access.secret_settings)
         except GraftError as error:  # its machine may be gone, and a cluster must not be left without a controller
             warn(f"{error.cause}\nStarting a controller on this machine.")
-            start_controller(state.request, here=True)
+            start_controller(state.request, access.services, access.secret_settings, here=True)
     return state is not None

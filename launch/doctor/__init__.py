@@ -7,7 +7,7 @@ from graft.core.storage import Json, is_bucket, locate
 from graft.launch.clusters import ClusterFile
 from graft.launch.clusters.backend import Backend
 from graft.launch.doctor.machine import examine, findings_of
-from graft.launch.regions import warn_of_kept_files
+from graft.launch.regions import KeptFiles
 from graft.launch.ssh.facts import check_versions
 
 HERE = "this machine"
@@ -22,7 +22,8 @@ def doctor(cluster: str | None = None, out: str | None = None) -> Json:
     places = [locate(out)] if out is not None else []
     hosts, problems = {HERE: examine(*places)}, Problems()
     for place in places:
-        warn_of_kept_files(place)
+        if kept := KeptFiles.of(place):
+            kept.warn()
     if backend:
         with findings_of(problems):
             backend.check(places)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from graft.core.errors import InputError
+from graft.launch.environment import DEVICE_VARIABLES
 from graft.trainer import hardware
 
 PROBE_SECONDS = 180
@@ -31,8 +32,6 @@ def find_devices() -> list[str]:
         )
     if platform == "cpu":
         return _probe(platform)
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        raise InputError(f"This host has a {platform.upper()}, but JAX_PLATFORMS=cpu hides it.", "Unset JAX_PLATFORMS.")
     return _probe(hardware.choose_platform(platform, ROOT))
 
 
@@ -45,10 +44,11 @@ def _has_nvidia_card() -> bool:
 
 
 def _probe(platform: str) -> list[str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in DEVICE_VARIABLES}
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-m", "graft.trainer.probe"],
-            env=os.environ | _SETTINGS[platform],
+            env=inherited | _SETTINGS[platform],
             capture_output=True,
             encoding="utf-8",
             errors="replace",

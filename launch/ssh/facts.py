@@ -11,7 +11,6 @@ import psutil
 
 from graft import __version__
 from graft.core.errors import Problems
-from graft.core.progress import warn
 from graft.launch.ssh.wheel import code_digest
 
 HostInfo = dict[str, str]
@@ -25,17 +24,16 @@ def host_info() -> HostInfo:
 def check_versions(hosts: dict[str, HostInfo]) -> None:
     """Refuses hosts whose graft is not this machine's, or whose Python, Ray or JAX differ among themselves."""
     (first, expected), *_ = hosts.items()
-    fix = "Install the same version on every host, or remove `python` so that graft installs it."
+    fix = "Install the same graft on every host, or remove `python` so that graft installs it."
     with Problems() as problems:
         for host, info in hosts.items():
             if info["graft"] != __version__:
                 problems.add(f"{host} has graft {info['graft']}, and this machine has {__version__}.", fix)
+            elif info["code"] != code_digest():
+                problems.add(f"{host} has other code of graft {__version__} than this machine.", fix)
             for name in ("Python", "Ray", "JAX"):
                 if info[name] != expected[name]:
                     problems.add(f"{host} has {name} {info[name]}, and {first} has {expected[name]}.", fix)
-    own_code = code_digest()
-    if others := [host for host, info in hosts.items() if info["code"] != own_code]:
-        warn(f"The code of graft {__version__} on {', '.join(others)} is not the same as on this machine.")
 
 
 def _private_address() -> str:

@@ -20,9 +20,14 @@ if nvidia-smi -L >/dev/null 2>&1; then extra='[cuda]'
 elif [ -c /dev/accel0 ] || [ -c /dev/vfio/0 ]; then extra='[tpu]'
 else extra=; fi"""
 
+# The home folder, or a private temporary one if that is read-only.
+_HOME = '"$(tmp=/tmp/graft-$UID; if [ ! -w ~ ] && [ -O $tmp ] && [ ! -L $tmp ]; then echo $tmp/.home; else echo ~; fi)"'
+
 # The lock is for hosts that share a home folder. The last file written marks the environment as complete.
 _INSTALL = """\
+[ -w ~ ] || mkdir -p -m 700 /tmp/graft-$UID
 home={folder}
+[ -w ~ ] || export XDG_CACHE_HOME="$home/cache" XDG_DATA_HOME="$home/data"
 {choose_extra}
 mkdir -p "$home" && cd "$home"
 exec 9>lock && flock 9
@@ -48,7 +53,7 @@ class Installation:
     @property
     def python(self) -> str:
         """The path of its Python, quoted for a script."""
-        return remote_path(self.existing or f"{_folder()}/env/bin/python")
+        return remote_path(self.existing) if self.existing else f"{_folder()}/env/bin/python"
 
     @property
     def script(self) -> Script:
@@ -56,7 +61,7 @@ class Installation:
         wheel, exact = running_wheel(), platform.python_version()
         chosen = f"extra='[{self.extra}]'" if self.extra else "extra="
         text = _INSTALL.format(
-            folder=remote_path(_folder()),
+            folder=_folder(),
             choose_extra=_FIND_ACCELERATOR if self.extra is None else chosen,
             wheel=wheel.name,
             pins=shlex.join(_pins()),
@@ -74,8 +79,9 @@ def _pins() -> list[str]:
 
 @cache
 def _folder() -> str:
+    """Returns the folder of this graft's environment, as a word of a script."""
     content = running_wheel().content + repr([platform.python_version(), _pins()]).encode()
-    return f"~/.cache/graft/installs/{hashlib.sha256(content).hexdigest()[:12]}"
+    return f"{_HOME}/.cache/graft/installs/{hashlib.sha256(content).hexdigest()[:12]}"
 
 
 def _optional() -> list[str]:

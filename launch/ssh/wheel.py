@@ -6,7 +6,7 @@ import hashlib
 import io
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -20,6 +20,21 @@ import graft
 DISTRIBUTION = "graftlm"
 _FORMAT = "Wheel-Version: 1.0\nGenerator: graft\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
+# The package's files besides its modules. A checkout may hold anything else, such as a cluster file with a token.
+DATA_FILES = {
+    ".": "py.typed",
+    "configs/clusters": "kubernetes-gpu.yaml kubernetes-tpu.yaml ray.yaml slurm.yaml ssh.yaml tpu.yaml",
+    "configs/merge": "chat-vector.yaml karcher.yaml slerp.yaml",
+    "configs/recipes": "finnish-gpu.yaml finnish-tpu.yaml korean-gpu.yaml korean-tpu.yaml quickstart.yaml",
+    "configs/sample": "README.md en.train.jsonl en.valid.jsonl ko.train.jsonl ko.valid.jsonl",
+    "configs/schemas": "cluster.json merge.json recipe.json train.json",
+    "configs/train": "eeve.yaml train.yaml",
+    "models": "defaults.json",
+    "models/tokenizer": "class_defaults.json",
+    "pipeline/report": "page.html.jinja",
+    "pipeline/schemas": "descriptions.yaml",
+}
+
 
 @dataclass(frozen=True)
 class Wheel:
@@ -27,12 +42,12 @@ class Wheel:
     content: bytes
 
 
-@cache  # a checkout may be edited while its job runs, and the next slice must still get the same code
+@cache
 def running_wheel() -> Wheel:
     """Builds a wheel of the running graft. The same files give the same bytes."""
     installed = metadata.distribution(DISTRIBUTION)
     stem = f"{DISTRIBUTION}-{installed.version}"
-    files = dict(_package_files()) | {f"{stem}.dist-info/WHEEL": _FORMAT.encode()}
+    files = package_files() | {f"{stem}.dist-info/WHEEL": _FORMAT.encode()}
     for name in ("METADATA", "entry_points.txt"):
         files[f"{stem}.dist-info/{name}"] = (installed.read_text(name) or "").encode()
     record = f"{stem}.dist-info/RECORD"
@@ -44,10 +59,11 @@ def running_wheel() -> Wheel:
     return Wheel(f"{stem}-py3-none-any.whl", content.getvalue())
 
 
+@cache
 def code_digest() -> str:
     """Hashes graft's source, to tell apart two commits that have one version number."""
     digest = hashlib.sha256()
-    for name, data in sorted(_package_files()):
+    for name, data in sorted(package_files().items()):
         if name.endswith(".py"):
             digest.update(name.encode() + data.replace(b"\r\n", b"\n"))
     return digest.hexdigest()[:12]
@@ -70,12 +86,15 @@ def pins(extras: Iterable[str]) -> list[str]:
     return [f"{name}=={version}" for name, version in sorted(versions.items())]
 
 
-def _package_files() -> Iterator[tuple[str, bytes]]:
+@cache  # a checkout may be edited while its job runs, and the next slice must still get the same code
+def package_files() -> dict[str, bytes]:
+    """Returns the package's modules and data files, by their names in the wheel."""
     root = Path(graft.__file__).parent
+    paths = [root / folder / name for folder, names in DATA_FILES.items() for name in names.split()]
     for folder, folders, names in os.walk(root, followlinks=True):  # a checkout links its folders in
-        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-        for path in (Path(folder, name) for name in names if not name.startswith(".")):
-            yield f"graft/{path.relative_to(root).as_posix()}", path.read_bytes()
+        folders[:] = [name for name in folders if name.isidentifier() and Path(folder, name, "__init__.py").is_file()]
+        paths += [Path(folder, name) for name in names if name.endswith(".py") and name[:-3].isidentifier()]
+    return {f"graft/{path.relative_to(root).as_posix()}": path.read_bytes() for path in paths if path.is_file()}
 
 
 def _record(files: dict[str, bytes], own_name: str) -> bytes:

@@ -17,7 +17,9 @@ from ray.util import get_node_ip_address
 from graft import __version__
 from graft.core.errors import InputError
 from graft.core.progress import Activity, Event
+from graft.launch.environment import DEVICE_VARIABLES
 from graft.launch.failures import Failure, classify_exit, fatal
+from graft.launch.ssh.wheel import code_digest
 from graft.launch.workers.process import Call, ForkServer, Heartbeat, SerializedFn
 from graft.launch.workers.tpu_slices import clear_tpu_lock
 
@@ -32,6 +34,7 @@ class RuntimeEnv:
     directory: str
     environment: dict[str, str]
     import_path: list[str] | None
+    code: str | None  # the digest of its graft, if the worker may have another
     version: str = __version__
 
 
@@ -62,6 +65,8 @@ class HostActor:
         self.fork_server: ForkServer | None = None
         self.worker: WorkerHandle | None = None
         self.imports: list[str] = []
+        for name in DEVICE_VARIABLES:
+            os.environ.pop(name, None)
         os.environ.update(runtime_env.environment)
         with suppress(FileNotFoundError):  # a job that names only buckets does not need it
             os.chdir(runtime_env.directory)
@@ -108,8 +113,12 @@ class HostActor:
 
     def _check(self, shared_paths: list[str], name: str) -> InputError | None:
         if self.runtime_env.version != __version__:
-            cause = f"{name} has graft {__version__}, and this machine has {self.runtime_env.version}."
+            cause = f"{name} has graft {__version__}, and the head node has {self.runtime_env.version}."
             return InputError(cause, "Install the same version on every node.")
+        if self.runtime_env.code and self.runtime_env.code != code_digest():
+            return InputError(
+                f"{name} has other graft code than the head node.", "Install the same graft on every node."
+            )
         if missing := [path for path in shared_paths if not os.path.exists(path)]:
             fix = "Keep the job's files in a bucket, or on a disk that every node has at the same path."
             return InputError(f"{name} cannot see {', '.join(missing[:5])}.", fix)

@@ -19,6 +19,7 @@ from graft.core.progress import Activity, Event, Message, Position, emit, note
 from graft.launch.failures import RESUME, Failure, FailureKind, out_of_memory, preemption
 from graft.launch.policy import Limits
 from graft.launch.ray_cluster import HostLayout
+from graft.launch.ssh.wheel import code_digest
 from graft.launch.workers.actor import POLL_SECONDS, HostActor, RuntimeEnv, WorkerStatus
 from graft.launch.workers.process import Call, SerializedFn
 from graft.launch.workers.tpu_slices import find_slices
@@ -65,7 +66,8 @@ class WorkerGroup:
 
     def __init__(self, layout: HostLayout, limits: Limits, shared_paths: Sequence[str]) -> None:
         self.layout, self.limits, self.shared_paths = layout, limits, shared_paths
-        self.runtime_env = RuntimeEnv(os.getcwd(), layout.environment, sys.path if layout.local else None)
+        import_path, code = (sys.path, None) if layout.local else (None, code_digest())
+        self.runtime_env = RuntimeEnv(os.getcwd(), layout.environment, import_path, code)
         self.actors: dict[int, Any] = {}
         self.placed: dict[int, bool] = {}  # whether a host's actor has answered; False if only an earlier one has
         self.calls: dict[int, Any] = {}

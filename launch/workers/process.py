@@ -24,7 +24,7 @@ from typing import Any
 
 import cloudpickle
 
-from graft.core.process import own_process
+from graft.core.process import own_process, survive_lost_terminal
 from graft.core.progress import listen, watch
 from graft.launch.failures import classify_exception
 
@@ -134,6 +134,7 @@ def _run_worker(host: int, connection: Connection, server_pid: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _die_with_parent(b"graft-worker")
         if os.getppid() == server_pid:
+            survive_lost_terminal()
             with own_process():
                 _serve(host, connection)
     except BaseException:

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from graft.core.errors import JobError
+from graft.core.errors import Interrupted, JobError
 from graft.core.hosts import Host, Result, Task
 from graft.core.progress import Restart, emit, note, warn
 from graft.launch.failures import RESUME, Failure, FailureKind, root_cause, sigterm_error
@@ -25,6 +25,7 @@ class Supervisor:
         self.hosts = range(group.layout.size.count)
         self.can_save = False
         self.stopping = False
+        self.got_ctrl_c = False
         self.relay = EventRelay(every_host=False, warned=set())  # of the latest call
 
     def request_stop(self) -> bool:
@@ -32,9 +33,11 @@ class Supervisor:
         self.stopping |= self.can_save
         return self.stopping
 
-    def check_hosts(self) -> None:
-        """Starts a worker on every host, so that one with the wrong version or missing files is refused at once."""
-        list(self.spread(lambda host: host, self.hosts))
+    def on_ctrl_c(self) -> None:
+        """Asks running work to save and stop. If none can, or at the second call, it raises KeyboardInterrupt."""
+        if self.got_ctrl_c or not self.request_stop():
+            raise KeyboardInterrupt
+        self.got_ctrl_c = True
 
     def together(self, work: Callable[[Host], Result]) -> list[Result]:
         """Runs `work` on all hosts at once. If one fails, all start again."""
@@ -52,11 +55,7 @@ class Supervisor:
                 relay.close_bars()
             failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
             if self.stopping:
-                if failures:
-                    cause = root_cause(failures + late_failures)
-                    if not cause.preempted and not cause.error:
-                        warn(f"The job may not have saved as it stopped. {cause}")
-                raise next((failure.error for failure in failures if failure.error), sigterm_error())
+                raise self._stop_error(failures, late_failures)
             if not failures:
                 return [outcomes[host] for host in self.hosts]
             if relay.furthest != furthest:
@@ -100,6 +99,19 @@ class Supervisor:
         finally:
             relay.close_bars()
 
+    def _stop_error(self, failures: list[Failure], late_failures: list[Failure]) -> BaseException:
+        """Returns what ends a job that was asked to stop, after saying whether it has saved."""
+        if failures:
+            cause = root_cause(failures + late_failures)
+            if not cause.preempted and not cause.error:
+                warn(f"The job may not have saved as it stopped. {cause}")
+        error = next((failure.error for failure in failures if failure.error), None)
+        if not self.got_ctrl_c or (error and not isinstance(error, Interrupted)):
+            return error or sigterm_error()
+        if error:
+            note(f"{error.cause} {error.mend}")
+        return KeyboardInterrupt()
+
     def _new_relay(self, every_host: bool) -> EventRelay:
         self.group.kill_workers(self.group.calls, self.relay)  # an earlier iterator may not have been closed
         self.relay = EventRelay(every_host, self.relay.warned)
@@ -125,7 +137,8 @@ class Supervisor:
         deadline, sigterm_sent = float("inf"), False
         while self.group.calls and time.monotonic() < deadline:
             if self.stopping and not sigterm_sent:
-                note("Got SIGTERM: asking the hosts to save and stop.")
+                again = " Press Ctrl-C again to end at once." if self.got_ctrl_c else ""
+                note(f"Asking the hosts to save and stop.{again}")
                 self.group.terminate()
                 sigterm_sent = True
             for host, outcome in self.group.wait(self.relay):

@@ -88,9 +88,6 @@ def test_a_gpu_that_would_stay_idle(monkeypatch, tmp_path):
         devices.find_devices()
     (tmp_path / "dev/nvidia0").mkdir(parents=True)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    with pytest.raises(InputError, match="JAX_PLATFORMS=cpu hides it"):
-        devices.find_devices()
-    monkeypatch.delenv("JAX_PLATFORMS")
     with pytest.raises(InputError, match=r"(?s)plug-in for it is not installed.*jax\[cuda12\]=="):
         devices.find_devices()
 

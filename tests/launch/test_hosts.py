@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from graft.core.process import is_own_process
 from graft.core.progress import Message, Position, Restart, begin, listen, note, progress, warn
 from graft.launch.hosts import ray_hosts
 from graft.launch.policy import Limits, Policy, Retries
+from graft.trainer.hardware import HELD_VARIABLE
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # so that no worker has to import pytest
 
@@ -33,6 +35,7 @@ def hosts(tmp_path_factory):
         for name in ("HF_HOME", "HF_TOKEN", "XDG_CACHE_HOME"):
             patch.delenv(name, raising=False)
         patch.setenv("HOME", str(home))
+        patch.setenv("MEGASCALE_NUM_SLICES", "3")
         patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 4}')
         patch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6,7")
         with ray_hosts(2, None, Policy(retries=Retries(crashes=2, preemptions=3))) as hosts:
@@ -259,11 +262,60 @@ def test_closing_an_old_iterator_leaves_the_next_one_alone(hosts):
 
 def test_every_host_must_see_the_shared_paths_that_exist(hosts, monkeypatch, tmp_path):
     monkeypatch.setattr(hosts.start().group, "shared_paths", [str(tmp_path), str(tmp_path / "not written yet")])
-    hosts.start().check_hosts()
+    list(hosts.spread(abs, range(2)))
     exists = os.path.exists
     monkeypatch.setattr(os.path, "exists", lambda path: path == str(tmp_path / "not written yet") or exists(path))
     with pytest.raises(InputError, match=r"^Host \d \(127.0.0.1\) cannot see \S+/not written yet\."):
-        hosts.start().check_hosts()
+        list(hosts.spread(abs, range(2)))
+
+
+def test_a_host_with_other_code_is_refused(hosts, monkeypatch):
+    group = hosts.start().group
+    monkeypatch.setattr(group, "runtime_env", replace(group.runtime_env, code="another"))
+    group._kill_actor(0)
+    with pytest.raises(InputError, match=r"^Host 0 \(127.0.0.1\) has other graft code"):
+        list(hosts.spread(abs, [0]))
+    group._kill_actor(0)
+
+
+def test_a_worker_knows_what_it_holds_and_inherits_no_platform_or_slice_count(hosts):
+    names = HELD_VARIABLE, "JAX_PLATFORMS", "MEGASCALE_NUM_SLICES"
+    assert hosts.together(lambda _: [os.environ.get(name) for name in names]) == [["gpu:2", None, None]] * 2
+
+
+def test_the_first_ctrl_c_lets_the_hosts_save_and_the_second_does_not(hosts, events, monkeypatch, tmp_path):
+    driver = os.getpid()
+
+    def work(presses, host):
+        asked = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: asked.set())
+        count_call(tmp_path, f"ready-{presses}-{host.index}")
+        if host.index == 0:
+            while not (tmp_path / f"ready-{presses}-1").exists():
+                time.sleep(0.05)
+            os.kill(driver, signal.SIGINT)
+        asked.wait()
+        if presses == 2:
+            if host.index == 0:
+                os.kill(driver, signal.SIGINT)
+            time.sleep(600)
+        count_call(tmp_path, "saved")
+        raise Interrupted("Saved.", "Run it again.")
+
+    for presses in (1, 2):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            for flag in ("stopping", "got_ctrl_c"):
+                patch.setattr(hosts.start(), flag, False)  # so that they are put back
+            hosts.together(partial(work, presses))
+        assert (tmp_path / "saved").stat().st_size == 2
+    assert events.count(Message("Saved. Run it again.")) == 1 and not warnings(events)
+
+
+def test_rays_folder_lies_in_a_private_one(hosts):
+    hosts.start()
+    [raylet] = [each for each in psutil.Process().children(recursive=True) if each.name() == "raylet"]
+    folder = Path(raylet.environ()["HOME"])
+    assert (folder / "session_latest").exists() and folder.parent.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_worker_is_one_of_grafts_own_processes(hosts):

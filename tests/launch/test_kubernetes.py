@@ -187,6 +187,21 @@ def test_the_preflight_checks_the_output_its_region_and_the_cluster(store, gcs, 
         backend().driver_state("", DRIVER)
 
 
+def test_a_region_that_cannot_be_checked_must_be_stated_or_allowed(store, gcs):
+    places, label = [gcs / "out"], "topology.kubernetes.io/region"
+    for check in (backend().check, backend(controller="ssh://far").check_places):
+        with pytest.raises(InputError, match=r"(?s)cannot check that gs://.*node_selector.*allow_other_regions"):
+            check(places)
+    backend(node_selector={label: "us-central2"}).check(places)
+    for stated in ({"node_selector": {label: "us-east5"}}, {"context": "gke_project_us-east5_name"}):
+        with pytest.raises(InputError, match="is in us-central2, so a slice in us-east5"):
+            backend(**stated).check_places(places)
+    store.add("Node", "node", spec={"providerID": "aws:///us-east-1a/node"})
+    with pytest.raises(InputError, match="The cluster is outside Google Cloud"):
+        backend().check(places)
+    backend().check([locate("s3://near/out")])
+
+
 def test_a_dry_run_is_a_script_that_sends_the_same(tmp_path, monkeypatch):
     keep = 'case $word in --from-file=*) cat "${word##*=}" >token;; -) cat >>sent; echo --- >>sent;; esac'
     on_path(tmp_path, "kubectl", f'printf %s "$1" >context; for word; do {keep}; done', monkeypatch)

@@ -20,6 +20,7 @@ from graft.launch.clusters import ClusterFile, backend_from
 from graft.launch.clusters.kubernetes import manifests
 from graft.launch.control.job_state import JobRecord
 from graft.launch.ray_cluster import place_hosts
+from graft.trainer.hardware import HELD_VARIABLE
 from tests.launch.adapters import write_adapter
 from tests.launch.namespace import beside, isolated, plain_environment
 from tests.launch.processes import command_lines
@@ -146,12 +147,13 @@ def test_a_wrong_token_is_refused_before_anything_is_written(site):
 
 def test_nodes_with_accelerators_do_the_work():
     nodes = [{"CPU": 8}, {"CPU": 240, "TPU": 4}, {"CPU": 112, "TPU": 4}]
-    layout = place_hosts(nodes, None)
+    layout = place_hosts(nodes, None, {})
     assert (layout.size.count, layout.size.cores, layout.resources) == (2, 112, {"CPU": 112, "TPU": 4})
+    assert layout.environment == {HELD_VARIABLE: "tpu:4"}
     with pytest.raises(InputError, match="needs 3 nodes with a TPU, and the cluster has 2"):
-        place_hosts(nodes, 3)
+        place_hosts(nodes, 3, {})
     with pytest.raises(InputError, match="from 1 to 8 GPUs"):
-        place_hosts([{"CPU": 8, "GPU": 1}, {"CPU": 8, "GPU": 8}], None)
+        place_hosts([{"CPU": 8, "GPU": 1}, {"CPU": 8, "GPU": 8}], None, {})
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """`backend: ray` and Ray's client, against a mock Jobs API that misbehaves."""
 
+import io
 import json
 import socket
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -21,7 +23,9 @@ class JobsApi(BaseHTTPRequestHandler):
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, self.headers.get("Authorization"), body))
-        if self.path.startswith("/api/packages"):
+        if self.server.asks_for_token and not self.headers.get("Authorization"):
+            status = 401
+        elif self.path.startswith("/api/packages"):
             status = 200 if self.command == "PUT" else 404
         else:
             status = 200 if self.path == "/api/version" else self.server.status
@@ -39,7 +43,7 @@ class JobsApi(BaseHTTPRequestHandler):
 def api(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "the-token")
     with ThreadingHTTPServer(("127.0.0.1", 0), JobsApi) as server:
-        server.requests, server.status = [], 404
+        server.requests, server.status, server.asks_for_token = [], 404, True
         server.backend = RayJobs(address=f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -66,6 +70,18 @@ def test_each_submission_has_a_package_of_its_own_and_shows_no_secret(api):
     assert [b"hf_very_secret" in body for method, _, _, body in api.requests if method == "POST"] == [False, False]
 
 
+@pytest.mark.parametrize("asks_for_token", [True, False])
+def test_credentials_go_only_to_a_cluster_that_asks_for_a_token(api, capsys, asks_for_token):
+    api.asks_for_token = asks_for_token  # this machine has a token either way
+    harmless = {"HF_HUB_OFFLINE": "1", "FSSPEC_GS_TOKEN": "anon"}
+    credentials = {"HF_TOKEN": "hf_x", "FSSPEC_S3": '{"key": "a"}', "AWS_ENDPOINT_URL": "https://me:word@example.com"}
+    with pytest.raises(ConnectionError, match="404"):
+        api.backend.submit("", Driver("graft-trial-1", [], secrets=harmless | credentials))
+    [package] = [zipfile.ZipFile(io.BytesIO(body)) for method, _, _, body in api.requests if method == "PUT"]
+    assert json.loads(package.read("secrets.json")) == (harmless | credentials if asks_for_token else harmless)
+    assert ("does not get AWS_ENDPOINT_URL, FSSPEC_S3, HF_TOKEN" in capsys.readouterr().err) != asks_for_token
+
+
 @pytest.mark.parametrize("variable", ["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"])
 def test_the_token_goes_to_the_address_in_the_cluster_file_only(api, monkeypatch, variable):
     with socket.socket() as closed:
@@ -76,6 +92,7 @@ def test_the_token_goes_to_the_address_in_the_cluster_file_only(api, monkeypatch
 
 
 def test_a_cluster_without_a_token_needs_none(api, monkeypatch, tmp_path):
+    api.asks_for_token = False
     monkeypatch.delenv("RAY_AUTH_TOKEN")
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "absent"))
     api.backend.check([])

@@ -2,7 +2,7 @@ import pytest
 
 from graft.core.errors import InputError
 from graft.core.storage import locate
-from graft.launch.regions import check_region, warn_of_kept_files
+from graft.launch.regions import KeptFiles, check_region
 
 PAIR = {"customPlacementConfig": {"dataLocations": ["US-CENTRAL1", "US-EAST5"]}}
 ZONE = {"customPlacementConfig": {"dataLocations": ["US-EAST5-B"]}}
@@ -41,13 +41,12 @@ def test_other_places(gcs, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "flag"),
     [
-        ({"softDeletePolicy": {"retentionDurationSeconds": "604800"}}, "--clear-soft-delete`"),
-        ({"versioning": {"enabled": True}}, "--no-versioning`"),
+        ({"softDeletePolicy": {"retentionDurationSeconds": "604800"}}, "--clear-soft-delete"),
+        ({"versioning": {"enabled": True}}, "--no-versioning"),
         ({"softDeletePolicy": {"retentionDurationSeconds": "0"}}, None),
     ],
 )
-def test_a_bucket_that_keeps_pruned_checkpoints_is_warned_of(gcs, gcs_server, capsys, settings, flag):
+def test_a_bucket_that_keeps_deleted_files_is_found(gcs, gcs_server, settings, flag):
     gcs_server.settings[gcs.drive] = settings
-    warn_of_kept_files(gcs / "out")
-    said = capsys.readouterr().err
-    assert f"update gs://{gcs.drive} {flag}" in said if flag else not said
+    kept = KeptFiles.of(gcs / "out")
+    assert (kept and kept.command) == (flag and f"gcloud storage buckets update gs://{gcs.drive} {flag}")

@@ -166,6 +166,17 @@ def test_options_are_flags_or_values():
     assert "#SBATCH --switches=1\n#SBATCH --contiguous\n" in script and "exclusive" not in script
 
 
+def test_a_read_only_home_moves_the_default_log_folder_and_refuses_a_named_one(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/read-only")
+    monkeypatch.setattr(os, "access", lambda path, mode: str(path).startswith(str(tmp_path)))
+    backend().check_places([])
+    [title] = backend().describe("", Driver("graft-test-1", []))
+    assert f"--output={tmp_path}/.graft-slurm/graft-test-1.log" in title
+    with pytest.raises(InputError, match="cannot be written to /home/read-only/logs"):
+        backend(log_folder="~/logs").check_places([])
+
+
 def test_a_machine_without_slurm_is_told_what_to_do(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match=r"(?s)There is no `sbatch`.*controller: ssh://"):

@@ -184,12 +184,12 @@ def test_doctor_reaches_each_host(lab):
     assert two_hosts(lab, python=None).ask_hosts("graft-a", ["-V"]) == dict.fromkeys(hosts[:2], "")
 
 
-def test_hosts_must_agree_on_versions(capsys):
+def test_hosts_must_agree_on_versions_and_code():
     own = host_info()
     with pytest.raises(InputError, match=r"(?s)b has Python 3\.9\.0, and a has.*c has graft 0\.0\.1"):
         check_versions({"a": own, "b": own | {"Python": "3.9.0"}, "c": own | {"graft": "0.0.1"}})
-    check_versions({"a": own, "b": own | {"code": "edited"}})
-    assert "on b is not the same" in " ".join(capsys.readouterr().err.split())
+    with pytest.raises(InputError, match=r"^b has other code of graft"):
+        check_versions({"a": own, "b": own | {"code": "edited"}})
 
 
 @pytest.mark.parametrize(

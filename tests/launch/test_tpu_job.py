@@ -27,7 +27,9 @@ def has_token(process):
 
 def test_a_job_outlives_its_controller_and_its_slice(tiny, tmp_path):
     out = tmp_path / 'it\'s $(touch pwned) "here"'
-    config = write_yaml(tmp_path / "train.yaml", train_settings(tiny, steps=STEPS, checkpoint={"every_steps": 10}))
+    config = write_yaml(
+        tmp_path / "train.yaml", train_settings(tiny, steps=STEPS, accelerator="cpu", checkpoint={"every_steps": 10})
+    )
 
     def job():
         found = status(locate(out))
@@ -49,7 +51,7 @@ def test_a_job_outlives_its_controller_and_its_slice(tiny, tmp_path):
             until(lambda: job()["controller"] not in (None, controller))
             until(lambda: job() and len(list(out.glob("checkpoints/*0"))) > 1)
             assert job()["driver"] == driver and tpu.asked == ZONES
-            assert all(matching(host.processes(), has_token) for host in tpu.hosts)
+            assert not any(matching(host.processes(), has_token) for host in tpu.hosts)  # the job needs no Hub
             tpu.preempt()
             result, said = again.communicate(timeout=900)
         finally:

@@ -1,6 +1,7 @@
 """`backend: kubernetes`: each attempt is a KubeRay RayJob named after its driver, made through kubectl."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -9,17 +10,18 @@ from typing import ClassVar
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
-from graft.core.progress import warn
 from graft.core.storage import Json, is_bucket, is_local
 from graft.core.yaml_files import dump_yaml
 from graft.launch.clusters.backend import Driver, Report, State
 from graft.launch.clusters.kubernetes.manifests import code_maps, own_labels, ray_job, secret
 from graft.launch.clusters.kubernetes.settings import KubernetesSettings
 from graft.launch.clusters.programs import run_program
-from graft.launch.regions import check_region
+from graft.launch.regions import ALLOW, check_region
 
 FIX = "Check the cluster file, your rights in its namespace, and that the cluster runs KubeRay 1.5.1 or later."
 INSTALL_TRIES = 3
+REGION_LABEL, ZONE_LABEL = "topology.kubernetes.io/region", "topology.kubernetes.io/zone"
+_GOOGLE_LOCATION = re.compile(r"[a-z]+-[a-z]+\d+(-[a-z0-9]+)?")
 
 
 class KubernetesCluster(KubernetesSettings):
@@ -29,19 +31,19 @@ class KubernetesCluster(KubernetesSettings):
         with Problems() as problems:
             with problems.checking():
                 self.check_places(places)
-            if self.controller != "local":
-                return
-            self._create([ray_job(self, Driver("graft-check", []))], "--dry-run=server")
-            buckets = [place for place in places if is_bucket(place)]
-            zones = self._google_zones() if buckets and not self.allow_other_regions else []
-            for bucket in buckets if zones else []:
-                with problems.checking():
-                    check_region(bucket, zones)
+            if self.controller == "local":
+                self._create([ray_job(self, Driver("graft-check", []))], "--dry-run=server")
+                if self._buckets_to_check(places) and self._stated_zones() is None:
+                    self._check_regions(places, self._zones_of_nodes())
 
     def check_places(self, places: list[UPath]) -> None:
-        if places and is_local(places[0]) and not any(map(Path(places[0].path).is_relative_to, self.volumes)):
-            fix = "Write to a bucket, or to a volume in `volumes` that this machine has at the same path."
-            raise InputError(f"The pods cannot write to {places[0]}.", fix)
+        with Problems() as problems:
+            if places and is_local(places[0]) and not any(map(Path(places[0].path).is_relative_to, self.volumes)):
+                fix = "Write to a bucket, or to a volume in `volumes` that this machine has at the same path."
+                problems.add(f"The pods cannot write to {places[0]}.", fix)
+            zones = self._stated_zones()
+            if zones is not None or self.controller != "local":  # this machine's kubectl may reach another cluster
+                self._check_regions(places, zones)
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
         kubectl = shlex.join(self._kubectl)
@@ -77,13 +79,42 @@ class KubernetesCluster(KubernetesSettings):
     def cancel(self, name: str, driver: Driver) -> None:
         self._run_kubectl("delete", "rayjobs.ray.io,configmaps,secrets", _selector(own_labels(driver.id)))
 
-    def _google_zones(self) -> list[str]:
+    def _buckets_to_check(self, places: list[UPath]) -> list[UPath]:
+        return [] if self.allow_other_regions else [place for place in places if is_bucket(place)]
+
+    def _check_regions(self, places: list[UPath], zones: list[str] | None) -> None:
+        """Refuses buckets that the nodes pay to read. `zones` are Google's: [] outside its cloud, None if unknown."""
+        with Problems() as problems:
+            for place in self._buckets_to_check(places):
+                bucket = f"{place.protocol}://{place.drive}"
+                if zones is None:
+                    cause = (
+                        f"graft cannot list the cluster's nodes, so it cannot check that {bucket} is in their region."
+                    )
+                    problems.add(cause, f"State it with `node_selector: {{{REGION_LABEL}: REGION}}`. Or {ALLOW}.")
+                elif zones:
+                    with problems.checking():
+                        check_region(place, zones)
+                elif place.protocol == "gs":
+                    cause = f"The cluster is outside Google Cloud, so it is billed for what it reads from {bucket}."
+                    problems.add(cause, f"Use storage near the cluster. Or {ALLOW}.")
+
+    def _stated_zones(self) -> list[str] | None:
+        """Returns the location in Google Cloud that the file states: [] for one outside it, None if it states none."""
+        stated = self.node_selector.get(ZONE_LABEL) or self.node_selector.get(REGION_LABEL)
+        if not stated and (context := re.fullmatch(r"gke_[^_]+_([^_]+)_[^_]+", self.context or "")):
+            stated = context[1]
+        if not stated:
+            return None
+        return [stated] if _GOOGLE_LOCATION.fullmatch(stated) else []
+
+    def _zones_of_nodes(self) -> list[str] | None:
         try:
             identities = [node["spec"].get("providerID", "") for node in self._get("nodes", {})]
         except InputError:
-            warn("You may not list the cluster's nodes, so graft cannot check that the bucket is in their region.")
-            return []
-        return sorted({identity.split("/")[3] for identity in identities if identity.startswith("gce://")})
+            return None
+        zones = {identity.split("/")[3] for identity in identities if identity.startswith("gce://")}
+        return sorted(zones) if identities else None
 
     def _create(self, objects: list[Json], *options: str) -> None:
         """Creates the objects. Unlike `apply`, it changes none that exists, and copies no Secret to an annotation."""

@@ -1,6 +1,7 @@
 """`backend: slurm`: each attempt is a batch job named after its driver, which Slurm may run several times."""
 
 import getpass
+import os
 import shlex
 import time
 from collections import deque
@@ -9,14 +10,17 @@ from typing import ClassVar, NamedTuple
 
 from upath import UPath
 
-from graft.core.errors import JobError
+from graft.core.errors import InputError, JobError, Problems
 from graft.core.progress import warn
+from graft.core.storage import locate, nearest_folder
 from graft.launch.clusters.backend import Driver, Report, State
 from graft.launch.clusters.programs import run_program
 from graft.launch.clusters.slurm.script import batch_script, output_option
 from graft.launch.clusters.slurm.settings import SlurmSettings, seconds
+from graft.launch.environment import for_scheduler
 
 FIX = "Correct the cluster file. `sinfo` lists the partitions and their limits."
+LOCAL_LOG_FOLDER = ".graft-slurm"  # in the working directory, if the home folder is read-only
 _FAILED = {"BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 _GONE = {"", "CANCELLED", "COMPLETED", *_FAILED}
 
@@ -27,17 +31,30 @@ class SlurmCluster(SlurmSettings):
     def host_count(self) -> int:
         return self.nodes
 
+    @property
+    def has_own_graft(self) -> bool:
+        return self.python is not None
+
     def check(self, places: list[UPath]) -> None:
-        if self.controller == "local":
-            run_program(["sbatch", "--test-only"], FIX, batch_script(self, Driver("graft-check", [])))
-            self._check_time()
+        with Problems() as problems:
+            with problems.checking():
+                self.check_places(places)
+            if self.controller == "local":
+                script = batch_script(self, Driver("graft-check", []))
+                run_program(["sbatch", "--test-only"], FIX, script, for_scheduler(self.setup))
+                self._check_time()
+
+    def check_places(self, places: list[UPath]) -> None:
+        if self.controller == "local" and not _is_writable(self._log_folder()):
+            fix = "Set `log_folder` to a folder that the nodes see and you may write to."
+            raise InputError(f"Slurm's output cannot be written to {self._log_folder()}.", fix)
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
         return {f"{driver.id}.sh, for {shlex.join(self._sbatch(driver))}": batch_script(self, driver)}
 
     def submit(self, name: str, driver: Driver) -> None:
         self._log(driver).parent.mkdir(parents=True, exist_ok=True)
-        run_program(self._sbatch(driver), FIX, batch_script(self, driver), driver.secrets)
+        run_program(self._sbatch(driver), FIX, batch_script(self, driver), for_scheduler(self.setup) | driver.secrets)
         self._log(driver).touch()  # Slurm forgets a job minutes after its end, so this file shows that there was one
 
     def driver_state(self, name: str, driver: Driver) -> Report:
@@ -75,7 +92,17 @@ class SlurmCluster(SlurmSettings):
         return ["sbatch", "--export=ALL", f"--job-name={driver.id}", output_option(self._log(driver))]
 
     def _log(self, driver: Driver) -> Path:
-        return Path(self.log_folder).expanduser().absolute() / f"{driver.id}.log"
+        return self._log_folder() / f"{driver.id}.log"
+
+    def _log_folder(self) -> Path:
+        folder = Path(self.log_folder).expanduser().absolute()
+        return (
+            folder if "log_folder" in self.model_fields_set or _is_writable(folder) else Path.cwd() / LOCAL_LOG_FOLDER
+        )
+
+
+def _is_writable(folder: Path) -> bool:
+    return os.access(nearest_folder(locate(folder)), os.W_OK)
 
 
 class _SlurmJob(NamedTuple):

@@ -21,7 +21,7 @@ RAY_ADDRESS=$("$python" -c 'import socket as s; print(*s.create_server((s.gethos
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_ADDRESS
 set +e
 
-# The warning goes to srun's tasks alone. This shell gets SIGTERM only when Slurm itself ends or requeues the job.
+# The early SIGTERM goes to srun's tasks alone. This shell gets SIGTERM only when Slurm itself ends or requeues the job.
 ending=
 trap 'ending=yes' TERM
 srun --export=ALL --cpu-bind=none --kill-on-bad-exit=1 --wait=0{cpus} \\

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, StrictB
 from graft.core.config import Size
 from graft.launch.clusters.backend import Backend
 
-# Ray needs one task on each node, and graft needs to find the job, its output and its warning.
+# Ray needs one task on each node, and graft needs to find the job, its output and its early SIGTERM.
 _RESERVED = {"array", "error", "export", "job-name", "no-requeue", "ntasks", "ntasks-per-node", "output", "signal"}
 _RESERVED |= {"gpus-per-task", "nodes", "open-mode", "requeue", "time", "wait", "wrap"}
 

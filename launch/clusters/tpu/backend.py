@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from pydantic import PrivateAttr
 from upath import UPath
@@ -21,6 +22,7 @@ from graft.launch.regions import check_region
 from graft.launch.ssh.install import Installation
 from graft.launch.ssh.machine import Machine, Unreachable, path_option
 from graft.launch.ssh.wheel import running_wheel
+from graft.trainer.hardware import HELD_VARIABLE
 
 UNREACHABLE_SECONDS = 900  # with hosts that do not answer, while the API says that they are up
 
@@ -36,6 +38,10 @@ class _Contact:
 class TpuCluster(TpuSettings):
     _allocators: dict[str, SliceAllocator] = PrivateAttr(default_factory=dict)
     _contacts: dict[str, _Contact] = PrivateAttr(default_factory=dict)
+    services: ClassVar[tuple[str, ...]] = ("gs",)
+
+    def driver_variables(self) -> dict[str, str]:
+        return {HELD_VARIABLE: f"tpu:{self.chips_per_host()}"}  # for hosts on which Ray finds no chips
 
     def check(self, places: list[UPath]) -> None:
         with Problems() as problems:
@@ -49,6 +55,11 @@ class TpuCluster(TpuSettings):
 
     def check_places(self, places: list[UPath]) -> None:
         with Problems() as problems:
+            if "spot" not in self.model_fields_set:  # asked here, so that a running job can be stopped without it
+                cause = "The cluster file does not say whether the slice is spot or on demand."
+                problems.add(
+                    cause, "Add `spot: true` or `spot: false`, as your grant says. A slice outside it is billed."
+                )
             for place in [] if self.allow_other_regions else places:
                 with problems.checking():
                     check_region(place, self.zones)

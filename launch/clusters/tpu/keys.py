@@ -1,15 +1,19 @@
 """The key with which graft logs in to a slice, and the keys by which it knows the slice's hosts."""
 
+import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 from filelock import FileLock
 
 from graft.core.errors import InputError
+from graft.core.storage import locate, nearest_folder
 
 
 def own_key() -> Path:
-    return _folder() / "tpu_key"
+    earlier = _home_folder() / "tpu_key"
+    return earlier if earlier.exists() else _folder() / "tpu_key"
 
 
 def known_hosts(name: str) -> Path:
@@ -39,5 +43,18 @@ def _keygen(key: Path, *arguments: str) -> str:
     return done.stdout
 
 
-def _folder() -> Path:
+def _home_folder() -> Path:
     return Path.home() / ".config" / "graft"
+
+
+def _folder() -> Path:
+    """Returns graft's folder in the home folder, or a private temporary one if that is read-only."""
+    if os.access(nearest_folder(locate(_home_folder())), os.W_OK):
+        return _home_folder()
+    folder = Path(tempfile.gettempdir(), f"graft-keys-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise InputError(
+            f"Your home folder is read-only, and {folder} is another user's.", "Set TMPDIR to your own folder."
+        )
+    return folder

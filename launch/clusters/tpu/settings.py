@@ -74,6 +74,10 @@ class TpuSettings(OverSsh):
         family, _, size = self.accelerator.partition("-")
         return 1 if int(size) <= 8 else int(size) // (4 if family in COUNTED_IN_CHIPS else 8)
 
+    def chips_per_host(self) -> int:
+        family, _, size = self.accelerator.partition("-")
+        return max(1, int(size) // (1 if family in COUNTED_IN_CHIPS else 2) // self.host_count())
+
     def spec(self, name: str, public_key: str) -> SliceSpec:
         # With OS Login on for the project, a VM would ignore the keys in its metadata.
         login = {"enable-oslogin": "FALSE", "ssh-keys": f"{self.user or DEFAULT_USER}:{public_key}"}

@@ -91,7 +91,7 @@ class SliceAllocator:
     service: SliceService
     name: str
     zones: list[str]  # the next to be asked comes first
-    turn_seconds: float  # spent in one zone's queue, if there is another zone
+    seconds_per_zone: float  # spent in one zone's queue, if there is another zone
     held: bool = False  # this process has seen the slice alive, and has not given it up
     leaving: set[str] = field(default_factory=set)  # the zones in which this process is deleting it
     refusals: dict[str, tuple[float, ZoneRefusal]] = field(default_factory=dict)
@@ -107,7 +107,7 @@ class SliceAllocator:
             cause = f"A queued resource named {self.name} exists in {foreign[0]}, and graft did not make it."
             raise InputError(cause, "Delete it, or use another name: a job's comes from its output folder.")
         best = self._best(found)
-        if best and (best.refusal or self._turn_is_over(best)):
+        if best and (best.refusal or self._has_queued_too_long(best)):
             self._move_last(best.zone, best.refusal)
             self.held, best = False, None
         for other in found:
@@ -148,9 +148,9 @@ class SliceAllocator:
             self._move_first(best.zone)  # so that it wins a later tie
         return best
 
-    def _turn_is_over(self, found: Slice) -> bool:
+    def _has_queued_too_long(self, found: Slice) -> bool:
         other_zones = self._askable_zones() - {found.zone}
-        return found.phase is Phase.QUEUED and found.age > self.turn_seconds and bool(other_zones)
+        return found.phase is Phase.QUEUED and found.age > self.seconds_per_zone and bool(other_zones)
 
     def _askable_zones(self) -> set[str]:
         """The zones that may be asked now."""

@@ -27,7 +27,7 @@ def sigterm_to_worker(job, host):
 
 def sigterm_to_driver(job, _):
     job.driver().terminate()
-    return "Stopped by SIGTERM after step \\d+, which is saved"
+    return "Stopped after step \\d+, which is saved"
 
 
 def kill_during_save(job, host):

@@ -41,7 +41,9 @@ def chaos_run(folder, chosen, seed, limits, report=lambda strike: None):
     """Asserts that the job comes through, and returns the strikes."""
     steps = STEPS_PER_FAULT * len(chosen) + SPARE_STEPS
     model = tiny_model(folder / "model", num_hidden_layers=1)
-    settings = train_settings(model, steps=steps, batch_size=2, checkpoint={"every_steps": SAVE_EVERY})
+    settings = train_settings(
+        model, steps=steps, batch_size=2, accelerator="cpu", checkpoint={"every_steps": SAVE_EVERY}
+    )
     config, calm, out = write_yaml(folder / "train.yaml", settings), folder / "calm", folder / "out"
     with pretend_tpu(folder / "lab") as tpu:
         graft("train", config, calm, "--hosts", 2)

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
@@ -260,6 +261,24 @@ def test_a_controller_that_wakes_after_it_was_replaced_touches_nothing(cloud, tm
     with pytest.raises(Killed):
         Controller.new(request_for(tmp_path), 1, confirm).run()
     assert cloud.clusters and ControllerState.read(locate(tmp_path)).outcome is None
+
+
+@pytest.mark.parametrize("moved", [True, False])
+def test_a_moved_job_goes_on_with_the_cluster_that_it_left_up_and_a_copy_gets_its_own(
+    cloud, tmp_path, monkeypatch, moved
+):
+    old, new = tmp_path / "old", tmp_path / "new"
+    cloud.faults = {"driver_state": iter([lambda: setattr(cloud, "kill_at", 0) or cloud.tick("")])}
+    with pytest.raises(Killed):
+        control(old)
+    (shutil.move if moved else shutil.copytree)(old, new)
+    cloud.kill_at, cloud.fates, left_up = None, [FINISHED], dict(cloud.clusters)
+    monkeypatch.setattr(ControllerState, "is_alive", lambda self: False)
+    monkeypatch.chdir(tmp_path)
+    assert left_up and status(locate(new))["state"] == "interrupted"
+    with ExitStack() as leases:
+        controller._new_or_adopting_controller(request_for(new), leases).run()
+    assert status(locate(new))["state"] == "finished" and cloud.clusters == ({} if moved else left_up)
 
 
 def test_a_persistent_cluster_is_used_and_left_up(cloud, tmp_path):

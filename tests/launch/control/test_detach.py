@@ -74,7 +74,8 @@ def test_a_detached_run_outlives_its_command_its_driver_and_its_controller(endle
     with subprocess.Popen([*GRAFT, *command], stderr=subprocess.PIPE, text=True) as plain:
         wait_for(out, lambda job: job["state"] == "running" and not job["controller"])
         assert "has stopped" in graft("stop", out)
-        assert plain.wait() == 3 and "stopped by `graft stop`" in plain.stderr.read()
+        said = plain.stderr.read()
+        assert plain.wait() == 3 and "stopped by `graft stop`" in said and "error:" not in said + graft("logs", out)
 
 
 def test_the_same_command_ends_as_the_job_does(tmp_path, gcs):

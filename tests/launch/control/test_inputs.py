@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import xxhash
@@ -11,14 +13,17 @@ from typer.testing import CliRunner
 from graft.cli import build_app
 from graft.core.corpus import find_files
 from graft.core.errors import InputError
-from graft.core.output import Output
+from graft.core.hosts import THIS_PROCESS
 from graft.core.progress import filtered
 from graft.core.storage import list_names, locate
 from graft.launch import environment
-from graft.launch.control import inputs
+from graft.launch.clusters import ClusterFile
+from graft.launch.control import inputs, submit
+from graft.launch.control.host_inputs import check_local_inputs, record_local_inputs
 from graft.launch.control.inputs import Inputs
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import JobRecord
+from graft.launch.control.submit import run_here
 from graft.models.lookup import open_model
 from graft.pipeline.commands import TrainCommand
 from tests.launch.adapters import write_adapter
@@ -72,26 +77,79 @@ def test_inputs_are_copied_once_and_again_only_when_they_change(home, place, mon
 
 
 def test_a_reference_keeps_its_shape_and_only_what_belongs_to_a_model_goes(home):
-    (home / "c++ 모델" / "notes.pdf").touch()
+    strays = {"notes.pdf", "secrets.env", "key.json", "corpus.jsonl"}
+    for name in strays:
+        (home / "c++ 모델" / name).touch()
     (home / "lora" / ".git").mkdir(parents=True)
     for name in ("adapter_config.json", ".git/objects"):
         (home / "lora" / name).touch()
-    references = ["c++ 모델/model.safetensors+lora", "org/name@main+lora", "@trained+lora", "lora", "absent"]
+    references = [
+        "c++ 모델/model.safetensors+lora",
+        "org/name@main+lora",
+        "@trained+lora",
+        "lora",
+        "absent",
+        "c++ 모델",
+    ]
     found = Inputs(
         job_of("run", {"trained": {"train": TRAIN}, "scores": {"eval": {"models": references, "text": "x"}}})
     )
-    file, hub, stage, lora, absent = found.uploaded_job.command.configs[1].models
+    file, hub, stage, lora, absent, folder = found.uploaded_job.command.configs[1].models
     assert (hub, stage, absent) == (f"org/name@main+{lora}", f"@trained+{lora}", "absent")
     found.upload()
     assert list_names(locate(lora)) == {"adapter_config.json"}
-    assert list_names(locate(file.removesuffix(f"+{lora}")).parent) == set(os.listdir("c++ 모델")) - {"notes.pdf"}
+    for copy in (locate(file.removesuffix(f"+{lora}")).parent, locate(folder)):
+        assert list_names(copy) == set(os.listdir("c++ 모델")) - strays
+
+
+def test_a_moved_or_deleted_source_keeps_its_copy_and_any_folder_name_works(tmp_path, monkeypatch):
+    project = tiny_model(tmp_path / "it's [v1] 100% 한" / "base").parent
+    (project / "a.txt").write_bytes(b"text")
+    (project / "a.txt").chmod(0o600)
+    monkeypatch.chdir(project)
+    job = job_of("train", TRAIN | {"model": "base", "data": "*.txt"}, tmp_path / "out [1]")
+    (first := Inputs(job)).upload()
+    uploaded = first.uploaded_job
+    [copy] = find_files(uploaded.command.config.data[0].path)
+    assert copy.read_bytes() == b"text" and not copy.parent.stat().st_mode & 0o077
+
+    monkeypatch.chdir(shutil.copytree(project, tmp_path / "moved"))
+    assert not Inputs(job).pending() and Inputs(job).uploaded_job == uploaded
+    monkeypatch.chdir(project)
+    shutil.rmtree("base")
+    os.remove("a.txt")
+    assert Inputs(job).uploaded_job == uploaded
+
+
+@pytest.mark.parametrize("changed", ["base/model.safetensors", "base/config.json", "lora/adapter_config.json", "x.txt"])
+def test_a_machine_with_another_copy_of_an_input_is_refused_by_name(home, changed):
+    tiny_model(home / "base"), write_adapter(home / "lora"), (home / "x.txt").write_bytes(b"text ")
+    job, original = job_of("train", TRAIN | {"model": "base+lora"}), (home / changed).read_bytes()
+    other = original[:-1] + b"\t" if changed.endswith((".safetensors", ".txt")) else original + b" "
+
+    def spread(work, hosts):
+        for host, content in enumerate([original, other]):
+            (home / changed).write_bytes(content)
+            yield host, work(host)
+
+    name = changed.partition("/")[0]
+    record_local_inputs(job)
+    check_local_inputs(job, THIS_PROCESS, has_controller=True)
+    with pytest.raises(InputError, match=rf"^Host 1 \(.+\) has another copy of {name} than the head"):
+        check_local_inputs(job, SimpleNamespace(count=2, spread=spread), has_controller=True)
+    record_local_inputs(job)
+    (home / changed).write_bytes(original)
+    with pytest.raises(InputError, match=f"has another copy of {name} than the launching machine"):
+        check_local_inputs(job, THIS_PROCESS, has_controller=True)
 
 
 def test_a_token_cache_is_checked_and_a_key_file_stays_behind(home, monkeypatch):
     assert Inputs(job_of("train", TRAIN | {"token_cache": "cache"})).used_in_place == [locate("cache")]
     (home / "key.json").touch()
     monkeypatch.setenv(name := "GOOGLE_APPLICATION_CREDENTIALS", "key.json")
-    assert environment.path_variables()[name] == str(home / "key.json") and name not in environment.secrets()
+    assert environment.path_variables(["gs"])[name] == str(home / "key.json") and name not in environment.secrets(
+        ["gs"]
+    )
 
 
 def dry_run(*arguments, cluster=RAY):
@@ -127,14 +185,27 @@ def test_a_manifest_in_format_1_spares_the_upload(home, monkeypatch):
     assert Inputs(job).pending()
 
 
-def test_a_job_that_has_begun_is_checked_before_its_changed_inputs_are_uploaded(home, gcs):
-    (home / "x.txt").write_bytes(b"text")
-    write_json(home / "train.yaml", settings := TRAIN | {"model": "c++ 모델", "sequence_length": 32})
-    (found := Inputs(job_of("train", settings, gcs / "out"))).upload()
-    with Output(gcs / "out", "train", found.uploaded_job.command.config).claim():
-        (home / "x.txt").write_bytes(b"more text")
-    plan = json.loads(dry_run("train", "train.yaml", gcs / "out", "--json"))
-    assert plan["folder"] == str(gcs / "out") and list(plan["cluster"]["copies"]) == [str(home / "x.txt")]
+def test_a_changed_source_is_refused_before_it_replaces_its_copy(home, gcs):
+    models = [{"model": name, "parameters": {"weight": 1}} for name in ("c++ 모델", "other")]
+    write_json(home / "merge.yaml", merge := {"merge_method": "linear", "models": models})
+    tiny_model(home / "other", seed=1)
+    Inputs(job := job_of("merge", merge, gcs / "out")).upload()
+    run_here(job)
+    [copy] = [
+        each.copy / "other" / "model.safetensors" for each in Inputs(job).local.values() if each.source.name == "other"
+    ]
+    before = copy.read_bytes()
+
+    (home / "other" / "README.md").write_bytes(b"A card changes no result.")
+    assert list(json.loads(dry_run("merge", "merge.yaml", gcs / "out", "--json"))["cluster"]["copies"]) == [
+        str(home / "other")
+    ]
+    shutil.rmtree("other")
+    tiny_model(home / "other", seed=2)
+    for attempt in (lambda: run_here(job), lambda: dry_run("merge", "merge.yaml", gcs / "out")):
+        with pytest.raises(InputError, match="other"):
+            attempt()
+    assert copy.read_bytes() == before
 
 
 def test_a_jobs_digest_depends_on_its_values_and_not_on_which_keys_exist():
@@ -147,18 +218,18 @@ def test_a_jobs_digest_depends_on_its_values_and_not_on_which_keys_exist():
 
 
 def test_a_dry_run_shows_all_but_the_secrets_and_writes_nothing(home, gcs, monkeypatch):
-    for name, value in {"HF_TOKEN": "hf_secret", "XLA_FLAGS": "--a='b c'", "HF_HOME": str(home)}.items():
+    for name, value in {"GOOGLE_CLOUD_PROJECT": "my_secret", "XLA_FLAGS": "--a='b c'", "HF_TOKEN": "hf_secret"}.items():
         monkeypatch.setenv(name, value)
     write_json(home / "train.yaml", {"model": "c++ 모델", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2})
     command = "train", "train.yaml", gcs / "out"
     text, cluster = dry_run(*command), json.loads(dry_run(*command, "--json"))["cluster"]
     assert all(request in text for request in cluster["requests"].values()) and "XLA_FLAGS" in text
-    assert "HF_TOKEN" in cluster["secrets"] and "hf_secret" not in text and not list_names(gcs)
+    assert "GOOGLE_CLOUD_PROJECT" in cluster["secrets"] and not list_names(gcs)
+    assert not any(word in text for word in ("_secret", "HF_TOKEN", "JAX_PLATFORMS"))
     assert str(home / "c++ 모델") in cluster["copies"]
 
     job = JobRecord.decode(json.loads(list(cluster["requests"].values())[-1])["entrypoint"].split()[-1])
-    assert job.to_json() == cluster["job"] and "hf_secret" not in str(job)
-    assert job.path_variables["HF_HOME"] == str(home) and "HF_HOME" not in environment.secrets()
+    assert job.to_json() == cluster["job"] and "_secret" not in str(job)
 
     (gcs / "out" / "mine.txt").write_bytes(b"")
     with pytest.raises(InputError, match=r"(?s)2 problems.*did not write.*absent.txt does not exist"):
@@ -166,19 +237,38 @@ def test_a_dry_run_shows_all_but_the_secrets_and_writes_nothing(home, gcs, monke
 
 
 @pytest.mark.parametrize("backend", ["tpu", "kubernetes-tpu"])
-def test_a_dry_run_warns_of_an_output_that_a_launch_would_refuse(home, gcs, gcs_server, backend):
+def test_a_dry_run_refuses_an_output_that_a_launch_would_refuse(home, gcs, gcs_server, backend):
     gcs_server.layouts[gcs.drive] = {"location": "EUROPE-NORTH1", "locationType": "region"}
     write_json(home / "merge.yaml", {"merge_method": "karcher", "models": ["c++ 모델"] * 2})
     out, cause = (gcs / "out", "is in europe-north1") if backend == "tpu" else ("out", "The pods cannot write")
-    with filtered((events := []).append):
-        said = dry_run("merge", "merge.yaml", out, cluster=RAY.replace("ray.yaml", f"{backend}.yaml"))
-    assert "The checks passed" in said
-    assert [event for event in events if "A launch would be refused" in str(event) and cause in str(event)]
+    with pytest.raises(InputError, match=cause):
+        dry_run("merge", "merge.yaml", out, cluster=RAY.replace("ray.yaml", f"{backend}.yaml"))
 
 
-def test_a_dry_run_warns_of_a_bucket_that_keeps_deleted_checkpoints(home, gcs, gcs_server):
+def test_a_new_tpu_job_must_say_whether_it_is_spot_and_a_stored_one_need_not(home, gcs):
+    write_json(home / "merge.yaml", merge := {"merge_method": "karcher", "models": ["c++ 모델"] * 2})
+    write_json(
+        home / "tpu.yaml", tpu := {"backend": "tpu", "project": "a", "zones": "us-central2-b", "accelerator": "v4-8"}
+    )
+    with pytest.raises(InputError, match="Add `spot: true` or `spot: false`"):
+        dry_run("merge", "merge.yaml", gcs / "out", cluster="tpu.yaml")
+    job = job_of("merge", merge)
+    assert job.digest(tpu) == job.digest(tpu | {"spot": False})
+
+
+@pytest.mark.parametrize("command", ["train", "run"])
+def test_a_large_bill_for_pruned_checkpoints_is_refused_and_a_small_one_warned_of(home, gcs, gcs_server, command):
     gcs_server.settings[gcs.drive] = {"softDeletePolicy": {"retentionDurationSeconds": "604800"}}
-    write_json(home / "train.yaml", {"model": "c++ 모델", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2})
+    settings = {"model": "c++ 모델", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2}
+
+    def job(**changes):
+        stages = {"first": {"train": settings}, "second": {"train": settings | changes | {"model": "@first"}}}
+        return job_of(command, stages if command == "run" else settings | changes, gcs / "out")
+
     with filtered((events := []).append):
-        dry_run("train", "train.yaml", gcs / "out")
+        submit.dry_run(job(), ClusterFile.read(RAY))
     assert "--clear-soft-delete" in str(events)
+    for start in (run_here, lambda job: submit.dry_run(job, None), lambda job: submit.launch(job, None, wait=False)):
+        with pytest.raises(InputError, match=rf"(?s)may prune .*TB.*update gs://{gcs.drive} --clear-soft-delete"):
+            start(job(steps=10**7, checkpoint={"every_steps": 1}))
+    assert not list_names(gcs)

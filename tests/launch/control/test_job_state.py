@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from graft.core.errors import InputError, InputErrors, JobError
+from graft.core.errors import CheckFailed, InputError, InputErrors, JobError, Stopped
 from graft.core.output import Output
 from graft.core.progress import Position, Restart, note, progress
 from graft.core.storage import list_names, locate
@@ -78,7 +79,7 @@ def test_a_run_in_this_process_is_recorded_from_its_claim_on_and_without_tokens(
     out = locate(tmp_path / "out")
 
     def work(claim):
-        note("Sent hf_very_secret")
+        note('Sent hf_very_secret to "https://example.com/a?signature=very_secret"')
         if claim:
             with Output(out, "merge").claim(), progress("merge", 10, "bytes") as bar:
                 bar.advance(4)
@@ -115,12 +116,45 @@ def test_a_stop_that_a_library_swallows_comes_again_and_spares_the_cleaning_up(t
                     time.sleep(1.5)
                 cleaned.append(True)
 
-    with pytest.raises(JobError, match="graft stop"):
+    with pytest.raises(Stopped, match="graft stop"):
         StatusReporter(out).run(work)
-    assert cleaned
+    assert cleaned and [line.kind for line in LogReader(out).new_lines()] == ["note"]
 
 
-@pytest.mark.parametrize("error", [InputErrors([InputError("A.", "a."), InputError("B.", "b.")]), JobError("C.", "c.")])
+def test_a_log_that_cannot_be_written_stops_neither_the_job_nor_its_heartbeat(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    def work():
+        with Output(tmp_path, "merge").claim():
+            note("Working.")
+        return {"done": True}
+
+    monkeypatch.setattr(log, "write_whole", full)
+    assert StatusReporter(locate(tmp_path)).run(work) == DriverState.read(locate(tmp_path)).outcome.result
+
+
+def test_the_copy_of_a_running_jobs_folder_is_not_running(tmp_path):
+    out, copy, link = (locate(tmp_path / name) for name in ("out", "copy", "link"))
+
+    def work():
+        with Output(out, "merge").claim():
+            shutil.copytree(out.path, copy.path, ignore=shutil.ignore_patterns("*.partial"))
+            (tmp_path / "link").symlink_to(out.path)
+            return {"states": [status(each)["state"] for each in (out, link, copy)]}
+
+    assert StatusReporter(out).run(work) == {"states": ["running", "running", "interrupted"]}
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        InputErrors([InputError("A.", "a."), InputError("B.", "b.")]),
+        JobError("C.", "c."),
+        Stopped("D.", "d."),
+        CheckFailed("E.", "e."),
+    ],
+)
 def test_an_error_comes_back_with_its_words_and_exit_code(error):
     again = Outcome.find_in(Outcome.of(error).to_line()).error
     assert (str(again), again.exit_code) == (str(error), error.exit_code)
@@ -143,7 +177,13 @@ def test_a_stored_job_keeps_its_drivers_arguments_by_which_a_running_one_is_foun
 
 
 def test_a_controllers_record_keeps_its_stored_names(tmp_path):
-    request = {"job": JOB_IN_FORMAT_1, "parts": ["cluster"], "asked": "ab", "cluster": {"a": 1}, "standing": "graft-a"}
+    request = {
+        "job": JOB_IN_FORMAT_1 | {"out": str(tmp_path)},
+        "parts": ["cluster"],
+        "asked": "ab",
+        "cluster": {"a": 1},
+        "standing": "graft-a",
+    }
     stored = {"format": 1, "request": request, "part": "cluster", "cluster": "graft-a", "waiting": "Queued."}
     stored |= {"attempt": 3, "in_a_row": {"crashes": 1}, "useful_seconds": 4.5, "preemptions": 1, "crashes": 1}
     stored |= {"host": "laptop", "pid": 7, "updated": 1798000001.5}
