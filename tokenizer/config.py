@@ -2,11 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from graft.core.config import Config, ModelRef, TextRef, as_list
 
 MAX_AUTO_TOKENS = 64_000
+MAX_ADDED_TOKENS = 1_000_000  # four times the largest published vocabularies
+MAX_INIT_TOKENS = 100_000_000
 
 _Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 
@@ -14,9 +16,9 @@ _Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as
 def _budget(value: Any) -> Any:
     if value is None or value == "auto":
         return value
-    if str(value).isdecimal() and 0 < int(value) < 2**31:
+    if str(value).isdecimal() and 0 < int(value) <= MAX_ADDED_TOKENS:
         return int(value)
-    raise ValueError("Give a number of tokens, such as 4000, or auto")
+    raise ValueError(f"Give a number of tokens, such as 4000, or auto. The limit is {MAX_ADDED_TOKENS:,}")
 
 
 def _sources(value: Any) -> Any:
@@ -27,7 +29,7 @@ class CorpusSource(Config):
     """One part of the corpus."""
 
     path: TextRef  # a file or a glob
-    weight: PositiveFloat | None = None  # a share of the text; if no source has one, each counts by its size
+    weight: Annotated[float, Field(ge=1e-15, le=1e15)] | None = None  # a share of the text; by size if none has one
     text_field: str | None = None
 
 
@@ -62,20 +64,20 @@ class VocabularyKeys(Config):
     @model_validator(mode="after")
     def _fit_together(self) -> "VocabularyKeys":
         adds = self.add or self.words or self.special
-        faults = {
-            "Say what to add: `add` (a number, or auto), `words`, `special` or `transplant`": not (
-                adds or self.transplant
-            ),
-            "A transplant takes the donor's vocabulary as it is: leave out `add`, `words`, `special` and `prune`": (
-                self.transplant and (adds or self.prune)
-            ),
-            "`add` and `prune` need a `corpus`": (self.add or self.prune) and not self.corpus,
-            "`method`, `keep` and `script` choose among learned tokens, so they need `add`": (
-                (self.keep is not None or self.script or self.method != "bpe") and not self.add
-            ),
-            "`replay` is the text whose tokens `prune` spares, so it needs `prune`": self.replay and not self.prune,
-        }
-        if found := [message for message, is_there in faults.items() if is_there]:
+        found = []
+        if not (adds or self.transplant):
+            found.append("Say what to add: `add` (a number, or auto), `words`, `special` or `transplant`")
+        if self.transplant and (adds or self.prune):
+            found.append(
+                "A transplant takes the donor's vocabulary as it is: leave out `add`, `words`, `special` and `prune`"
+            )
+        if (self.add or self.prune) and not self.corpus:
+            found.append("`add` and `prune` need a `corpus`")
+        if (self.keep is not None or self.script or self.method != "bpe") and not self.add:
+            found.append("`method`, `keep` and `script` choose among learned tokens, so they need `add`")
+        if self.replay and not self.prune:
+            found.append("`replay` is the text whose tokens `prune` spares, so it needs `prune`")
+        if found:
             raise ValueError(". ".join(found))
         return self
 
@@ -84,6 +86,6 @@ class InitKeys(Config):
     """The settings that initialize the embeddings of new tokens."""
 
     init: Literal["calibrated", "distill", "focus", "mean", "omp"] | None = None
-    init_tokens: int | None = Field(default=None, ge=256)
+    init_tokens: int | None = Field(default=None, ge=256, le=MAX_INIT_TOKENS)
     donor: ModelRef | None = None
     untie: bool = False

@@ -14,12 +14,15 @@ from graft.models.config import ModelConfig
 from graft.models.folder import Model
 from graft.models.tokenizer.files import NEW_TOKENS_RECORD, TokenizerFiles
 from graft.models.tokenizer.new_tokens import ID_MAP_RECORD, id_map_record, new_tokens_record
+from graft.models.tokenizer.portable import require_one_spelling
 from graft.models.tokenizer.token_ids import renumber_config
+from graft.models.vocabulary import VocabularyLayout, missing_embeddings
 from graft.models.writing.folder import finish_folder
-from graft.models.writing.side_files import side_files
+from graft.models.writing.self_check import check_output
+from graft.models.writing.side_files import note_left_behind, side_files
 from graft.tokenizer.config import VocabularyKeys
 from graft.tokenizer.edit import edit_tokenizer
-from graft.tokenizer.init.embeddings import Init, read_matrices, token_tensors, vocab_size_of
+from graft.tokenizer.init.embeddings import Init, read_matrices, resizable_layout, vocab_size_of
 from graft.tokenizer.learn.base import BpeTokenizer, read_bpe_tokenizer
 from graft.tokenizer.learn.choice import RULE, ChosenTokens, choose_tokens
 from graft.tokenizer.learn.filters import compile_patterns
@@ -65,19 +68,36 @@ def check_model(model: Model, keys: VocabularyKeys, untie: bool) -> None:
         with problems.checking():
             compile_patterns(keys.keep, keys.script)
         with problems.checking():
-            token_tensors(model)
+            resizable_layout(model)
             if untie:
                 read_matrices(model, untie)
         with problems.checking():
-            _ = TokenizerFiles(model).chat_templates
-        base, vocab_size = read_bpe_tokenizer(model), model.config.vocab_size
-        if vocab_size is not None and base.first_new_id > vocab_size:
-            problems.add(
-                f"The tokenizer of {model.name} has ids up to {base.first_new_id - 1}, "
-                f"but the model has only {vocab_size} embeddings.",
-                "Use the tokenizer files that belong to these weights.",
-            )
+            model.config.check_spellings()
+        with problems.checking():
+            files = TokenizerFiles(model)
+            _ = files.chat_templates
+            require_one_spelling(files)
+        base = read_bpe_tokenizer(model)
+        with problems.checking():
+            _require_all_tokens_covered(model, base)
         special_tokens(base, keys.special)
+    check_output(model.copyable.tensors.values(), side_files(model), model.config)
+
+
+def _require_all_tokens_covered(model: Model, base: BpeTokenizer) -> None:
+    """Refuses a base in which a tensor that is indexed by token ends before the last token."""
+    if (vocab_size := model.config.vocab_size) is None:
+        return
+    if error := missing_embeddings(model.name, base.vocabulary, vocab_size):
+        raise error
+    layout = VocabularyLayout(model.config, model.copyable.tensors)
+    for name, each in layout.tensors.items():
+        if (length := each.tensor.shape[0]) < base.first_new_id and length in layout.sizes:
+            raise InputError(
+                f"graft cannot change the vocabulary of {model.name}: {name} covers only the first {length:,} of "
+                f"its {base.first_new_id:,} tokens, so it has no place for more.",
+                "Keep the model's vocabulary as it is, or choose another model.",
+            )
 
 
 def extend(model: Model, keys: VocabularyKeys, texts: ExpansionTexts, untie: bool) -> Expansion:
@@ -160,8 +180,9 @@ def write(model: Model, out: UPath, expansion: Expansion, init: Init, untie: boo
         files[NEW_TOKENS_RECORD] = new_tokens_record(mapping.new_range)
     if not mapping.keeps_ids:
         files[ID_MAP_RECORD] = id_map_record([None if index == NEW else index for index in mapping.source.tolist()])
+    note_left_behind(model, files)
     model.download()
-    writer, config = write_weights(model, out, mapping, init, untie, expansion.config)
+    writer, config = write_weights(model, out, mapping, init, untie, expansion.config.without("_name_or_path"))
     finish_folder(out, [writer], files, config)
     return config
 

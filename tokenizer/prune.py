@@ -11,7 +11,7 @@ from graft.models.tokenizer.token_ids import config_ids, ids_in
 from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE
 from graft.tokenizer.learn.base import BpeTokenizer, NewToken
 
-_SPEAKERS = ("system", "user", "assistant", "model", "tool")
+SPEAKERS = ("system", "user", "assistant", "model", "tool")
 
 
 def needed_ids(model: Model, base: BpeTokenizer, tokens: list[NewToken], uses: np.ndarray) -> list[int]:
@@ -48,6 +48,6 @@ def _chat_ids(files: TokenizerFiles, base: BpeTokenizer) -> list[int]:
     template = "\n".join(files.chat_templates.values())
     if not template:
         return []
-    words = {*"".join(c if c.isalpha() else " " for c in template.replace("\\n", " ")).split(), *_SPEAKERS}
+    words = {*"".join(c if c.isalpha() else " " for c in template.replace("\\n", " ")).split(), *SPEAKERS}
     texts = [template.replace("\\n", "\n"), *(f"\n{word} {word}" for word in words)]
     return [index for ids in base.tokenizer.encode(texts) for index in ids]

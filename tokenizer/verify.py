@@ -11,6 +11,7 @@ from tokenizers import models
 
 from graft.core.errors import InputError
 from graft.core.storage import Json
+from graft.models.tokenizer.definition import TokenizerDefinition
 from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TOKENIZER_JSON
 from graft.tokenizer.learn.base import BpeTokenizer, NewToken
 
@@ -21,7 +22,7 @@ class Verifier:
     def __init__(self, name: str, base: BpeTokenizer, files: dict[str, bytes], kept: list[int] | None = None) -> None:
         self.name, self.base, self.prunes = name, base, kept is not None
         self.new_ids = {old: new for new, old in enumerate(kept or range(base.first_new_id))}
-        self.definition = json.loads(files[TOKENIZER_JSON])["model"]
+        self.definition = TokenizerDefinition(json.loads(files[TOKENIZER_JSON]))
         old, backend = base.tokenizer, BackendTokenizer.from_buffer(files[TOKENIZER_JSON])
         backend.no_truncation()
         backend.no_padding()
@@ -40,9 +41,8 @@ class Verifier:
                 raise self._failure(f"move the token {string!r} from id {index}")
         if new.encode("").ids != [self.new_ids.get(index) for index in old.encode("").ids]:
             raise self._failure("put other tokens around a text")
-        merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in self.definition["merges"])
         # Without `ignore_merges`, which would hide a token that no merge makes.
-        bpe = models.BPE(self.definition["vocab"], [(left, right) for left, right in merges])
+        bpe = models.BPE(self.definition.vocab, self.definition.merges)
         added = {token.content: index for index, token in new.get_added_tokens_decoder().items()}
         for index, token in enumerate(tokens, start=len(self.new_ids)):
             produced = [added.get(token.string)] if token.special else [part.id for part in bpe.tokenize(token.string)]

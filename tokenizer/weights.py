@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 from upath import UPath
 
+from graft.core.errors import InputError
 from graft.core.progress import progress, warn
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
 from graft.models.tying import is_falsely_tied
 from graft.models.writing.folder import start_folder
-from graft.tokenizer.init.embeddings import EmbeddingMatrix, Init, read_matrices, token_tensors, vocab_size_of
+from graft.tokenizer.init.embeddings import EmbeddingMatrix, Init, read_matrices, resizable_layout, vocab_size_of
 from graft.tokenizer.mapping import VocabMapping
-from graft.weights.dtypes import cast
+from graft.weights.dtypes import cast, is_float
 from graft.weights.writer import Writer
 
 VOCAB_MULTIPLE = 128  # matrix units and mesh axes divide it
@@ -31,36 +32,41 @@ def write_weights(
 
     Returns the writer, for the caller to finish, and `config` fitted to the written weights.
     """
-    weights, matrices = model.weights, read_matrices(model, untie)
+    weights, layout, matrices = model.copyable, resizable_layout(model), read_matrices(model, untie)
     new_embeddings = init(matrices, mapping)
-    # A tied model may store its embedding twice, and the two must stay equal.
-    resized = dict.fromkeys(token_tensors(model), matrices.by_name[matrices.embedding]) | matrices.by_name
-    vocab_size = padded_vocab_size(len(mapping.source), vocab_size_of(model) if mapping.keeps_ids else 0)
+    if not all(np.isfinite(values).all() for values in new_embeddings.values()):
+        cause = f"The new embeddings are not finite, so {model.name} has damaged weights or overflows."
+        raise InputError(cause, "Check it with `graft inspect`, or set `init` to mean.")
+    resized = {name: EmbeddingMatrix(weights, name) for name in layout.tensors} | matrices.by_name
+    for name, matrix in resized.items():
+        if name in layout.tensors and layout.tensors[name].is_routing_table:  # experts cannot be averaged
+            new_embeddings[name] = matrix.take(np.array([ids[0] for ids in mapping.sub_tokens]))
+    num_tokens = len(mapping.source)
+    vocab_size = padded_vocab_size(num_tokens, vocab_size_of(model) if mapping.keeps_ids else 0)
     tensors = dict(weights.tensors)
     for name, matrix in resized.items():
-        tensors[name] = replace(weights.tensors[matrix.name], name=name, shape=(vocab_size, *matrix.shape[1:]))
+        length = layout.new_length(matrix.shape[0], vocab_size, num_tokens)
+        tensors[name] = replace(weights.tensors[matrix.name], name=name, shape=(length, *matrix.shape[1:]))
     writer = Writer(out, tensors.values())
     start_folder(out, [writer])
     with progress("Writing weights", sum(tensor.nbytes for tensor in tensors.values()), "bytes") as bar:
         for name in tensors:
             if name in resized:
+                # A tied model may store its embedding twice, and the two must stay equal.
                 new = new_embeddings.get(name, new_embeddings[matrices.embedding])
-                blocks = _resized_blocks(resized[name], mapping, new, vocab_size)
+                blocks = _resized_blocks(resized[name], mapping, new, tensors[name].shape[0])
             else:
                 blocks = weights.blocks(name)
             for start, values in blocks:
                 writer.write(name, start, values)
                 bar.advance(values.nbytes)
-    return writer, _fit_config(config, model, vocab_size, untie)
+    return writer, _with_true_tying(layout.resize_config(config, vocab_size, num_tokens), model, untie)
 
 
-def _fit_config(config: ModelConfig, model: Model, vocab_size: int, untie: bool) -> ModelConfig:
-    config = config.with_vocab_size(vocab_size)
-    if any("embed_tokens_per_layer" in name for name in token_tensors(model)):
-        config = config.with_text_values({"vocab_size_per_layer_input": vocab_size})
+def _with_true_tying(config: ModelConfig, model: Model, untie: bool) -> ModelConfig:
     if untie:
         return config.with_tied(False)
-    if is_falsely_tied(model.config, model.weights):
+    if is_falsely_tied(model.config, model.copyable):
         warn(f"{model.name} says that its head is tied, but stores a different one. The expanded model is untied.")
         return config.with_tied(False)
     return config
@@ -71,7 +77,8 @@ def _resized_blocks(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yields the tensor as (start, values): the tokens, then the old padding that is left, or else new padding."""
     tokens = len(mapping.source)
-    new = cast(new, matrix.weights.tensors[matrix.name].dtype, matrix.name)
+    if is_float(dtype := matrix.weights.tensors[matrix.name].dtype):
+        new = cast(new, dtype, matrix.name)
     for start in range(0, tokens, matrix.tokens_per_block):
         block = slice(start, start + matrix.tokens_per_block)
         ids = mapping.source[block]
@@ -82,8 +89,8 @@ def _resized_blocks(
     if tokens < vocab_size and mapping.keeps_ids and vocab_size == matrix.shape[0]:
         yield tokens * matrix.values_per_token, matrix.weights.read(matrix.name, slice(tokens, None))
     elif tokens < vocab_size:
-        padding = _mean_of_all(matrix, mapping.old.size).astype(new.dtype)
-        yield tokens * matrix.values_per_token, np.tile(padding, vocab_size - tokens)
+        padding = _mean_of_all(matrix, mapping.old.size).astype(new.dtype) if is_float(dtype) else new[0]
+        yield tokens * matrix.values_per_token, np.tile(padding.reshape(-1), vocab_size - tokens)
 
 
 def _mean_of_all(matrix: EmbeddingMatrix, tokens: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`graft expand`: changes a model's vocabulary, and writes the model with embeddings for the new tokens."""
 
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,17 +9,18 @@ from upath import UPath
 from graft.core.config import ModelRef
 from graft.core.corpus import check_corpus, find_files, format_of, read_plain_text
 from graft.core.errors import InputError, Problems
-from graft.core.fingerprint import Fingerprint, can_keep_work, combine, compare, digest, fingerprint_files
+from graft.core.fingerprint import Change, digest, require_unchanged
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.output import Output
 from graft.core.progress import warn
-from graft.core.storage import Json, Location, is_file
+from graft.core.storage import Json, Location
 from graft.tokenizer.config import InitKeys, VocabularyKeys
 
 # The functions import what they need, so that reading a config stays fast.
 if TYPE_CHECKING:
     from graft.models.decoder import StoredDecoder
     from graft.models.folder import Model
+    from graft.models.output import ModelOutput
     from graft.tokenizer.expand import Expansion, ExpansionTexts
     from graft.tokenizer.init.embeddings import EmbeddingMatrices, Init, NewEmbeddings
     from graft.tokenizer.mapping import VocabMapping
@@ -50,23 +52,23 @@ def expand(config: ExpandConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> 
         InputError: The settings or the inputs are wrong, or `out` was made from others.
         JobError: The disk is too full, or storage failed.
     """
-    from graft.models.config import CONFIG_FILE
     from graft.models.lookup import open_model
+    from graft.models.writing.completion import is_complete, mark_complete
     from graft.models.writing.destinations import check_room
 
     folder = output(config, out)
     with Problems() as problems:
         with problems.checking():
             folder.check()
+        if folder.result and not problems.errors:
+            folder.check_inputs()
+            _check_inputs_of_version_1(folder, config)
+            if is_complete(folder.path):
+                return folder.result
         check(config)
     texts = _find_texts(config)
     models = {role: open_model(name) for role, name in (("base", config.model), ("donor", config.donor)) if name}
-    if folder.result and is_file(folder.path / CONFIG_FILE):
-        _require_same_inputs(folder, models, texts)
-        return folder.result
-    check_room(folder, sum(tensor.nbytes for tensor in models["base"].weights.tensors.values()))
-    fingerprints = {"input": _fingerprint_texts(texts)}
-    fingerprints |= {role: _fingerprint_model(model) for role, model in models.items() if not model.on_hub}
+    check_room(folder, sum(tensor.nbytes for tensor in models["base"].copyable.tensors.values()))
     donor = models["donor"].pinned if "donor" in models else None
     pinned = config.model_copy(update={"model": models["base"].pinned, "donor": donor})
     # The folder is claimed only after learning, so that a value of `add` which proves too large can be lowered.
@@ -74,11 +76,9 @@ def expand(config: ExpandConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> 
     with folder.claim():
         folder.reopen()
         folder.forget()  # an unfinished run is written again from the start
-        for key, fingerprint in fingerprints.items():
-            folder.replace(key, fingerprint.to_json())
         [(_, written)] = hosts.spread(partial(_write, folder.path, expansion), [pinned])
         named = {"model": str(folder.path), "base": pinned.model, "added": len(expansion.mapping.new_ids)}
-        return folder.finish(named | written | expansion.report)
+        return mark_complete(folder, named | written | expansion.report)
 
 
 def check(config: ExpandConfig) -> None:
@@ -108,9 +108,11 @@ def check(config: ExpandConfig) -> None:
         _check_init(config, model)
 
 
-def output(config: ExpandConfig, out: Location) -> Output:
+def output(config: ExpandConfig, out: Location) -> "ModelOutput":
     """Returns the output folder of this expansion. Nothing is read or written yet."""
-    return Output(out, "expand", config)
+    from graft.models.output import ModelOutput
+
+    return ModelOutput(out, "expand", config)
 
 
 def planned_vocab_size(config: ExpandConfig, vocab_size: int | None = None) -> int:
@@ -157,42 +159,38 @@ def _find_texts(config: ExpandConfig) -> "ExpansionTexts":
     )
 
 
-def _fingerprint_texts(texts: "ExpansionTexts") -> Fingerprint:
-    return combine(fingerprint_files(texts.files), "\n".join(texts.words))
-
-
-def _fingerprint_model(model: "Model", earlier: Json | None = None) -> Fingerprint:
-    from graft.models.config import CONFIG_FILE
-    from graft.models.fingerprint import fingerprint_model
-    from graft.models.tokenizer.files import GENERATION_CONFIG, PROCESSOR_CONFIG, TokenizerFiles
-
-    names = [CONFIG_FILE, GENERATION_CONFIG, PROCESSOR_CONFIG, "preprocessor_config.json", *TokenizerFiles(model).names]
-    return fingerprint_model(model, names, sample=False, earlier=earlier)
-
-
-def _require_same_inputs(folder: Output, models: dict[str, "Model"], texts: "ExpansionTexts") -> None:
-    """Refuses a finished output that was made from other texts or models."""
-    from graft.models.fingerprint import compare_model
+def _check_inputs_of_version_1(folder: Output, config: ExpandConfig) -> None:
+    """Refuses texts or models that differ from those in a version 1 job record. One that is gone has not changed."""
+    from graft.models.fingerprint import compare_model, fingerprint_model
+    from graft.models.lookup import open_model
     from graft.tokenizer.learn.sampling import file_size
 
-    def version_1() -> str:
-        return digest(*(str(file_size(file)) for file in texts.files), *texts.words)
-
-    changes = {"The input text": compare(folder.remembered.get("input"), _fingerprint_texts(texts), version_1)}
-    for role, model in models.items():
-        earlier = folder.remembered.get(role)
-        if earlier and not model.on_hub:  # the first run's commit stands, wherever the Hub's branch has moved
-            changes[model.name] = compare_model(earlier, _fingerprint_model(model, earlier), model)
-    can_keep_work(changes, folder.path, finished=True)
+    changes = {}
+    if earlier := folder.remembered.get("input"):
+        with suppress(InputError):
+            texts = _find_texts(config)
+            now = digest(*(str(file_size(file)) for file in texts.files), *texts.words)
+            changes["The input text"] = Change.SAME if now == earlier else Change.CHANGED
+    for role, name in (("base", config.model), ("donor", config.donor)):
+        if name and (earlier := folder.remembered.get(role)):
+            with suppress(InputError):
+                model = open_model(name)
+                if not model.on_hub:  # the first run's commit stands, wherever the Hub's branch has moved
+                    changes[model.name] = compare_model(earlier, fingerprint_model(model), model)
+    require_unchanged(changes, folder.path)
 
 
 def _choose_vocabulary(texts: "ExpansionTexts", config: ExpandConfig) -> "Expansion":
     from graft.models.lookup import open_model
     from graft.tokenizer.expand import extend, transplant
+    from graft.tokenizer.init.embeddings import require_finite
 
+    model = open_model(config.model)
+    model.download()
+    require_finite(model)
     if config.transplant and config.donor:
-        return transplant(open_model(config.model), open_model(config.donor), config, texts)
-    return extend(open_model(config.model), config, texts, config.untie)
+        return transplant(model, open_model(config.donor), config, texts)
+    return extend(model, config, texts, config.untie)
 
 
 def _write(out: UPath, expansion: "Expansion", config: ExpandConfig) -> Json:
@@ -235,11 +233,11 @@ def _check_init(config: ExpandConfig, model: "Model") -> None:
 def _check_donor(reference: str, model: "Model") -> None:
     from graft.models.lookup import open_model
     from graft.models.tokenizer.reader import load_backend
-    from graft.tokenizer.init.embeddings import token_tensors
+    from graft.tokenizer.init.embeddings import resizable_layout
     from graft.tokenizer.init.omp import anchors
 
     donor = open_model(reference)
-    token_tensors(donor)
+    resizable_layout(donor)
     anchors(load_backend(model), donor)
 
 

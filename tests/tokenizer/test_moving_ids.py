@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from sentencepiece import SentencePieceProcessor
+from tokenizers import Tokenizer
 
 from graft.commands.merge import MergeConfig, merge
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.models.lookup import open_model
 from graft.models.tokenizer.chat import encode_prompt
+from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.token_strings import token_bytes
+from tests.support.files import amend
 from tests.support.tiny import SAMPLE, load_tensors, read_json, write_json
 from tests.tokenizer.bases import any_text, expanded, refusal, tokenizer_of, unreachable
 from tests.tokenizer.families import FAMILIES, write_documents
@@ -89,6 +92,7 @@ def test_a_merge_with_the_base_must_match_embeddings_by_their_tokens(pruned, tmp
 @pytest.mark.parametrize(("own", "theirs"), [("llama2", "llama3"), ("llama3", "llama2")])
 def test_a_transplant_gives_the_donors_ids_and_keeps_the_embeddings_of_shared_tokens(tmp_path, own, theirs):
     base, donor, out = FAMILIES[own](tmp_path / "base"), tmp_path / "donor", tmp_path / "out"
+    (base / "chat_template.jinja").unlink(missing_ok=True)
     expanded(FAMILIES[theirs](tmp_path / "seed"), donor, KOREAN, 100)
     result = expanded(base, out, [], None, transplant=True, donor=str(donor), valid=str(KOREAN))
     old, new, texts = tokenizer_of(base), tokenizer_of(out), [*read_corpus(KOREAN), REPLAY]
@@ -106,6 +110,31 @@ def test_a_transplant_gives_the_donors_ids_and_keeps_the_embeddings_of_shared_to
             pieces = [ids[data]] if data in ids else [ids[bytes([byte])] for byte in data]
             np.testing.assert_allclose(after[index], before[pieces].mean(axis=0), atol=1e-6)
     np.testing.assert_array_equal(after[[new.bos, new.eos]], before[[old.bos, old.eos]])
+
+
+@pytest.mark.parametrize(("own", "theirs"), [("llama3", "qwen"), ("qwen", "llama3"), ("qwen", "llama2")])
+def test_a_chat_model_keeps_its_template_and_stop_tokens_through_a_transplant(tmp_path, own, theirs):
+    base, donor, out = FAMILIES[own](tmp_path / "base"), tmp_path / "donor", tmp_path / "out"
+    if own == "qwen":
+        tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+        tokenizer.add_tokens(["<think>", "<|user|>", "<unused>"])
+        tokenizer.save(str(base / "tokenizer.json"))
+        template = "<|im_start|>{{ '<|' + messages[0].role + '|>' }}<|im_end|><think>{{ eos_token }}"
+        amend(base / "tokenizer_config.json", chat_template=template, bos_token=None)
+    expanded(FAMILIES[theirs](tmp_path / "seed"), donor, KOREAN, 20)
+    expanded(base, out, [], None, transplant=True, donor=str(donor))
+    old, new, old_ids = tokenizer_of(base), tokenizer_of(out), read_json(out / "graft_id_map.json")["old_ids"]
+
+    assert TokenizerFiles(open_model(out)).chat_templates == TokenizerFiles(open_model(base)).chat_templates
+    before = [index for index in encode_prompt(open_model(base), old, "a") if index >= 500]
+    after = [old_ids[index] for index in encode_prompt(open_model(out), new, "a")]
+    assert [index for index in after if index and index >= 500] == before
+    assert sorted(old_ids[index] for index in new.stop_ids) == sorted(old.stop_ids)
+    assert old_ids[new.eos] == old.eos == old_ids[read_json(out / "config.json")["eos_token_id"]]
+    assert new.encode([REPLAY]) == tokenizer_of(donor).encode([REPLAY])
+    if own == "qwen":
+        assert new.backend.decode([new.backend.token_to_id("<think>")], skip_special_tokens=True) == "<think>"
+        assert new.backend.token_to_id("<unused>") is None
 
 
 def test_a_transplant_needs_a_donor_with_other_tokens(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """The tensors of a text decoder that are indexed by token: its embedding, its output head, and any others."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,10 +11,11 @@ from graft.core.errors import InputError
 from graft.models.decoder import find_layout
 from graft.models.folder import Model
 from graft.models.params import HEAD
-from graft.models.tensor_names import has_token_rows, is_embedding, is_head
+from graft.models.tensor_names import is_head
 from graft.models.tying import is_tied, may_be_tied
+from graft.models.vocabulary import VocabularyLayout
 from graft.tokenizer.mapping import VocabMapping
-from graft.weights.dtypes import CONFIG_NAMES, NUMPY
+from graft.weights.dtypes import NUMPY
 from graft.weights.reader import BLOCK_VALUES, Checkpoint
 
 if TYPE_CHECKING:
@@ -21,6 +23,11 @@ if TYPE_CHECKING:
 
 NewEmbeddings = dict[str, np.ndarray]  # for each name in `EmbeddingMatrices.by_name`, in the order of the new ids
 Init = Callable[["EmbeddingMatrices", VocabMapping], NewEmbeddings]
+
+# The embeddings of models that call their head lm_head.
+_BESIDE_LM_HEAD = re.compile(
+    r"(model\.(decoder\.)?embed_tokens|transformer\.(wte|word_embeddings)|backbone\.embeddings)\.weight"
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class EmbeddingMatrices:
     by_name: dict[str, EmbeddingMatrix]
     embedding: str
     head: str  # the embedding's name, if the output is tied
+    outputs: frozenset[str] = frozenset()  # those that make logits, and need not stay equal to the embedding
 
     @property
     def tied(self) -> bool:
@@ -84,21 +92,22 @@ class EmbeddingMatrices:
 
 def read_matrices(model: Model, untie: bool = False) -> EmbeddingMatrices:
     """Finds the matrices. With `untie`, a model that stores no head gets one, which starts from its embedding."""
-    embedding, *others = token_tensors(model)
-    by_name = {name: EmbeddingMatrix(model.weights, name) for name in (embedding, *others)}
-    head = next(filter(is_head, others), None)
+    layout, weights = resizable_layout(model), model.copyable
+    embedding, head = str(layout.embedding), layout.head
+    by_name = {
+        name: EmbeddingMatrix(weights, name) for name, each in layout.tensors.items() if not each.is_routing_table
+    }
+    outputs = {name for name, each in layout.tensors.items() if each.is_output}
     if untie and head is None:
         head = _head_name(model, embedding)
         by_name[head] = by_name[embedding]
-    elif head and not untie and is_tied(model.config, model.weights):
-        del by_name[head]
-        head = None
-    return EmbeddingMatrices(by_name, embedding, head or embedding)
-
-
-def is_input(name: str) -> bool:
-    """Whether a tensor that is indexed by token is read at the model's input, and not part of its output head."""
-    return not is_head(name.replace(".bias", ".weight"))
+        outputs.add(head)
+    elif head and not untie and is_tied(model.config, weights):
+        outputs.clear()
+        if is_head(head):  # `is_tied` has found it equal to the embedding
+            del by_name[head]
+            head = None
+    return EmbeddingMatrices(by_name, embedding, head or embedding, frozenset(outputs))
 
 
 def vocab_size_of(model: Model) -> int:
@@ -108,32 +117,41 @@ def vocab_size_of(model: Model) -> int:
     return model.config.vocab_size
 
 
-def token_tensors(model: Model) -> list[str]:
-    """The names of the tensors that are indexed by token, the embedding first. Refuses a model that they do not fit."""
-    vocab_size, tensors = vocab_size_of(model), model.weights.tensors
-    # Models with `tok_embeddings` are not in the layout of transformers, or have more tensors indexed by token.
-    embeddings = [name for name in tensors if is_embedding(name) and "tok_embeddings" not in name]
-    if len(embeddings) != 1 or model.config.is_encoder_decoder:
+def resizable_layout(model: Model) -> VocabularyLayout:
+    """Finds what follows the model's vocabulary. Refuses a model in which anything cannot."""
+    layout = VocabularyLayout(model.config, model.copyable.tensors)
+    # A bare `tok_embeddings` is in Meta's and Mistral's own layout, which transformers does not load.
+    if not layout.sizes or layout.embedding in (None, "tok_embeddings.weight") or model.config.is_encoder_decoder:
         raise _cannot_expand(model)
-    others = [name for name in tensors if name not in embeddings and (has_token_rows(name) or not is_input(name))]
-    if not may_be_tied(model.config) and not any(map(is_head, others)):
+    layout.require_resizable(model.name)
+    if not may_be_tied(model.config) and not layout.head:
         cause = f"{model.name} has no lm_head.weight, yet by its config.json the head is not tied."
-        raise InputError(cause, "Use the complete, unquantized model, or set tie_word_embeddings to true.")
-    for tensor in (tensors[name] for name in embeddings + others):
-        if tensor.dtype not in CONFIG_NAMES:
-            cause = f"{tensor.name} in {model.name} is stored as {tensor.dtype}."
-            raise InputError(cause, "Use the unquantized model.")
-        if tensor.shape[:1] != (vocab_size,):
-            cause = f"{tensor.name} in {model.name} has the shape {list(tensor.shape)}, but vocab_size is {vocab_size}."
-            raise InputError(cause, "Use the config.json that belongs to these weights.")
-    return embeddings + others
+        raise InputError(cause, "Use the complete, unquantized model.")
+    return layout
+
+
+def require_finite(model: Model) -> None:
+    """Refuses a base with NaN or infinity among its embeddings, which an init would spread to the new ones."""
+    for name, matrix in read_matrices(model).by_name.items():
+        for start, values in matrix.weights.blocks(name):
+            if not (finite := np.isfinite(values)).all():
+                token = (start + int(finite.argmin())) // matrix.values_per_token
+                cause = f"{name} in {model.name} has a non-finite value (NaN or infinity), for the token id {token}."
+                raise InputError(cause, "Repair it with `graft heal`.")
 
 
 def _head_name(model: Model, embedding: str) -> str:
+    if model.config.quantization:
+        cause = f"{model.name} is quantized, so a loader may expect a new head to be quantized too."
+        raise InputError(cause, "Leave out `untie`, or use the unquantized model.")
     if embedding.endswith("embed_in.weight"):  # GPT-NeoX
         return "embed_out.weight"
     layout = find_layout(model)
-    if model.config.is_wrapper and not embedding.startswith("model.") and layout.tensor_name(HEAD) == "lm_head.weight":
+    if model.config.is_wrapper:
+        is_known = embedding.startswith("model.") or layout.tensor_name(HEAD) != "lm_head.weight"
+    else:
+        is_known = bool(_BESIDE_LM_HEAD.fullmatch(embedding))
+    if not is_known:
         cause = f"graft does not know where a {model.config.model_type} model such as {model.name} stores its head."
         raise InputError(cause, "Leave out `untie`.")
     return layout.tensor_name(HEAD)
@@ -142,6 +160,6 @@ def _head_name(model: Model, embedding: str) -> str:
 def _cannot_expand(model: Model) -> InputError:
     return InputError(
         f"{model.name} ({model.config.model_type}) is not an architecture that graft can expand: "
-        "it needs a decoder with vocab_size in config.json and one embedding, such as model.embed_tokens.weight.",
+        "it needs a decoder with vocab_size in config.json and an embedding, such as model.embed_tokens.weight.",
         "Choose a model such as Llama, Mistral, Qwen, Gemma or SmolLM2, in the layout of transformers.",
     )

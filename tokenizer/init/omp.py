@@ -15,7 +15,6 @@ from graft.tokenizer.init.embeddings import (
     EmbeddingMatrices,
     EmbeddingMatrix,
     NewEmbeddings,
-    is_input,
     read_matrices,
     vocab_size_of,
 )
@@ -52,7 +51,7 @@ def omp(matrices: EmbeddingMatrices, mapping: VocabMapping, donor: Model) -> New
 
     if positions:
         for name, matrix in matrices.by_name.items():
-            counterpart = theirs.embedding if is_input(name) else theirs.head
+            counterpart = theirs.head if name in matrices.outputs else theirs.embedding
             embeddings[name][positions] = matrix.weighted_sums(shares(counterpart))
     return embeddings
 

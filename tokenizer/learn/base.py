@@ -13,9 +13,10 @@ from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.folder import Model
 from graft.models.tokenizer.conversion import NORMAL, Proto, read_proto
+from graft.models.tokenizer.definition import TokenizerDefinition
 from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TokenizerFiles
 from graft.models.tokenizer.reader import Tokenizer, load_backend, wrap_backend
-from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE, from_bytes, is_byte_level, to_bytes
+from graft.models.tokenizer.token_strings import BYTE_PIECE, SPACE, from_bytes, to_bytes
 
 _SPACED_WORD = re.compile(f"{SPACE}*[^{SPACE}]+|{SPACE}+")
 _SCRIPTS = pre_tokenizers.UnicodeScripts()
@@ -67,6 +68,16 @@ class BpeTokenizer:
     def byte_level(self) -> bool:
         return self.rules is None
 
+    @property
+    def role_tokens(self) -> dict[str, str | None]:
+        """The tokens that begin and end a text, and the one for unknown text, by their keys in a config."""
+        backend, bos = self.tokenizer.backend, self.tokenizer.bos
+        return {
+            "bos_token": None if bos is None else backend.id_to_token(bos),
+            "eos_token": backend.id_to_token(self.tokenizer.eos),
+            "unk_token": backend.model.unk_token,
+        }
+
     def words(self, text: str) -> list[str]:
         """Splits text into the pre-tokens that no new token may cross, as token strings."""
         normalizer, splitter = self.tokenizer.backend.normalizer, self.tokenizer.backend.pre_tokenizer
@@ -114,22 +125,22 @@ class BpeTokenizer:
 def read_bpe_tokenizer(model: Model) -> BpeTokenizer:
     """Reads a model's tokenizer, and refuses a kind that graft cannot expand."""
     files, backend = TokenizerFiles(model), load_backend(model)
-    definition = json.loads(backend.to_str())
-    _require_expandable(model, backend, definition)
+    definition = TokenizerDefinition(json.loads(backend.to_str()))
+    _require_expandable(model, definition)
     vocabulary = backend.get_vocab()
     rules, proto = None, None
-    if not is_byte_level(backend):
+    if not definition.is_byte_level:
         rules = PieceRules()
         if files.has(SENTENCEPIECE_MODEL):
             proto = read_proto(files)
-            _require_same_pieces(model, proto, definition["model"]["vocab"], backend)
+            _require_same_pieces(model, proto, definition.vocab, backend)
             trainer = proto.trainer_spec
             rules = PieceRules(trainer.max_sentencepiece_length, trainer.split_digits, trainer.split_by_unicode_script)
     return BpeTokenizer(
         tokenizer=wrap_backend(backend, model),
         vocabulary=vocabulary,
-        added={token["content"]: token for token in definition["added_tokens"]},
-        merges=[(left, right) for left, right in definition["model"]["merges"]],
+        added=definition.added_tokens,
+        merges=definition.merges,
         first_new_id=max(vocabulary.values()) + 1,
         rules=rules,
         proto=proto,
@@ -137,15 +148,15 @@ def read_bpe_tokenizer(model: Model) -> BpeTokenizer:
     )
 
 
-def _require_expandable(model: Model, backend: BackendTokenizer, definition: Json) -> None:
-    settings = definition["model"]
-    if not isinstance(backend.model, models.BPE):
+def _require_expandable(model: Model, definition: TokenizerDefinition) -> None:
+    settings = definition.model
+    if not definition.is_bpe:
         kind = settings["type"]
-    elif settings["continuing_subword_prefix"] or settings["end_of_word_suffix"]:
+    elif definition.marks_word_parts:
         kind = "BPE that marks the parts of words"
-    elif is_byte_level(backend):
+    elif definition.is_byte_level:
         return
-    elif not settings["byte_fallback"] or any(f"<0x{byte:02X}>" not in settings["vocab"] for byte in range(128, 245)):
+    elif not settings["byte_fallback"] or any(f"<0x{byte:02X}>" not in definition.vocab for byte in range(128, 245)):
         kind = "BPE without byte fallback"
     else:
         return

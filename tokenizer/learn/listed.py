@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
+from graft.core.corpus import composed
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Location, require_file, translate_storage_errors
@@ -64,7 +65,7 @@ def read_word_list(location: Location) -> list[str]:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over the limit of 10 MB for a word list.", "Give running text as the corpus.")
     try:
-        lines = [line.strip() for line in data.decode("utf-8-sig").splitlines()]
+        lines = [line.strip() for line in composed(data.decode("utf-8-sig")).splitlines()]
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text.", fix) from None
     for number, line in enumerate(lines, start=1):
@@ -102,7 +103,10 @@ def special_tokens(base: BpeTokenizer, texts: Sequence[str], learned: Sequence[N
     taken, decoder = {token.string for token in (*base.unembedded, *learned)}, base.tokenizer.backend.decoder
     with Problems() as problems:
         for text in texts:
-            if text in base.vocabulary or text in taken:
+            if len(text) > MAX_WORD_LENGTH or not text.strip():
+                cause = f"The special token {text[:40]!r} is blank, or longer than {MAX_WORD_LENGTH} characters."
+                problems.add(cause, "Give a short name, such as <|tool|>.")
+            elif text in base.vocabulary or text in taken:
                 problems.add(f"The special token {text!r} is a token already.", "Leave it out, or choose another text.")
             elif decoder and (decoded := decoder.decode([text])) != text:
                 problems.add(f"The special token {text!r} would decode as {decoded!r}.", "Write it in plain ASCII.")

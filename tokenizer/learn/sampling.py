@@ -13,7 +13,15 @@ from typing import IO, TypeVar
 
 from upath import UPath
 
-from graft.core.corpus import BLOCK_BYTES, MAX_DOCUMENT_CHARACTERS, format_of, open_stream, read_documents, read_parquet
+from graft.core.corpus import (
+    BLOCK_BYTES,
+    MAX_DOCUMENT_CHARACTERS,
+    composed,
+    format_of,
+    open_stream,
+    read_documents,
+    read_parquet,
+)
 from graft.core.progress import progress
 from graft.core.storage import translate_storage_errors
 
@@ -37,10 +45,10 @@ def sample_documents(files: Sequence[UPath], text_field: str, fraction: float, s
             read, decompress = format_of(file)
             with open_stream(file, block) as stored, decompress(stored) as stream:
                 if read is read_parquet:
-                    yield from _parquet_records(stream, file, text_field, fraction, random)
+                    yield from map(composed, _parquet_records(stream, file, text_field, fraction, random))
                 else:
                     for start, lines in _blocks(stream, block, fraction, random):
-                        yield from read(io.BytesIO(lines), f"{file} from byte {start}", text_field)
+                        yield from map(composed, read(io.BytesIO(lines), f"{file} from byte {start}", text_field))
                         bar.advance(end - size + stored.tell() - bar.done)
             bar.advance(end - bar.done)
 

@@ -1,6 +1,11 @@
 """Renders chat templates, through transformers."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from types import FrameType
+from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer as BackendTokenizer
@@ -12,6 +17,12 @@ from graft.models.tokenizer.class_defaults import class_defaults
 from graft.models.tokenizer.files import CHAT_TEMPLATE_FIX, TokenizerFiles
 from graft.models.tokenizer.reader import Tokenizer
 from graft.models.transformers_api import import_transformers, quiet_transformers
+
+MAX_TEMPLATE_STEPS = 1_000_000  # published templates take a few hundred for one turn
+
+
+class EndlessTemplate(Exception):
+    """A chat template ran past MAX_TEMPLATE_STEPS."""
 
 
 def encode_prompt(model: Model, tokenizer: Tokenizer, text: str) -> list[int]:
@@ -41,13 +52,34 @@ def render_prompt(template: str, text: str, special_tokens: Mapping[str, str | N
     # Rendering needs no vocabulary, and transformers would copy a real one.
     with quiet_transformers():
         renderer = import_transformers().PreTrainedTokenizerFast(tokenizer_object=BackendTokenizer(models.BPE()))
-        return renderer.apply_chat_template(
-            [{"role": "user", "content": text}],
-            chat_template=template,
-            add_generation_prompt=True,
-            tokenize=False,
-            **{name: token for name, token in special_tokens.items() if token},
-        )
+        with _limited_steps():
+            return renderer.apply_chat_template(
+                [{"role": "user", "content": text}],
+                chat_template=template,
+                add_generation_prompt=True,
+                tokenize=False,
+                **{name: token for name, token in special_tokens.items() if token},
+            )
+
+
+@contextmanager
+def _limited_steps() -> Iterator[None]:
+    """Stops a template that loops for too long. Jinja compiles it to Python, and has no such limit itself."""
+    steps = count()
+
+    def trace(frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code.co_filename != "<template>":
+            return None
+        if next(steps) > MAX_TEMPLATE_STEPS:
+            raise EndlessTemplate(f"it has not ended after {MAX_TEMPLATE_STEPS:,} steps")
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 def find_syntax_error(template: str) -> str | None:
@@ -56,6 +88,8 @@ def find_syntax_error(template: str) -> str | None:
         render_prompt(template, "", {})
     except TemplateSyntaxError as error:
         return f"{error.message} (line {error.lineno})"
+    except EndlessTemplate as error:
+        return str(error)
     except Exception:  # it compiled; a valid template may refuse this one conversation
         return None
     return None

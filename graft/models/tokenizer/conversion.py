@@ -17,6 +17,7 @@ from graft.models.tokenizer.files import (
     MERGES_TXT,
     SENTENCEPIECE_MODEL,
     SPECIAL_TOKENS_MAP,
+    TEKKEN_JSON,
     TOKENIZER_CONFIG,
     VOCAB_JSON,
     TokenizerFiles,
@@ -52,6 +53,24 @@ def convert_vocab_and_merges(files: TokenizerFiles) -> Tokenizer:
             return loaded.backend_tokenizer
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise InputError(f"{cause}: {error}.", fix) from None
+
+
+def convert_tekken(files: TokenizerFiles) -> Tokenizer:
+    """Has transformers build the tokenizer from Mistral's tekken.json. Like Mistral's own, it starts with BOS."""
+    import_transformers()
+    with quiet_transformers(), tempfile.TemporaryDirectory() as folder:
+        from transformers.integrations.mistral.tokenizer import MistralConverter
+
+        (path := Path(folder, TEKKEN_JSON)).write_bytes(files.read(TEKKEN_JSON))
+        try:
+            tokenizer = MistralConverter(str(path)).converted()
+            start = [("<s>", tokenizer.get_vocab()["<s>"])]
+        except Exception as error:  # an older file needs the package mistral-common, and a damaged one raises anything
+            cause = f"{files.model.name} has no tokenizer.json, and transformers cannot convert its {TEKKEN_JSON}"
+            reason = " ".join(str(error).split())[:200].rstrip(".")
+            raise InputError(f"{cause}: {reason}.", "Copy in the tokenizer.json of its base model.") from None
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s>:1 $B:1", start)
+    return tokenizer
 
 
 def read_proto(files: TokenizerFiles) -> Proto:

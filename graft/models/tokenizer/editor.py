@@ -15,7 +15,6 @@ from graft.models.tokenizer.files import (
     CHAT_TEMPLATE_FOLDER,
     GENERATION_CONFIG,
     MERGES_TXT,
-    OTHER_FORMATS,
     PROCESSOR_CHAT_TEMPLATE,
     SENTENCEPIECE_MODEL,
     SPECIAL_TOKENS_MAP,
@@ -23,12 +22,11 @@ from graft.models.tokenizer.files import (
     TOKENIZER_JSON,
     VOCAB_JSON,
     TokenizerFiles,
+    is_other_format,
     token_text,
 )
+from graft.models.tokenizer.portable import GENERIC_CLASS, MODEL_INPUT_NAMES, require_one_spelling
 from graft.models.tokenizer.token_ids import NewId, id_changes
-
-GENERIC_CLASS = "PreTrainedTokenizerFast"  # it takes tokenizer.json as it is, in transformers 4 and 5
-MODEL_INPUT_NAMES = ["input_ids", "attention_mask"]  # transformers 4 would add token_type_ids
 
 _OLDER_FORMATS = (SENTENCEPIECE_MODEL, VOCAB_JSON, MERGES_TXT, ADDED_TOKENS)  # they repeat parts of tokenizer.json
 
@@ -43,6 +41,7 @@ class TokenizerEditor:
     """A copy of a model's tokenizer files in memory. `files` has the result; a file with no change keeps its bytes."""
 
     def __init__(self, source: TokenizerFiles) -> None:
+        require_one_spelling(source)
         self.source = source
         self.files = {name: source.read(name) for name in source.names}
         if source.has(GENERATION_CONFIG):
@@ -97,9 +96,10 @@ class TokenizerEditor:
         self._use_generic_class(ids)
 
     def remove_older_formats(self) -> None:
-        """Leaves tokenizer.json as the only file that holds the vocabulary."""
+        """Leaves tokenizer.json as the only file with the whole vocabulary. Call it before `set_vocabulary`."""
         for name in _OLDER_FORMATS:
             self.files.pop(name, None)
+        self.update(TOKENIZER_CONFIG, {"added_tokens_decoder": {}})  # `set_vocabulary` fills it
 
     def renumber(self, new_id: NewId) -> None:
         """Moves the ids in generation_config.json and those that frame a text. Call it before `set_vocabulary`."""
@@ -127,6 +127,20 @@ class TokenizerEditor:
             settings["additional_special_tokens"] = [*(settings.get("additional_special_tokens") or ()), *extra]
             extra = {}
         self.write(TOKENIZER_CONFIG, settings | dict(tokens) | {"extra_special_tokens": extra | dict(tokens)})
+
+    def take_settings(self, other: TokenizerFiles, keys: Collection[str]) -> None:
+        """Uses another model's values, or its lack of them, for these keys of tokenizer_config.json."""
+        settings = {key: value for key, value in self.json(TOKENIZER_CONFIG).items() if key not in keys}
+        theirs = {key: value for key, value in other.tokenizer_config.items() if key in keys}
+        self.write(TOKENIZER_CONFIG, settings | theirs)
+
+    def state_special_tokens(self, found: Mapping[str, str | None], vocab_size: int) -> None:
+        """Names in tokenizer_config.json the special tokens that only other files, or only `found`, name."""
+        implied = {**found, "model_input_names": MODEL_INPUT_NAMES}
+        settings = implied | self.source.special_tokens | self.source.tokenizer_config
+        if "vocab_size" in settings:
+            settings["vocab_size"] = vocab_size
+        self.write(TOKENIZER_CONFIG, settings)
 
     def add_special_tokens(self, ids: Mapping[str, int]) -> None:
         """Lists new special tokens that have no role."""
@@ -172,7 +186,7 @@ class TokenizerEditor:
         if MERGES_TXT in self.files:
             self.files[MERGES_TXT] = "\n".join(["#version: 0.2", *map(" ".join, merges), ""]).encode()
         self.write(ADDED_TOKENS, {text: ids[text] for text in self.json(ADDED_TOKENS) if text in ids})
-        stale = list(filter(OTHER_FORMATS.fullmatch, self.files))
+        stale = list(filter(is_other_format, self.files))
         if sentencepiece_model:
             self.files[SENTENCEPIECE_MODEL] = sentencepiece_model
         elif SENTENCEPIECE_MODEL in self.files:

@@ -3,22 +3,28 @@
 This is the cheap reader. It builds no tokenizer and does not import transformers.
 """
 
+import base64
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from graft.core.errors import InputError
-from graft.core.storage import Json, is_file, list_names
+from graft.core.storage import Json, is_file, list_names, read_small_file
 from graft.models.folder import Model
-from graft.models.small_files import read_small_file
+from graft.models.tokenizer.definition import TokenizerDefinition
 
 TOKENIZER_JSON = "tokenizer.json"
 SENTENCEPIECE_MODEL = "tokenizer.model"
 VOCAB_JSON = "vocab.json"
 MERGES_TXT = "merges.txt"
+TEKKEN_JSON = "tekken.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
@@ -41,11 +47,13 @@ TOKENIZER_FILES = (
     PROCESSOR_CHAT_TEMPLATE,
     NEW_TOKENS_RECORD,
 )
-# Vocabularies in formats that graft carries along, but cannot read or edit.
-OTHER_FORMATS = re.compile(
-    r"vocab\.txt|(spiece|sentencepiece|sentencepiece\.bpe|spm|tiktoken)\.model|tokenizer\.model\.v\w+"
-    r"|tekken[\w.-]*\.json|[\w.-]+\.(tiktoken|spm)|bpe\.codes|normalizer\.json"
+CLASS_TABLE_FILE = Path(__file__).with_name("class_defaults.json")  # written by `class_defaults.py`
+# Vocabularies that no class of transformers names, or that come under many names.
+_OTHER_FORMATS = re.compile(
+    r"(sentencepiece|spm|tiktoken)\.model|tokenizer\.model\.v\w+|tekken[\w.-]*\.json|[\w.-]+\.(tiktoken|spm)"
 )
+# A folder with only tekken.json has no file that names these.
+_TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 ROLES = ("bos", "eos", "pad")
 _STANDARD_TOKENS = [f"{role}_token" for role in (*ROLES, "unk", "sep", "cls", "mask")]
 MAX_TOKEN_ID = 1 << 24
@@ -53,13 +61,28 @@ CHAT_TEMPLATE_FIX = f"Correct {CHAT_TEMPLATE}, or `chat_template` in {TOKENIZER_
 
 Tokens = list[str | None]  # token strings by id; None where no token has the id
 
+_parsed: dict[bytes, Tokens] = {}  # the latest vocabularies, by the digest of their file
+_MAX_PARSED = 2
+
+
+@cache
+def class_table() -> Json:
+    """What transformers' tokenizer classes imply, and the names of their files."""
+    return json.loads(CLASS_TABLE_FILE.read_bytes())
+
+
+def is_other_format(name: str) -> bool:
+    """Whether this file holds a vocabulary in a format that graft carries along, but cannot edit."""
+    is_known = name in class_table()["file_names"] or bool(_OTHER_FORMATS.fullmatch(name))
+    return is_known and name not in TOKENIZER_FILES
+
 
 def is_tokenizer_file(name: str) -> bool:
     """Whether this path, relative to a model's folder, belongs to the tokenizer."""
     folder, _, inner = name.partition("/")
     if folder == CHAT_TEMPLATE_FOLDER:
         return not inner or inner.endswith(".jinja")
-    return name in TOKENIZER_FILES or bool(OTHER_FORMATS.fullmatch(name))
+    return name in TOKENIZER_FILES or is_other_format(name)
 
 
 class TokenizerFiles:
@@ -81,7 +104,7 @@ class TokenizerFiles:
     @cached_property
     def names(self) -> list[str]:
         """The tokenizer files that the model has, as paths relative to its folder. Those on the Hub are fetched."""
-        others = sorted(filter(OTHER_FORMATS.fullmatch, self.model.file_names()))
+        others = sorted(filter(is_other_format, self.model.file_names()))
         if absent := [name for name in others if not self.has(name)]:
             self.model.fetch(absent)
         return [*filter(self.has, [*TOKENIZER_FILES, *others]), *self._named_template_files.values()]
@@ -89,7 +112,7 @@ class TokenizerFiles:
     @cached_property
     def vocabulary_file(self) -> str | None:
         """The file that decides the token ids, or None if the model has no tokenizer."""
-        return next(filter(self.has, (TOKENIZER_JSON, SENTENCEPIECE_MODEL, VOCAB_JSON)), None)
+        return next(filter(self.has, (TOKENIZER_JSON, SENTENCEPIECE_MODEL, VOCAB_JSON, TEKKEN_JSON)), None)
 
     @cached_property
     def tokenizer_config(self) -> Json:
@@ -104,18 +127,18 @@ class TokenizerFiles:
         return self.read_json(GENERATION_CONFIG)
 
     @property
-    def _stated_config(self) -> Json:
-        """The keys that config.json states, in a wrapper or its text decoder.
+    def stated_config(self) -> Json:
+        """The keys that config.json states, in a wrapper or else in its text decoder. A null states nothing.
 
         Defaults are left out: a model type's default ids belong to one tokenizer, which may not be this one.
         """
-        config = self.model.config
-        return config.text.values | config.values
+        return self.model.config.stated_values
 
     @cached_property
     def special_tokens(self) -> dict[str, str | None]:
         """The special tokens that the tokenizer's configs name, as in {"eos_token": "</s>", "pad_token": None}."""
-        settings = self.special_tokens_map | self.tokenizer_config
+        implied = _TEKKEN_TOKENS if self.vocabulary_file == TEKKEN_JSON else {}
+        settings = implied | self.special_tokens_map | self.tokenizer_config
         named = {key: token_text(value) for key, value in settings.items() if key.endswith("_token")}
         return {key: text for key, text in named.items() if isinstance(text, str | None)}
 
@@ -159,7 +182,7 @@ class TokenizerFiles:
         """The bos, eos and pad tokens that the model has. The tokenizer's configs take priority over config.json."""
         tokens = {}
         for role in ROLES:
-            ids = valid_ids(self._stated_config.get(f"{role}_token_id"))
+            ids = valid_ids(self.stated_config.get(f"{role}_token_id"))
             if text := self.special_tokens.get(f"{role}_token", token_at(ids[0]) if ids else None):
                 tokens[role] = text
         return tokens
@@ -167,7 +190,7 @@ class TokenizerFiles:
     @property
     def stop_ids(self) -> list[int]:
         """The ids at which generation stops."""
-        return valid_ids((self._stated_config | self.generation_config).get("eos_token_id"))
+        return valid_ids((self.stated_config | _without_nulls(self.generation_config)).get("eos_token_id"))
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
@@ -196,23 +219,28 @@ class TokenizerFiles:
         return {name.removesuffix(".jinja"): f"{CHAT_TEMPLATE_FOLDER}/{name}" for name in jinja}
 
     def parse_vocabulary(self) -> Tokens:
-        """The tokens in `vocabulary_file`. This is the one slow step, so callers share the result of equal files."""
-        with self._reporting_damage():
-            if self.vocabulary_file == SENTENCEPIECE_MODEL:
-                from sentencepiece import SentencePieceProcessor
+        """The tokens in `vocabulary_file`. This is the one slow step, so equal files share one list: do not edit it."""
+        digest = xxhash.xxh3_128_digest(self.read(self.vocabulary_file or TOKENIZER_JSON))
+        if (tokens := _parsed.get(digest)) is None:
+            with self._reporting_damage():
+                tokens = _parsed[digest] = _with_tokens([], self._tokens_by_id())
+            for oldest in list(_parsed)[:-_MAX_PARSED]:
+                _parsed.pop(oldest, None)
+        return tokens
 
-                pieces = SentencePieceProcessor(model_proto=self.read(SENTENCEPIECE_MODEL))
-                return _with_tokens([], {index: pieces.id_to_piece(index) for index in range(len(pieces))})
-            if self.vocabulary_file == TOKENIZER_JSON:
-                definition = self.read_json(TOKENIZER_JSON)
-                vocab, added = definition["model"]["vocab"], definition.get("added_tokens") or []
-            else:
-                vocab, added = self.read_json(VOCAB_JSON), []
-            if isinstance(vocab, list):  # Unigram: pieces with their scores
-                by_id = {index: piece for index, (piece, _) in enumerate(vocab)}
-            else:
-                by_id = {index: token for token, index in vocab.items()}
-            return _with_tokens([], by_id | {token["id"]: token["content"] for token in added})
+    def _tokens_by_id(self) -> dict[int, str]:
+        if self.vocabulary_file == SENTENCEPIECE_MODEL:
+            from sentencepiece import SentencePieceProcessor
+
+            pieces = SentencePieceProcessor(model_proto=self.read(SENTENCEPIECE_MODEL))
+            return {index: pieces.id_to_piece(index) for index in range(len(pieces))}
+        if self.vocabulary_file == TEKKEN_JSON:
+            return _tekken_tokens(self.read_json(TEKKEN_JSON))
+        if self.vocabulary_file == VOCAB_JSON:
+            return {index: token for token, index in self.read_json(VOCAB_JSON).items()}
+        definition = TokenizerDefinition(self.read_json(TOKENIZER_JSON))
+        added = {entry["id"]: text for text, entry in definition.added_tokens.items()}
+        return {index: token for token, index in definition.vocab.items()} | added
 
     def with_added_tokens(self, tokens: Tokens) -> Tokens:
         """`tokens` with `added_tokens` at the ids that are free. Returns the same list if there are none to add."""
@@ -244,6 +272,25 @@ def as_ids(value: Any) -> list[Any]:
 def valid_ids(value: Any) -> list[int]:
     """The real token ids in a config's value. Some configs write -1 for none."""
     return [index for index in as_ids(value) if isinstance(index, int) and 0 <= index < MAX_TOKEN_ID]
+
+
+def _without_nulls(settings: Json) -> Json:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _tekken_tokens(tekken: Json) -> dict[int, str]:
+    """The special tokens, of which older files give only the number, and then the ordinary ones."""
+    from graft.models.tokenizer.token_strings import from_bytes  # it imports the tokenizers library
+
+    reserved, size = tekken["config"]["default_num_special_tokens"], tekken["config"]["default_vocab_size"]
+    tokens = {entry["rank"]: entry["token_str"] for entry in tekken.get("special_tokens") or ()}
+    if tokens:
+        tokens = {index: f"<SPECIAL_{index}>" for index in range(reserved)} | tokens
+    else:
+        tokens = dict(enumerate(("<unk>", "<s>", "</s>")))
+    for index, entry in enumerate(tekken["vocab"][: size - reserved], start=reserved):
+        tokens[index] = from_bytes(base64.b64decode(entry["token_bytes"]), byte_level=True)
+    return tokens
 
 
 def _by_name(stated: Any) -> Json:

@@ -1,7 +1,7 @@
 """Builds a model's tokenizer from its files, to encode and decode text."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as BackendTokenizer
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer as BackendTokenizer
 from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.folder import Model
-from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TOKENIZER_JSON, TokenizerFiles
+from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TEKKEN_JSON, TOKENIZER_JSON, TokenizerFiles
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,17 @@ class Tokenizer:
     def size(self) -> int:
         """One more than the highest id."""
         return max(self.backend.get_vocab().values()) + 1
+
+    @property
+    def adds_eos(self) -> bool:
+        """Whether tokenizer.json puts EOS after a text."""
+        framing = self.backend.encode("").ids
+        after_text = framing[1:] if _backend_adds(self.backend, self.bos) else framing
+        return after_text == [self.eos]
+
+    def without_config_bos(self) -> "Tokenizer":
+        """A copy that ignores `add_bos_token` in tokenizer_config.json, for a run that began without that BOS."""
+        return replace(self, adds_bos=_backend_adds(self.backend, self.bos))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Encodes texts with no special tokens. Text that looks like a special token is encoded as plain text."""
@@ -68,7 +79,8 @@ def wrap_backend(backend: BackendTokenizer, model: Model) -> Tokenizer:
     bos, eos = ids.get("bos"), ids.get("eos")
     if eos is None:
         raise InputError(f"{model.name} has no end-of-text token.", "Set eos_token in its tokenizer_config.json.")
-    adds_bos = bos is not None and backend.encode("").ids[:1] == [bos]
+    is_stated = bool(files.tokenizer_config.get("add_bos_token") and files.special_tokens.get("bos_token"))
+    adds_bos = bos is not None and (is_stated or _backend_adds(backend, bos))
     return Tokenizer(backend, bos, eos, adds_bos, frozenset([eos, *files.stop_ids]))
 
 
@@ -79,9 +91,13 @@ def read_definition(files: TokenizerFiles) -> Json:
     return json.loads(load_backend(files.model).to_str())
 
 
+def _backend_adds(backend: BackendTokenizer, bos: int | None) -> bool:
+    return backend.encode("").ids[:1] == [bos]
+
+
 def _from_vocabulary_file(files: TokenizerFiles) -> BackendTokenizer:
     if files.vocabulary_file is None:
-        cause = f"{files.model.name} has no tokenizer.json, tokenizer.model or vocab.json."
+        cause = f"{files.model.name} has no tokenizer.json, tokenizer.model, vocab.json or tekken.json."
         raise InputError(cause, "Copy in the tokenizer files of its base model.")
     if files.vocabulary_file == TOKENIZER_JSON:
         data = files.read(TOKENIZER_JSON)
@@ -91,10 +107,12 @@ def _from_vocabulary_file(files: TokenizerFiles) -> BackendTokenizer:
             cause = f"{files.model.file(TOKENIZER_JSON)} is not a tokenizer: {error}."
             raise InputError(cause, "Download or copy it again.") from None
 
-    from graft.models.tokenizer.conversion import convert_sentencepiece, convert_vocab_and_merges
+    from graft.models.tokenizer.conversion import convert_sentencepiece, convert_tekken, convert_vocab_and_merges
 
     if files.vocabulary_file == SENTENCEPIECE_MODEL:
         return convert_sentencepiece(files)
+    if files.vocabulary_file == TEKKEN_JSON:
+        return convert_tekken(files)
     return convert_vocab_and_merges(files)
 
 

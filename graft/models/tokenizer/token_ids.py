@@ -1,19 +1,25 @@
 """The token ids in config.json and generation_config.json: finding them, and following them when tokens move."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from graft.core.storage import Json
 from graft.models.config import ModelConfig, is_token_id_key
+from graft.models.vocabulary import is_other_modality
 
 NewId = Callable[[int], int | None]  # gives a token's new id, or None if the token is gone
 
-_OTHER_VOCABULARIES = ("vision_config", "audio_config")  # ids in these sections are not the text tokenizer's
+_OTHER_ID_KEYS = re.compile(
+    r"(_token_ids|suppress_tokens|(bad|force)_words_ids|(^|_)(\w*patch|start|end|newline|low_res|loc|mask)_id)$"
+)
+# A section for images or sound has ids of its own. Only these are the text tokenizer's.
+_PLACEHOLDER_KEYS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def holds_ids(key: str) -> bool:
     """Whether a config's key holds a token id or a list of them."""
-    return is_token_id_key(key) or key.endswith(("suppress_tokens", "bad_words_ids"))
+    return is_token_id_key(key) or bool(_OTHER_ID_KEYS.search(key))
 
 
 def id_changes(settings: Json, new_id: NewId) -> Json:
@@ -45,7 +51,7 @@ def ids_by_key(settings: Json) -> dict[str, list[int]]:
     """The token ids of a config under each of its keys that holds any. A section's keys are named `section.key`."""
     found: dict[str, list[int]] = {}
     for key, value in settings.items():
-        if isinstance(value, dict) and key not in _OTHER_VOCABULARIES:
+        if isinstance(value, dict) and not is_other_modality(key):
             found |= {f"{key}.{inner}": ids for inner, ids in ids_by_key(value).items()}
         elif ids := ids_in({key: value}):
             found[key] = ids
@@ -60,10 +66,14 @@ def config_ids(config: ModelConfig) -> list[int]:
 def _renumbered(value: Any, new_id: NewId, is_ids: bool = False) -> Any:
     """Lists drop the ids that are gone. A negative id means none, and stays."""
     if isinstance(value, dict):
-        return {
-            key: item if key in _OTHER_VOCABULARIES else _renumbered(item, new_id, holds_ids(key))
-            for key, item in value.items()
-        }
+        changed = {}
+        for key, item in value.items():
+            if isinstance(item, dict) and is_other_modality(key):
+                placeholders = {name: item[name] for name in _PLACEHOLDER_KEYS if name in item}
+                changed[key] = item | _renumbered(placeholders, new_id)
+            else:
+                changed[key] = _renumbered(item, new_id, holds_ids(key))
+        return changed
     if is_ids and isinstance(value, list):
         items = (_renumbered(item, new_id, is_ids) for item in value)
         return [item for item in items if item not in (None, [])]

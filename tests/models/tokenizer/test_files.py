@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from graft.models.lookup import open_model
-from graft.models.tokenizer.class_defaults import TABLE_FILE, class_defaults, table_text
+from graft.models.tokenizer.class_defaults import class_defaults, table_text
 from graft.models.tokenizer.compare import group_tokenizers
-from graft.models.tokenizer.files import TokenizerFiles, is_tokenizer_file
+from graft.models.tokenizer.files import CLASS_TABLE_FILE, TokenizerFiles, is_tokenizer_file
 from graft.models.tokenizer.token_strings import is_byte_level
 from tests.support.files import amend
 from tests.support.multimodal import tiny_wrapper
@@ -36,6 +36,9 @@ def test_templates_are_found_in_every_place(tiny):
     [
         ("vocab.txt", True),
         ("tekken.json", True),
+        ("dict.txt", True),
+        ("prophetnet.tokenizer", True),
+        ("spiece.model", True),
         ("additional_chat_templates/rag.jinja", True),
         ("additional_chat_templates/notes.txt", False),
         ("config.json", False),
@@ -48,6 +51,9 @@ def test_tokenizer_files_are_known_by_name(name, expected):
 def test_a_wrapper_may_state_its_stop_ids_in_its_text_decoder(tmp_path):
     folder = tiny_wrapper(tmp_path, "mistral3", eos_token_id=[0, 2])
     (folder / "generation_config.json").unlink()
+    assert files_of(folder).stop_ids == [0, 2]
+    amend(folder / "config.json", eos_token_id=None)
+    write_json(folder / "generation_config.json", {"eos_token_id": None})
     assert files_of(folder).stop_ids == [0, 2]
 
 
@@ -79,7 +85,8 @@ assert "transformers" not in sys.modules
 
 
 def test_the_table_of_class_defaults_is_that_of_the_installed_transformers():
-    assert TABLE_FILE.read_text(encoding="utf-8") == table_text(), "run python -m graft.models.tokenizer.class_defaults"
+    stored = CLASS_TABLE_FILE.read_text(encoding="utf-8")
+    assert stored == table_text(), "run python -m graft.models.tokenizer.class_defaults"
 
 
 def test_a_model_that_names_no_class_has_that_of_its_type(tmp_path):

@@ -1,3 +1,4 @@
+import base64
 import hashlib
 import pickle
 
@@ -10,9 +11,18 @@ from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.models.lookup import open_model
 from graft.models.tokenizer.chat import encode_prompt
+from graft.models.tokenizer.files import TokenizerFiles
 from graft.tokenizer.statistics import pieces
 from tests.support.tiny import SAMPLE, VOCABULARY, tiny_model, write_json
-from tests.tokenizer.bases import any_text, mistral_model, sentencepiece_model, tokenizer_of, with_only_vocab_and_merges
+from tests.tokenizer.bases import (
+    any_text,
+    expanded,
+    mistral_model,
+    sentencepiece_model,
+    tokenizer_of,
+    with_only_vocab_and_merges,
+    without_tokenizer,
+)
 from tests.tokenizer.families import gemma_model
 
 
@@ -98,6 +108,26 @@ def test_vocab_and_merges_alone_give_the_ids_of_tokenizer_json(tiny):
         tokenizer_of(tiny)
 
 
+def test_tekken_json_alone_is_a_tokenizer(tmp_path):
+    folder = without_tokenizer(tmp_path / "base")
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ab", b"unused"]
+    tekken = {
+        "config": {"pattern": r" ?\w+|.", "default_num_special_tokens": 4, "default_vocab_size": 261},
+        "vocab": [{"rank": i, "token_bytes": base64.b64encode(piece).decode()} for i, piece in enumerate(pieces)],
+        "special_tokens": [{"rank": i, "token_str": text} for i, text in enumerate(["<unk>", "<s>", "</s>"])],
+    }
+    write_json(folder / "tekken.json", tekken)
+    tokenizer = tokenizer_of(folder)
+    assert tokenizer.documents(["abc"]) == [[1, 260, 4 + ord("c"), 2]]
+    parsed = TokenizerFiles(open_model(folder)).parse_vocabulary()
+    assert parsed == [tokenizer.backend.id_to_token(index) for index in range(261)]
+    expanded(folder, tmp_path / "out", [], None, special="<|tool|>")
+    assert tokenizer_of(tmp_path / "out").documents(["abc"]) == tokenizer.documents(["abc"])
+    write_json(folder / "tekken.json", {})
+    with pytest.raises(InputError, match="cannot convert its tekken"):
+        tokenizer_of(folder)
+
+
 def test_without_legacy_no_space_follows_a_special_token(tmp_path):
     folder = sentencepiece_model(tmp_path)
     for legacy, expected in ((True, "▁a"), (False, "a")):
@@ -138,6 +168,7 @@ def test_the_template_file_outranks_the_default_of_named_templates(tiny):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{% for %}", "chat template"),
+        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "has not ended after"),
     ],
 )
 def test_a_failing_template_is_explained(tiny, template, message):
