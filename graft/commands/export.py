@@ -18,7 +18,8 @@ from graft.export.hub.upload import Upload, check_file_size
 from graft.export.plan import ExportPlan
 from graft.models.folder import Model
 from graft.models.lookup import open_model
-from graft.models.writing.destinations import is_one_file, open_input
+from graft.models.output import ModelOutput
+from graft.models.writing.destinations import is_one_file, open_input, result_without_inputs
 from graft.weights.reader import PICKLED_SUFFIXES
 
 _SUFFIXES = {"gguf": ".gguf", "single-file": ".safetensors"}
@@ -69,6 +70,8 @@ def export(config: ExportConfig, out: Location) -> Json:
         plan = check(config)
         return reserve_repository(config).export_directly(plan)
     destination = output(config, out)
+    if not config.hub and (result := result_without_inputs(destination)):
+        return result | {"hub": None}
     with Problems() as problems:
         with problems.checking():
             _check_name(config, destination)
@@ -106,9 +109,9 @@ def reserve_repository(config: ExportConfig) -> Upload:
     return upload
 
 
-def output(config: ExportConfig, out: Location) -> Output:
+def output(config: ExportConfig, out: Location) -> ModelOutput:
     """Returns the export's output. Its repository may change between attempts."""
-    return Output(out, "export", config, safe=["hub"])
+    return ModelOutput(out, "export", config, safe=["hub"])
 
 
 def _plan(config: ExportConfig, model: Model) -> ExportPlan:

@@ -4,18 +4,24 @@ from dataclasses import asdict, replace
 
 from graft.core.config import Config, ModelRef
 from graft.core.errors import InputError, Problems
-from graft.core.progress import warn
+from graft.core.progress import note
 from graft.core.storage import Json, Location
-from graft.models.checks import weights_to_check
+from graft.models.checks import Finding, weights_to_check
 from graft.models.checks.healing import Healed, Reference
-from graft.models.checks.special_tokens import SettingEdit, SpecialTokens
-from graft.models.checks.structure import missing_head_findings, vocabulary_findings
+from graft.models.checks.special_tokens import SpecialTokens
+from graft.models.checks.structure import findings_of
 from graft.models.folder import Model
 from graft.models.tokenizer.files import ROLES
-from graft.models.writing.destinations import hub_pins, is_one_file, open_input, safetensors_output, write_model
-from graft.models.writing.plan import WritePlan, parts_to_write, path_in, plan_folder
-
-MANY_ZEROS = 0.01  # of a tensor's values
+from graft.models.writing.destinations import (
+    hub_pins,
+    is_one_file,
+    open_input,
+    result_without_inputs,
+    safetensors_output,
+    write_model,
+)
+from graft.models.writing.plan import FolderPlan, WritePlan, parts_to_write, path_in, plan_folder
+from graft.models.writing.self_check import model_in, output_mismatches
 
 
 class HealConfig(Config):
@@ -23,7 +29,7 @@ class HealConfig(Config):
 
     Attributes:
         model: The damaged model or pipeline.
-        reference: A healthy model that it was trained or merged from. Without one, bad values become zero.
+        reference: A healthy model that it was trained or merged from. Without one, a few bad values become zero.
     """
 
     model: ModelRef
@@ -38,14 +44,17 @@ def heal(config: HealConfig, out: Location) -> Json:
         out: A folder, or one file if the name ends in .safetensors.
 
     Returns:
-        The keys that `reshard` returns, and three lists: the `changes` to values, their counts for each tensor in
-        `healed`, and the settings that were `restored`.
+        The keys that `reshard` returns, and four lists: the `changes` to values, their counts for each tensor in
+        `healed`, the settings that were `restored`, and the findings that stay `unhealed`, as `inspect` gives them.
 
     Raises:
-        InputError: A model cannot be read, the reference is not related to it, or `out` holds something else.
+        InputError: A model cannot be read, the reference is not related to it, too many values have no replacement,
+            or `out` holds something else.
         JobError: Reading or writing failed.
     """
     output = safetensors_output(out, "heal", config)
+    if result := result_without_inputs(output):
+        return result
     weights_only = is_one_file(output)
     with Problems() as problems:
         model = open_input(config.model, output, problems)
@@ -61,14 +70,16 @@ def heal(config: HealConfig, out: Location) -> Json:
     damaged = {folder: each for folder, each in healed.items() if each.bounds}
     plan = plan_folder(model, weights_only=weights_only, edited=damaged)
     plan.plans = list(map(_with_reference, plan.plans))
-    report: Json = {"healed": [], "changes": [], "restored": []}
-    for folder, part in parts.items():
-        _report_values(part, healed[folder], report)
+    plan.may_mismatch = True
+    report: Json = {"healed": [], "changes": [], "restored": [], "unhealed": []}
+    with Problems() as problems:
+        for folder, part in parts.items():
+            _report_values(part, healed[folder], report, problems)
     for folder, own in tokens.items():
-        for edit in _token_edits(own, reference_tokens.get(folder)):
-            placed = replace(edit, file=path_in(folder, edit.file))
-            placed.apply(plan.files)
-            report["restored"].append(asdict(placed))
+        unhealed = _restore_tokens(own, reference_tokens.get(folder), plan, folder, report)
+        tensors = next(each.tensors for each in plan.plans if each.folder == folder)
+        unhealed += findings_of(own.model, output_mismatches(tensors, *model_in(plan.files, folder)))
+        report["unhealed"] += map(asdict, unhealed)
     return write_model(output, plan, hub_pins(model, reference), report)
 
 
@@ -91,27 +102,27 @@ def _with_reference(plan: WritePlan) -> WritePlan:
     return plan
 
 
-def _report_values(model: Model, healed: Healed, report: Json) -> None:
+def _report_values(model: Model, healed: Healed, report: Json, problems: Problems) -> None:
     if healed.bounds and healed.base is not model.stored:
-        warn(f"{model.name} is FP8. It is written with its scales applied, since a repair may not fit its block.")
+        note(f"{model.name} is FP8. It is written with its scales applied, since a repair may not fit its block.")
     for name in healed.bounds:
-        counts, changes = healed.report(name)
-        report["healed"].append({"model": model.name, **counts})
-        report["changes"] += [{"model": model.name, **change} for change in changes]
-        if counts["zeroed"] > max(1, MANY_ZEROS * counts["values"]):
-            warn(f"{counts['zeroed']:,} values of {name} become zero. With that many, the model may work poorly.")
+        with problems.checking(model.name):
+            counts, changes = healed.report(name)
+            report["healed"].append({"model": model.name, **counts})
+            report["changes"] += [{"model": model.name, **change} for change in changes]
 
 
-def _token_edits(own: SpecialTokens, reference: SpecialTokens | None) -> list[SettingEdit]:
-    """Returns the edits that restore the special tokens, and warns about what stays wrong."""
-    unhealed = [*vocabulary_findings(own.model, own.tokens), *missing_head_findings(own.model)]
-    edits = []
-    for role in ROLES:
-        if finding := own.finding(role):
-            repairs = own.edits_to_match(reference, role) if reference else []
-            edits += repairs
-            if not repairs:
-                unhealed.append(finding)
-    for finding in unhealed:
-        warn(f"Not healed in {own.model.name}: {finding.cause}")
-    return edits
+def _restore_tokens(
+    own: SpecialTokens, reference: SpecialTokens | None, plan: FolderPlan, folder: str, report: Json
+) -> list[Finding]:
+    """Gives the planned files the reference's special tokens where they are wrong. Returns what stays wrong."""
+    unrepaired = []
+    for role in filter(own.is_wrong, ROLES):
+        edits = own.edits_to_match(reference, role) if reference else []
+        for edit in edits:
+            placed = replace(edit, file=path_in(folder, edit.file))
+            placed.apply(plan.files)
+            report["restored"].append(asdict(placed))
+        if not edits:
+            unrepaired.append(role)
+    return list(own.findings(unrepaired))

@@ -14,8 +14,9 @@ from graft.core.storage import Json
 from graft.export.diffusion import recognise, suggest_export
 from graft.models.checks import Finding, as_findings, weights_to_check
 from graft.models.checks.special_tokens import SpecialTokens
-from graft.models.checks.structure import embedding_count, tie_findings, vocabulary_findings
+from graft.models.checks.structure import spelling_findings, structure_findings, tie_findings
 from graft.models.checks.values import check_values
+from graft.models.consistency import embedding_count
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.shards import NoModel, is_one_of_several, joined_name
@@ -104,10 +105,14 @@ def _examine(model: Model, quick: bool, findings: list[Finding]) -> Json:
         return description
     fix = "`graft reshard` writes a clean copy. Or delete the files that are out of date."
     findings += [Finding(model.name, "stale-index", warning, fix) for warning in model.warnings]
+    special = None
     with as_findings(findings, model.name, "tokenizer"):
         special = SpecialTokens(model)
         description["vocabulary"]["tokens"] = len(special.tokens) if special.tokenizer else None
-        findings += [*vocabulary_findings(model, special.tokens), *special.findings()]
+    has_tokenizer = model.owns_folder and special is not None
+    disagreements = list(special.findings()) if special else []
+    findings += [*structure_findings(model, has_tokenizer), *disagreements]
+    findings += spelling_findings(model, has_tokenizer and not disagreements)
     if not model.is_training_checkpoint:
         findings += tie_findings(model, quick)
         return description
@@ -134,7 +139,7 @@ def _describe(model: Model) -> Json:
         "dtypes": dict(dtypes.most_common()),
         "bytes": sum(tensor.nbytes for tensor in stored.tensors.values()),
         "shards": {file.name: file.size for file in stored.files},
-        "vocabulary": {"rows": embedding_count(model), "tokens": None},
+        "vocabulary": {"rows": embedding_count(stored.tensors, config), "tokens": None},
     }
 
 

@@ -7,16 +7,18 @@ from pydantic import AfterValidator, Field, PositiveInt, model_validator
 from graft.core.config import Config, ModelRef, Size
 from graft.core.errors import InputError, Problems
 from graft.core.output import Output
-from graft.core.storage import Json, Location, is_file
+from graft.core.storage import Json, Location
 from graft.export.diffusion import suggest_export
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
+from graft.models.writing.completion import is_complete, mark_complete
 from graft.models.writing.destinations import (
     Input,
     hub_pins,
     is_one_file,
     open_input,
     pin_input,
+    result_without_inputs,
     safetensors_output,
     write_model,
 )
@@ -65,10 +67,13 @@ def reshard(config: ReshardConfig, out: Location) -> Json:
     is_joining = not config.max_shard_size and config.shards in (None, 1)
     if is_one_file(output) and not is_joining:
         raise InputError(f"{output.path} is one file, so it has no shards.", "Name a folder, or leave the option out.")
+    if result := result_without_inputs(output):
+        return result
     with Problems() as problems:
         model = open_input(config.model, output, problems)
         if not model.is_training_checkpoint:
             folder = plan_folder(model, config.dtype, config.shards, config.max_shard_size, is_one_file(output))
+            folder.check()
         elif config.dtype or is_one_file(output):
             cause = f"{config.model} is a training checkpoint, which stays a folder in float32."
             problems.add(cause, "For its weights alone, use `graft export --format hf`.")
@@ -80,12 +85,12 @@ def reshard(config: ReshardConfig, out: Location) -> Json:
 
 
 def _reshard_checkpoint(config: ReshardConfig, model: Model, output: Output) -> Json:
-    from graft.weights.training import MANIFEST
     from graft.weights.training.rewrite import rewrite_checkpoint
 
     with output.claim():
         pin_input(output, Input(model.name, fingerprint_model(model), lambda: model.stored.fingerprint))
-        if output.result and is_file(output.path / MANIFEST):
+        if output.result and is_complete(output.path):
             return output.result
         output.reopen()
-        return output.finish(rewrite_checkpoint(model.folder, output.path, config.shards, config.max_shard_size))
+        result = rewrite_checkpoint(model.folder, output.path, config.shards, config.max_shard_size)
+        return mark_complete(output, result)

@@ -1,21 +1,19 @@
 """Exports a folder that transformers or diffusers loads."""
 
-import json
-
 from graft.core.errors import InputError
 from graft.core.fingerprint import digest
 from graft.core.output import Output, read_record
 from graft.core.storage import Json
-from graft.export.plan import ExportPlan, Uploaded, export_details, largest_file, main_dtype
+from graft.export.local_paths import cleaned_files
+from graft.export.plan import ExportPlan, Uploaded, export_details, for_export, largest_file, main_dtype
 from graft.models import optimizer_state
-from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.writing import version_1
 from graft.models.writing.destinations import hub_pins, write_folder
 from graft.models.writing.folder import file_digest
 from graft.models.writing.plan import plan_folder
-from graft.models.writing.side_files import Files, content, json_file
+from graft.models.writing.side_files import Files, json_file
 from graft.weights.dtypes import parse_dtype
 from graft.weights.training import is_training_checkpoint
 
@@ -26,12 +24,10 @@ def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan
     if with_optimizer and not optimizer_state.has_optimizer_state(model):
         model = _last_checkpoint(model) or model
     folder = plan_folder(model, dtype)
-    if CONFIG_FILE in folder.files:
-        config = ModelConfig(json.loads(content(folder.files[CONFIG_FILE])))
-        folder.files[CONFIG_FILE] = json_file(config.to_json())
-    elif not model.is_pipeline:
+    if "" not in folder.configs and not model.is_pipeline:
         cause = f"{model.name} has no config.json, without which no library can load it."
         raise InputError(cause, "Name the model's folder. To join or split bare shards, use `graft reshard`.")
+    folder.check()
     details = export_details("hf", main_dtype(tensor for plan in folder.plans for tensor in plan.tensors))
     records: Files = {}
     if with_optimizer:
@@ -39,18 +35,21 @@ def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan
         folder.plans.append(optimizer)
         records[optimizer_state.RECORD] = json_file(record)
     folder.files |= records
+    folder.plans, folder.is_export = list(map(for_export, folder.plans)), True
+    folder.cleaned = cleaned_files(folder.files)
 
     def source_with(files: Files) -> str:
         hashes = (name + file_digest(file) for name, file in files.items())
         return digest(*(plan.weights.fingerprint for plan in folder.plans), *hashes)
 
     def is_same_as(uploaded: Uploaded) -> bool:
-        return uploaded.source == source_with(version_1.copied_files(folder) | records)
+        return not folder.cleaned and uploaded.source == source_with(version_1.copied_files(folder) | records)
 
     def write(output: Output) -> Json:
         return write_folder(output, folder, hub_pins(model), details)
 
-    return ExportPlan(source_with(folder.files), largest_file(folder.plans), write, folder.files.keys(), is_same_as)
+    source = source_with(folder.files | folder.cleaned)
+    return ExportPlan(source, largest_file(folder.plans), write, folder.files.keys(), is_same_as)
 
 
 def _last_checkpoint(model: Model) -> Model | None:

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from upath import UPath
 
 from graft.core.output import Output
 from graft.core.storage import Json
+from graft.export.local_paths import cleaned_metadata
 from graft.models.writing.plan import WritePlan
 from graft.weights.header import Tensor
 
@@ -34,6 +35,11 @@ class ExportPlan:
 def export_details(format: str, dtype: str, advice: Sequence[str] = ()) -> Json:
     """Returns the keys that an export's result has beyond those of a copy."""
     return {"format": format, "dtype": dtype, "advice": list(advice)}
+
+
+def for_export(plan: WritePlan) -> WritePlan:
+    """Returns a plan that writes only finite values, and no local path in its headers."""
+    return replace(plan, only_finite=True, metadata=cleaned_metadata(plan.weights.metadata))
 
 
 def main_dtype(tensors: Iterable[Tensor]) -> str:

@@ -20,6 +20,7 @@ ABSURD_RATIO = 1000
 LEAST_SCALE = 0.01  # keeps a bias that grew from nearly zero from looking absurd
 SAMPLE_VALUES = 2048
 CACHED_BYTES = 2 << 20  # a block is still in the CPU's cache when it is searched
+HEAL_FIX = "Run `graft heal`, with the model that this one came from as --reference if you have it."
 
 # In these types the bits after the sign order like the magnitudes, with NaN above infinity.
 _ORDERED = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
@@ -117,9 +118,15 @@ def scan(weights: Checkpoint, name: str) -> TensorStats:
     for start, values in _cached_blocks(weights, tensor):
         samples.append(values[-start % stride :: stride].copy())
         top = max(top, _peak_bits(values if is_ordered else values.astype(np.float32)))
-    dtype = NUMPY[tensor.dtype if is_ordered else "F32"]
-    peak = np.array([top], f"u{dtype.itemsize}").view(dtype)
-    return TensorStats(tensor, float(as_float64(peak)[0]), as_float64(np.concatenate(samples)))
+    peak = _magnitude(top, NUMPY[tensor.dtype if is_ordered else "F32"])
+    return TensorStats(tensor, peak, as_float64(np.concatenate(samples)))
+
+
+def is_finite(values: np.ndarray, dtype: str) -> bool:
+    """Tells whether a block holds no NaN and no infinity. It is many times faster than NumPy on 16-bit floats."""
+    if dtype not in _ORDERED:
+        return bool(np.isfinite(values).all())
+    return math.isfinite(_magnitude(_peak_bits(values), values.dtype))
 
 
 def is_bad(values: np.ndarray, bound: float) -> np.ndarray:
@@ -138,6 +145,10 @@ def _cached_blocks(weights: Checkpoint, tensor: Tensor) -> Iterator[tuple[int, n
     for start in range(0, tensor.size, len(buffer)):
         stop = min(tensor.size, start + len(buffer))
         yield start, weights.read_flat(tensor.name, start, stop, buffer[: stop - start])
+
+
+def _magnitude(bits: int, dtype: np.dtype) -> float:
+    return float(as_float64(np.array([bits], f"u{dtype.itemsize}").view(dtype))[0])
 
 
 def _peak_bits(values: np.ndarray) -> int:

@@ -164,9 +164,11 @@ def test_scaling_that_was_added_by_hand_keeps_the_models_rope_theta(tiny, tmp_pa
     assert (keys["llama.rope.freq_base"], keys["llama.rope.scaling.type"]) == (1e6, "yarn")
 
 
-def test_a_sliding_window_is_warned_of(tmp_path, capsys):
-    exported(tiny_model(tmp_path / "model", model_type="mistral", sliding_window=64), tmp_path / "m.gguf")
-    assert "differ after 64 tokens" in capsys.readouterr().err
+@pytest.mark.parametrize(("window", "context"), [(64, 64), (4096, 256), (None, 256)])
+def test_the_context_ends_where_llama_cpp_would_need_the_sliding_window(tmp_path, window, context):
+    result = exported(tiny_model(tmp_path / "model", model_type="mistral", sliding_window=window), tmp_path / "m.gguf")
+    assert gguf_keys(tmp_path / "m.gguf")["llama.context_length"] == context
+    assert any("64 tokens" in line for line in result["advice"]) == (window == 64)
 
 
 def test_memory_does_not_follow_the_largest_tensor(tmp_path):

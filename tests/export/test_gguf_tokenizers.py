@@ -128,13 +128,24 @@ def test_llama_cpp_gets_the_template_and_stops_where_the_model_does(tmp_path, ca
     edit(model / "tokenizer_config.json", pad_token="<|im_start|>", chat_template="stale")
     (model / "chat_template.jinja").write_bytes("\ufeff{{ messages[0].content }}\r\n답:".encode())
     exported(model, file := tmp_path / "model.gguf")
-    assert "Left out: <end c>" in capsys.readouterr().err
+    assert "in no chat template: <end c>" in capsys.readouterr().err
     keys = gguf_keys(file)
     assert keys["tokenizer.chat_template"] == "{{ messages[0].content }}\n답:"
     assert keys["tokenizer.ggml.padding_token_id"] == 1
     log = llama_cpp.llama("tokenize", "-m", file, "-p", "a").stderr
     stops = {int(line.split("=")[1].split()[0]) for line in log.splitlines() if "EOG token  " in line}
     assert stops == {0, 2, 384, 385}
+
+
+def test_the_templates_end_of_turn_is_never_left_out(tmp_path):
+    ends = ["<end a>", "<end b>", "<end c>"]
+    model = with_tokenizer(tiny_model(tmp_path / "model", vocab_size=400), lambda t: t.add_special_tokens(ends))
+    edit(model / "generation_config.json", eos_token_id=[0, 384, 385, 386])
+    edit(model / "tokenizer_config.json", chat_template="{{ messages[0].content }}{{ '<end ' + 'c>' }}")
+    exported(model, file := tmp_path / "model.gguf")
+    assert gguf_keys(file)["tokenizer.ggml.eot_token_id"] == 386
+    edit(model / "tokenizer_config.json", chat_template="".join(ends))
+    assert "more stop tokens than GGUF has room for" in refusal(model, tmp_path / "other.gguf")
 
 
 def test_named_templates_are_all_kept(tiny, tmp_path):

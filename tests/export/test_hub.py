@@ -107,10 +107,12 @@ def test_what_people_put_there_is_never_overwritten(tiny, hub, tmp_path, capsys)
     assert files(hub)["config.json"] == b"{}" and len(steps(hub, "/commit/")) == 1
 
 
-def test_a_model_card_that_the_hub_refuses_stays_behind(tiny, hub, capsys):
-    (tiny / "README.md").write_bytes(b"---\nbase_model: /home/me/base\n---\n")
-    assert "README.md" not in exported(tiny, OUT, "hf")["files"]
-    assert "model.safetensors" in files(hub) and "not a valid model id" in capsys.readouterr().err
+def test_a_model_card_that_the_hub_refuses_stops_the_export(tiny, hub):
+    (tiny / "README.md").write_bytes(b"---\n{base_model: /base}\n---\n")
+    assert "not a valid model id" in refused(tiny) and "model.safetensors" not in files(hub)
+    (tiny / "README.md").write_bytes(b"---\nbase_model: /home/me/base\nlicense: mit\n---\n")
+    exported(tiny, OUT, "hf")
+    assert files(hub)["README.md"] == b"---\nlicense: mit\n---\n"
 
 
 def test_a_commit_that_comes_between_is_not_overwritten(tiny, hub, monkeypatch):
@@ -164,12 +166,12 @@ def test_transient_errors_are_retried(tiny, hub):
 
 def test_a_request_that_is_never_answered_is_sent_again(tiny, hub, monkeypatch):
     monkeypatch.setattr(hub_repository, "SILENCE_SECONDS", 2)
-    timeout = get_session().timeout
+    timeout, hooks = get_session().timeout, list(get_session().event_hooks["request"])
     respond, unanswered, ended = hub.respond, [], threading.Event()
 
     def silent_once(request):
         if "/commit/" in request.path and not unanswered:
-            unanswered.append(request)
+            unanswered.append(get_session().timeout)
             ended.wait(60)
             return Reply(400), False
         return respond(request)
@@ -179,8 +181,8 @@ def test_a_request_that_is_never_answered_is_sent_again(tiny, hub, monkeypatch):
         exported(tiny, OUT, "hf")
     finally:
         ended.set()
-    assert unanswered and "model.safetensors" in files(hub)
-    assert get_session().timeout == timeout
+    assert unanswered == [timeout] and "model.safetensors" in files(hub)
+    assert get_session().event_hooks["request"] == hooks
 
 
 @pytest.mark.parametrize(("format", "name"), [("hf", "config.json"), ("gguf", "korean-F32.gguf")])

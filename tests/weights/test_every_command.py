@@ -95,7 +95,7 @@ def pointing_at(target):
 
 
 READ = {  # how to make it, and what stderr then says
-    "single beside index": (lambda f: single(sharded(f, DECOY)), "has both"),
+    "single beside index": (lambda f: single(sharded(f)), "has both"),
     "the other one named": (lambda f: single(sharded(f), DECOY) / INDEX, ""),
     "transformers_weights": (configured, ""),
     "consolidated": (lambda f: single(sharded(f), DECOY, "consolidated.safetensors"), "Skipping consolidated"),
@@ -118,6 +118,7 @@ REFUSED = {
     "index leads up": (pointing_at("../outside.safetensors"), "outside its folder"),
     "index is absolute": (pointing_at("{}/outside.safetensors"), "outside its folder"),
     "pickled code": (lambda f: save_zip(f / "pytorch_model.bin", b"cos\ngetcwd\n)R", {}).parent, "pickled os.getcwd"),
+    "two models": (lambda f: single(sharded(f, DECOY)), "two different models"),
     "adapter alone": (adapter, r"as in org/base\+"),
 }
 

@@ -11,7 +11,7 @@ from graft.core.output import Output
 from graft.core.storage import Json, is_file
 from graft.export.diffusion import FAMILIES, recognise
 from graft.export.diffusion.family import DiffusionFamily
-from graft.export.plan import ExportPlan, export_details, largest_file, main_dtype
+from graft.export.plan import ExportPlan, export_details, for_export, largest_file, main_dtype
 from graft.models.folder import Model
 from graft.models.writing.destinations import SUFFIX, hub_pins, is_one_file, write_file, write_folder
 from graft.models.writing.plan import FolderPlan, Span, TensorCopy, WritePlan, plan_weights
@@ -65,7 +65,8 @@ def _denoisers(model: Model) -> dict[str, Model]:
 
 
 def _plan_original(model: Model, dtype: str | None) -> tuple[DiffusionFamily, WritePlan]:
-    plan = replace(plan_weights(model, model.weights_as(dtype) if dtype else model.stored, dtype), count=1)
+    weights = model.weights_as(dtype) if dtype else model.stored
+    plan = for_export(replace(plan_weights(model, weights, dtype), count=1))
     tensors = {tensor.name: tensor for tensor in plan.tensors}
     if not (family := recognise(tensors)):
         raise _unknown(model)

@@ -9,7 +9,6 @@ import numpy as np
 from gguf import MODEL_TENSOR
 
 from graft.core.errors import InputError, Problems
-from graft.core.progress import warn
 from graft.core.storage import Json
 from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, check_tensors, find_layout
@@ -61,16 +60,19 @@ def read_exportable(model: Model) -> Architecture:
     if (config.num_hidden_layers or 0) > MAX_LAYERS:
         cause = f"{config.source}: `num_hidden_layers` cannot be over {MAX_LAYERS} in llama.cpp."
         raise InputError(cause, _USE_HF)
-    # The config as graft would write it. The tensors, not the name of the class, show that this is a language model.
-    architecture = read_architecture(replace(config, values=config.without("architectures").to_json()), to_run=False)
+    # The tensors, not the name of the class, show that this is a language model.
+    architecture = read_architecture(config.without("architectures"), to_run=False)
     with Problems() as problems:
         for feature in _unsupported(architecture):
             target = architecture_name(architecture)
             problems.add(f"{model.name} has {feature}, which llama.cpp's `{target}` does not implement.", _USE_HF)
-    window = min((layer.sliding_window for layer in architecture.layers if layer.sliding_window), default=None)
-    if window and window < architecture.max_position_embeddings:
-        warn(f"llama.cpp ignores the sliding window of {model.name}, so its results differ after {window:,} tokens.")
     return architecture
+
+
+def context_length(architecture: Architecture) -> int:
+    """Returns how many tokens llama.cpp computes rightly. It ignores these families' sliding windows."""
+    windows = (layer.sliding_window for layer in architecture.layers if layer.sliding_window)
+    return min([architecture.max_position_embeddings, *windows])
 
 
 def architecture_name(architecture: Architecture) -> str:
@@ -83,7 +85,7 @@ def decoder_keys(architecture: Architecture) -> Json:
     keys: Json = {
         "vocab_size": architecture.vocab_size,
         "block_count": architecture.num_hidden_layers,
-        "context_length": architecture.max_position_embeddings,
+        "context_length": context_length(architecture),
         "embedding_length": architecture.hidden_size,
         "feed_forward_length": architecture.intermediate_size,
         "attention.head_count": architecture.num_attention_heads,

@@ -9,13 +9,21 @@ from graft.core.fingerprint import combine, digest
 from graft.core.output import Output
 from graft.core.progress import note
 from graft.core.storage import Json, is_file, remove_tree
-from graft.export.gguf.decoder import architecture_name, decoder_keys, decoder_tensors, read_exportable, rope_divisors
+from graft.export.gguf.decoder import (
+    architecture_name,
+    context_length,
+    decoder_keys,
+    decoder_tensors,
+    read_exportable,
+    rope_divisors,
+)
 from graft.export.gguf.file import Encoding, GgufFile, parse_encoding
 from graft.export.gguf.vocabulary import vocabulary_keys
 from graft.export.plan import ExportPlan, Uploaded, export_details, main_dtype
 from graft.models.families import WRAPPERS
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
+from graft.models.writing.completion import is_complete, mark_complete
 from graft.models.writing.destinations import (
     Input,
     check_input,
@@ -47,7 +55,10 @@ def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
         encoding = Encoding(main_dtype(filter(None, stored)).replace("F64", "F32"))
     file = GgufFile(architecture_name(architecture), keys, tensors, encoding)
     settings = digest(encoding.name, repr(keys), repr(rope_divisors(architecture)))
-    details = export_details("gguf", encoding.name, [_TEXT_ONLY] if model.config.model_type in WRAPPERS else [])
+    advice = [_TEXT_ONLY] if model.config.model_type in WRAPPERS else []
+    if (context := context_length(architecture)) < architecture.max_position_embeddings:
+        advice.append(f"llama.cpp ignores the sliding window, so the file announces a context of {context:,} tokens.")
+    details = export_details("gguf", encoding.name, advice)
 
     ending = f"-{encoding.name}.gguf"
 
@@ -81,8 +92,8 @@ def _write_in_folder(output: Output, path: UPath, file: GgufFile, model: Model, 
 
     source = Input(model.name, combine(fingerprint_model(model), settings), digest_in_version_1)
     output.check()
-    if output.result and is_file(path):
-        check_input(output, source, finished=True)
+    if output.result and is_complete(output.path):
+        check_input(output, source)
         return output.result
     check_room(output, file.size)
     with undone_by_overflow(output), output.claim():
@@ -90,7 +101,7 @@ def _write_in_folder(output: Output, path: UPath, file: GgufFile, model: Model, 
         output.reopen()
         _fill(path, file)
         output.replace("input", source.fingerprint.to_json())  # each attempt writes all, so none mixes two inputs
-        return output.finish(result)
+        return mark_complete(output, result)
 
 
 def _write_alone(output: Output, file: GgufFile, model: Model) -> None:

@@ -9,9 +9,13 @@ from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json
 from graft.models.folder import Model
+from graft.models.tokenizer.chat import encode_prompt
+from graft.models.tokenizer.definition import TokenizerDefinition
 from graft.models.tokenizer.files import TokenizerFiles
+from graft.models.tokenizer.portable import require_one_spelling
 from graft.models.tokenizer.reader import Tokenizer, load_tokenizer
 from graft.models.tokenizer.token_strings import BYTE_PIECE
+from graft.models.vocabulary import missing_embeddings
 
 _CONTROL_SHAPED = re.compile(r"<\|.+\|>")
 _STOPS_ANYWAY = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
@@ -59,28 +63,29 @@ _SENTENCEPIECE: list[tuple[list[Json], bool]] = [
 def vocabulary_keys(model: Model, vocab_size: int) -> Json:
     """Returns the tokenizer's keys, with one token for each of the `vocab_size` embeddings."""
     tokenizer = load_tokenizer(model)
-    size = max(tokenizer.size, tokenizer.start + 1, *(index + 1 for index in tokenizer.stop_ids))
-    if size > vocab_size:
-        cause = f"{model.name} has {size:,} token ids but {vocab_size:,} embeddings."
-        raise InputError(cause, "Use the tokenizer that belongs to these weights, or add tokens by `graft expand`.")
-    definition = json.loads(tokenizer.backend.to_str())
+    definition = TokenizerDefinition(json.loads(tokenizer.backend.to_str()))
+    added = {text: entry["id"] for text, entry in definition.added_tokens.items()}
+    stops = {tokenizer.backend.id_to_token(index) or f"stop token {index}": index for index in tokenizer.stop_ids}
+    if error := missing_embeddings(model.name, definition.vocab | added | stops, vocab_size):
+        raise error
+    require_one_spelling(TokenizerFiles(model))
     keys = _pre_tokenizer_keys(definition, model.name)
     if keys["pre"] == "tekken":
         warn(f"llama.cpp splits words with combining marks, as in Hindi, unlike the tokenizer of {model.name}.")
     tokens, kinds = _tokens(definition, vocab_size)
-    merges = definition["model"]["merges"]
+    merges = definition.merges
     keys |= {"scores": _scores(tokens, merges)} if keys["model"] == "llama" else {"merges": list(map(" ".join, merges))}
     keys |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
     keys |= _special_ids(model, tokenizer, definition) | _stop_ids(model, tokenizer, tokens)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(model)
 
 
-def _tokens(definition: Json, vocab_size: int) -> tuple[list[str], list[TokenType]]:
-    settings = definition["model"]
+def _tokens(definition: TokenizerDefinition, vocab_size: int) -> tuple[list[str], list[TokenType]]:
+    settings = definition.model
     tokens, kinds = [f"[PAD{index}]" for index in range(vocab_size)], [TokenType.UNUSED] * vocab_size
-    for text, index in settings["vocab"].items():
+    for text, index in definition.vocab.items():
         tokens[index], kinds[index] = text, TokenType.NORMAL
-    for added in definition["added_tokens"]:
+    for added in definition.added_tokens.values():
         text, is_control = added["content"], added["special"] or _CONTROL_SHAPED.fullmatch(added["content"])
         # llama.cpp looks for an added token in the text as it was typed.
         tokens[added["id"]] = text.replace("▁", " ") if settings["byte_fallback"] and not is_control else text
@@ -93,30 +98,44 @@ def _tokens(definition: Json, vocab_size: int) -> tuple[list[str], list[TokenTyp
     return tokens, kinds
 
 
-def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
+def _scores(tokens: list[str], merges: list[tuple[str, str]]) -> list[float]:
     """Scores each token by minus the rank of its first merge, since llama.cpp makes the best-scoring token first."""
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     return [-float(ranks.get(token, len(merges))) for token in tokens]
 
 
-def _special_ids(model: Model, tokenizer: Tokenizer, definition: Json) -> Json:
+def _special_ids(model: Model, tokenizer: Tokenizer, definition: TokenizerDefinition) -> Json:
     roles = TokenizerFiles(model).special_tokens
-    named = {"unknown": roles.get("unk_token") or definition["model"]["unk_token"], "padding": roles.get("pad_token")}
+    named = {"unknown": roles.get("unk_token") or definition.model["unk_token"], "padding": roles.get("pad_token")}
     ids = {f"{role}_token_id": tokenizer.backend.token_to_id(text) for role, text in named.items() if text}
     return {
         "bos_token_id": tokenizer.start,  # without one, llama.cpp takes token 11
         "eos_token_id": tokenizer.eos,
         "add_bos_token": tokenizer.adds_bos,
-        "add_eos_token": tokenizer.backend.encode("").ids[tokenizer.adds_bos :] == [tokenizer.eos],
+        "add_eos_token": tokenizer.adds_eos,
         **{key: index for key, index in ids.items() if index is not None},
     }
 
 
 def _stop_ids(model: Model, tokenizer: Tokenizer, tokens: list[str]) -> Json:
-    """Lists the stop tokens. GGUF has room for two beside EOS, and llama.cpp knows some more by their text."""
+    """Lists the stop tokens. GGUF has room for two beside EOS, which go first to those of the chat template.
+
+    llama.cpp knows some more by their text.
+    """
     others = [index for index in sorted(tokenizer.stop_ids - {tokenizer.eos}) if tokens[index] not in _STOPS_ANYWAY]
-    if lost := others[len(_STOP_KEYS) :]:
-        warn(f"GGUF cannot list every stop token of {model.name}. Left out: {', '.join(tokens[i] for i in lost)}")
+    if len(others) > len(_STOP_KEYS):
+        templates = TokenizerFiles(model).chat_templates
+        chat = "".join(templates.values())
+        if "default" in templates:  # a template may name a token through a variable
+            chat += tokenizer.decode(encode_prompt(model, tokenizer, "Hello"))
+        others.sort(key=lambda index: tokens[index] not in chat)
+        lost = [tokens[index] for index in others[len(_STOP_KEYS) :]]
+        if lost[0] in chat:
+            in_chat = ", ".join(tokens[index] for index in others if tokens[index] in chat)
+            cause = f"The chat template of {model.name} uses more stop tokens than GGUF has room for: {in_chat}."
+            fix = f"In `eos_token_id` of its generation_config.json, keep the {len(_STOP_KEYS)} that end an answer."
+            raise InputError(cause, fix)
+        warn(f"GGUF cannot list every stop token of {model.name}. Left out, and in no chat template: {', '.join(lost)}")
     return dict(zip(_STOP_KEYS, others, strict=False))
 
 
@@ -125,14 +144,14 @@ def _templates(model: Model) -> Json:
     return {key if name == "default" else f"{key}.{name}": text for name, text in templates.items()}
 
 
-def _pre_tokenizer_keys(definition: Json, model: str) -> Json:
+def _pre_tokenizer_keys(definition: TokenizerDefinition, model: str) -> Json:
     """Names the built-in tokenizer of llama.cpp that splits text as this tokenizer.json does.
 
     llama.cpp's converter tells by the ids of a sample text, which new tokens change. This goes by structure.
     """
-    settings = definition["model"]
-    steps = _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
-    if settings["type"] == "BPE" and settings["merges"] and not _marks_word_parts(settings):
+    settings = definition.model
+    steps = [{key: value for key, value in step.items() if key != "trim_offsets"} for step in definition.steps]
+    if settings["type"] == "BPE" and settings["merges"] and not definition.marks_word_parts:
         for name, known in _BYTE_LEVEL.items():
             if (steps, settings["ignore_merges"]) == known:
                 return {"model": "gpt2", "pre": name}
@@ -144,18 +163,6 @@ def _pre_tokenizer_keys(definition: Json, model: str) -> Json:
         f"The tokenizer of {model} ({found}) is none that graft can match in llama.cpp, and a guess gives wrong ids.",
         "Use its base model's own tokenizer: Llama's, Mistral's, Qwen's, SmolLM2's or GPT-2's, with any new tokens.",
     )
-
-
-def _steps(step: Json | None) -> list[Json]:
-    if step is None:
-        return []
-    if step["type"] == "Sequence":
-        return [part for inner in step.get("normalizers") or step.get("pretokenizers", []) for part in _steps(inner)]
-    return [{key: value for key, value in step.items() if key != "trim_offsets"}]
-
-
-def _marks_word_parts(settings: Json) -> bool:
-    return bool(settings["continuing_subword_prefix"] or settings["end_of_word_suffix"])
 
 
 def _has_every_byte(settings: Json) -> bool:

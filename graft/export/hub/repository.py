@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, is_offline_mode, whoami
 from huggingface_hub.utils import validate_repo_id
@@ -95,16 +95,21 @@ def read_contents(name: str) -> Contents:
 def with_retries(request: Callable[[], T]) -> T:
     """Sends a request, and again if it fails or gets no answer.
 
-    Most of HfApi's calls take no time limit, so the shared client has one for as long as the request lasts.
+    Most of HfApi's calls take no time limit. While this one lasts, a hook gives one to each request that has none. The
+    shared client's own settings stay as they are.
     """
 
+    def limit_silence(sent: Any) -> None:
+        limits = sent.extensions.get("timeout", {})
+        sent.extensions["timeout"] = {step: limit or SILENCE_SECONDS for step, limit in limits.items()}
+
     def limited() -> T:
-        session = get_session()
-        earlier, session.timeout = session.timeout, SILENCE_SECONDS
+        hooks = get_session().event_hooks["request"]
+        hooks.append(limit_silence)
         try:
             return request()
         finally:
-            session.timeout = earlier
+            hooks.remove(limit_silence)
 
     return hub_file.retry_request(limited)
 

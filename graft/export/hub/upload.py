@@ -29,6 +29,7 @@ from graft.export.hub.repository import (
     translate_hub_errors,
     with_retries,
 )
+from graft.export.local_paths import cleaned_files
 from graft.export.plan import ExportPlan, Uploaded
 from graft.models.writing.side_files import CARD
 
@@ -79,6 +80,7 @@ class Upload:
         else:
             name = self.repository.partition("/")[2].removesuffix(".gguf").removesuffix(".safetensors")
             output = Output(waiting / digest(self.job, plan.source) / name, "export")
+            waiting.mkdir(mode=0o700, parents=True, exist_ok=True)  # the model may be private
             note(f"Writing to {output.path} first.")
             result = self._send(output.path, plan, plan.write(output))
         remove_tree(waiting)
@@ -110,8 +112,8 @@ class Upload:
             except ValueError as error:
                 if not isinstance(error.__cause__, BadRequestError):  # as the library reports a bad model card
                     raise
-                warn(f"README.md is left out, since the Hub refuses it. {' '.join(str(error).split())}")
-                sent = with_retries(lambda: self._commit(folder, names - {CARD}, entry))
+                cause = f"The Hub refuses the model card. {' '.join(str(error).split())}"
+                raise InputError(cause, f"Correct the metadata at the top of {CARD}, or remove that file.") from None
         return recorded | {"files": sent}
 
     def _commit(self, folder: UPath, wanted: set[str], entry: Json) -> list[str]:
@@ -120,11 +122,12 @@ class Upload:
         stale = [name for name in self._own(contents) if name not in names]
         exports = contents.exports | {self.label: entry | {"files": names}}
         record = json.dumps(EXPORTS_RECORD.versioned({"exports": exports}), indent=2).encode()
+        cleaned = cleaned_files({name: folder / name for name in names})  # someone may have edited the folder
         with ExitStack() as files:
             HfApi().create_commit(
                 self.repository,
                 [
-                    *(CommitOperationAdd(name, _readable(folder / name, files)) for name in names),
+                    *(CommitOperationAdd(name, _readable(cleaned.get(name, folder / name), files)) for name in names),
                     *map(CommitOperationDelete, stale),
                     CommitOperationAdd(RECORD, record),
                 ],
@@ -148,5 +151,7 @@ class Upload:
         return [name for name in names if name not in taken]
 
 
-def _readable(path: UPath, files: ExitStack) -> Path | BinaryIO:
+def _readable(path: UPath | bytes, files: ExitStack) -> Path | bytes | BinaryIO:
+    if isinstance(path, bytes):
+        return path
     return Path(path.path) if is_local(path) else files.enter_context(io.BufferedReader(path.fs.open(path.path, "rb")))

@@ -34,8 +34,8 @@ def as_findings(findings: list[Finding], model: str, kind: str) -> Iterator[None
 
 
 def weights_to_check(model: Model) -> Checkpoint:
-    """Returns FP8 blocks with their scales applied, and any other quantized model as it is stored."""
-    return model.weights if model.config_as_stored.fp8_block else model.stored
+    """Returns FP8 with its scales applied, and any other quantized model as it is stored."""
+    return model.copyable
 
 
 def index_in(tensor: Tensor, position: int) -> list[int]:

@@ -4,6 +4,7 @@ Clamping does not help: one weight left at the edge of float16 still makes a mod
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,7 @@ from graft.models.writing.copying import THREADS
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
 
+MAX_ZEROED = 0.01  # of a tensor's values. One value may always become zero, unless it is a whole row
 LISTED = 1000  # changes for each tensor; all are counted
 
 
@@ -55,7 +57,7 @@ class Reference:
                 found[: len(held)] = as_float64(
                     self.weights.read_flat(name, int(held[0]), int(held[-1]) + 1)[held - held[0]]
                 )
-        if tensor_names.has_token_rows(tensor.name):
+        if tensor_names.is_indexed_by_token(tensor.name):
             found[np.isin(positions // tensor.row_size, list(self.clashing_ids))] = np.nan
         return found
 
@@ -113,21 +115,37 @@ class Healed(Checkpoint):
         return positions, new, zeroed
 
     def report(self, name: str) -> tuple[Json, list[Json]]:
-        """Returns a damaged tensor's counts, and a list of its first changes."""
+        """Returns a damaged tensor's counts, and a list of its first changes.
+
+        It refuses a tensor that needs many zeros, or a whole row of them. That would only hide the damage.
+        """
         replaced = zeros = 0
         changes: list[Json] = []
+        zeros_by_row: Counter[int] = Counter()
+        tensor = self.tensors[name]
+        row_size = tensor.row_size if len(tensor.shape) > 1 and tensor.row_size > 1 else tensor.size
         for start, values in self.base.blocks(name):
             positions, new, zeroed = self._repairs(name, start, values)
             replaced, zeros = replaced + len(positions), zeros + int(zeroed.sum())
+            zeros_by_row.update((positions[zeroed] // row_size).tolist())
+            if zeros > max(1, MAX_ZEROED * tensor.size) or row_size in zeros_by_row.values():
+                raise self._beyond_repair(name)
             for position, value, is_zero in zip(positions[: LISTED - len(changes)], new, zeroed, strict=False):
                 old = float(values[position - start])
                 changes.append(
                     {
                         "tensor": name,
-                        "index": index_in(self.tensors[name], position),
+                        "index": index_in(tensor, position),
                         "new": float(value),
                         "old": old if math.isfinite(old) else str(old),
                         "source": "zero" if is_zero else "reference",
                     }
                 )
-        return {"tensor": name, "values": self.tensors[name].size, "replaced": replaced, "zeroed": zeros}, changes
+        return {"tensor": name, "values": tensor.size, "replaced": replaced, "zeroed": zeros}, changes
+
+    def _beyond_repair(self, name: str) -> InputError:
+        cause = f"{name} has too many bad values to replace with zeros"
+        if self.reference:
+            cause = f"{cause}, and {self.reference.model.name} has no healthy ones for them."
+            return InputError(cause, "Give a --reference that has them, such as an earlier checkpoint of this model.")
+        return InputError(f"{cause}.", "Give the model that this one was trained or merged from as --reference.")

@@ -1,14 +1,14 @@
 """Checks and restores the bos, eos and pad tokens, which up to four files each name."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from graft.core.storage import Json
 from graft.models.checks import Finding
-from graft.models.checks.structure import embedding_count
 from graft.models.config import CONFIG_FILE, TEXT_SECTION
+from graft.models.consistency import embedding_count
 from graft.models.folder import Model
 from graft.models.tokenizer.compare import TokenizerGroup, group_tokenizers
 from graft.models.tokenizer.files import (
@@ -21,6 +21,7 @@ from graft.models.tokenizer.files import (
     as_ids,
     token_text,
 )
+from graft.models.writing.plan import own_config
 from graft.models.writing.side_files import Files, content, json_file
 
 # Generation goes by the first of these that names a token, so the others are compared with that one.
@@ -50,16 +51,15 @@ class SpecialTokens:
     """What each of a model's files says about its special tokens."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.embedding_count = model, embedding_count(model)
+        self.model, self.embedding_count = model, embedding_count(model.stored.tensors, own_config(model))
         self.tokenizer: TokenizerGroup | None = None
         self.settings: dict[str, Json] = {}
         if model.owns_folder:
-            files, config = TokenizerFiles(model), model.config_as_stored
+            files = TokenizerFiles(model)
             self.tokenizer = next(iter(group_tokenizers([model])), None)
-            stated = {key: value for key, value in config.values.items() if value is not None}
             self.settings = {
                 GENERATION_CONFIG: files.generation_config,
-                CONFIG_FILE: config.text.values | stated,  # a wrapper's own ids win over its decoder's
+                CONFIG_FILE: model.config_as_stored.stated_values,
                 TOKENIZER_CONFIG: files.tokenizer_config,
                 SPECIAL_TOKENS_MAP: files.special_tokens_map,
             }
@@ -68,19 +68,23 @@ class SpecialTokens:
     def tokens(self) -> Tokens:
         return self.tokenizer.tokens if self.tokenizer else []
 
-    def findings(self) -> Iterator[Finding]:
-        yield from filter(None, map(self.finding, ROLES))
+    def findings(self, roles: Iterable[str] = ROLES) -> Iterator[Finding]:
+        """Yields the files' disagreements. An id that has no embedding is found by `graft.models.consistency`."""
+        yield from filter(None, (self._disagreement(role) for role in roles if not self._lacks_embedding(role)))
 
-    def finding(self, role: str) -> Finding | None:
-        """Returns what is wrong with one role's token, if anything."""
-        named, count = self.ids_by_file(role), self.embedding_count
+    def is_wrong(self, role: str) -> bool:
+        return self._lacks_embedding(role) or bool(self._disagreement(role))
+
+    def _lacks_embedding(self, role: str) -> bool:
+        named = self.ids_by_file(role).values()
+        return any(index is not None and not self._has_embedding(index) for ids in named for index in ids)
+
+    def _disagreement(self, role: str) -> Finding | None:
+        named = self.ids_by_file(role)
         for file, ids in named.items():
             if ids == [None]:
                 cause = f"{file} names {self._text(file, role)!r} as {role}, which the vocabulary lacks."
                 return Finding(self.model.name, "special-tokens", cause, _FIX)
-            if beyond := [i for i in ids if count and i is not None and i >= count]:
-                cause = f"{file} gives {role} the id {beyond[0]}, beyond the embedding's {count:,} rows."
-                return Finding(self.model.name, "token-ids", cause, _FIX)
         leading = set(next(iter(named.values()), ()))
         if all(leading & set(ids) for ids in named.values()):
             return None
@@ -101,7 +105,7 @@ class SpecialTokens:
         """Returns the edits that give each file the reference's tokens, if those are right and this model has them."""
         theirs = {file: [self._own_id(reference, i) for i in ids] for file, ids in reference.ids_by_file(role).items()}
         usable = all(self._has_embedding(index) for ids in theirs.values() for index in ids)
-        if not theirs or not usable or reference.finding(role):
+        if not theirs or not usable or reference.is_wrong(role):
             return []
         edits = []
         for file, ids in self.ids_by_file(role).items():

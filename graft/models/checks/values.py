@@ -12,7 +12,7 @@ from graft.core.progress import progress
 from graft.models import tensor_names
 from graft.models.checks import Finding, as_findings, index_in, weights_to_check
 from graft.models.folder import Model
-from graft.models.health import TensorStats, as_float64, is_checkable, scan, squared_distances
+from graft.models.health import HEAL_FIX, TensorStats, as_float64, is_checkable, scan, squared_distances
 from graft.models.writing.copying import THREADS
 from graft.models.writing.plan import own_config
 from graft.weights.header import Tensor
@@ -21,10 +21,9 @@ from graft.weights.reader import Checkpoint
 F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
 AT_ONCE = 256  # tensors, whose results wait in memory
 
-_HEAL = "Run `graft heal`, with the model that this one came from as --reference if you have it."
 _KINDS = {
-    "non-finite": ("NaN or infinite", _HEAL),
-    "absurd": ("absurdly large", _HEAL),
+    "non-finite": ("NaN or infinite", HEAL_FIX),
+    "absurd": ("absurdly large", HEAL_FIX),
     "f16-overflow": ("too large for float16", "Keep it in bfloat16 or float32, in GGUF too."),
 }
 

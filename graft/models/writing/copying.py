@@ -11,9 +11,10 @@ from upath import UPath
 from graft.core.progress import note, progress
 from graft.core.records import RecordFormat
 from graft.core.sizes import format_size
+from graft.models.health import HEAL_FIX, is_checkable, is_finite
 from graft.models.writing.folder import start_folder
 from graft.models.writing.plan import Span, TensorCopy, WritePlan
-from graft.weights.dtypes import BITS, cast
+from graft.weights.dtypes import BITS, NUMPY, Overflow, cast
 from graft.weights.header import Tensor
 from graft.weights.reader import BLOCK_VALUES, Checkpoint
 from graft.weights.writer import Writer
@@ -26,7 +27,7 @@ THREADS = min(4, os.cpu_count() or 1)
 class Block(NamedTuple):
     """A few megabytes of one output tensor."""
 
-    weights: Checkpoint
+    plan: WritePlan
     span: Span
     writer: Writer
     tensor: Tensor
@@ -38,13 +39,17 @@ class Block(NamedTuple):
 
     def read(self) -> np.ndarray:
         """Returns the block's bytes in the output's dtype."""
-        if self.weights.tensors[self.span.name].dtype == self.tensor.dtype:
-            return self.weights.read_bytes(*self.span)
-        return cast(self.weights.read_flat(*self.span), self.tensor.dtype, self.span.name).view(np.uint8)
+        weights = self.plan.weights
+        if weights.tensors[self.span.name].dtype == self.tensor.dtype:
+            return weights.read_bytes(*self.span)
+        return cast(weights.read_flat(*self.span), self.tensor.dtype, self.span.name).view(np.uint8)
 
     def write(self) -> int:
+        data, dtype = self.read(), self.tensor.dtype
+        if self.plan.only_finite and is_checkable(self.tensor) and not is_finite(data.view(NUMPY[dtype]), dtype):
+            raise Overflow(f"{self.span.name} holds a value that is not finite.", HEAL_FIX)
         # Not by copy_file_range, which is slower when the two offsets differ within a page, as they nearly always do.
-        self.writer.write_bytes(self.tensor.name, self.start, self.read())
+        self.writer.write_bytes(self.tensor.name, self.start, data)
         return self.nbytes
 
 
@@ -54,7 +59,7 @@ def blocks(plan: WritePlan, writer: Writer) -> Iterator[Block]:
         for name, first, last in copy.spans:
             for start in range(first, last, BLOCK_VALUES):
                 span = Span(name, start, min(last, start + BLOCK_VALUES))
-                yield Block(plan.weights, span, writer, copy.tensor, position + start - first)
+                yield Block(plan, span, writer, copy.tensor, position + start - first)
             position += last - first
 
 

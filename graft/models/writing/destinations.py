@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
-from graft.core.fingerprint import Change, Fingerprint, can_keep_work, combine, compare, digest
+from graft.core.fingerprint import Change, Fingerprint, combine, compare, digest, require_unchanged
 from graft.core.output import Output
 from graft.core.progress import note
 from graft.core.storage import (
@@ -19,6 +19,7 @@ from graft.core.storage import (
     is_folder,
     is_local,
     list_names,
+    locate,
     remove_tree,
     replace_file,
     require_room,
@@ -27,12 +28,14 @@ from graft.core.storage import (
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
 from graft.models.lookup import open_model
+from graft.models.output import ModelOutput
 from graft.models.shards import joined_name
 from graft.models.writing import version_1
+from graft.models.writing.completion import is_complete, mark_complete
 from graft.models.writing.copying import blocks, copy_weights
 from graft.models.writing.folder import file_digest, finish_folder, shard_sizes
 from graft.models.writing.plan import FolderPlan, WritePlan
-from graft.models.writing.side_files import is_for_readers
+from graft.models.writing.side_files import is_for_readers, note_left_behind
 from graft.weights.dtypes import Overflow
 from graft.weights.reader import PICKLED_SUFFIXES
 from graft.weights.remote.compose import Piece, compose
@@ -52,9 +55,9 @@ class Input:
     digest_in_version_1: Callable[[], str | None]  # what that version of the job record holds in its place
 
 
-def safetensors_output(out: Location, command: str, config: BaseModel) -> Output:
+def safetensors_output(out: Location, command: str, config: BaseModel) -> ModelOutput:
     """Returns the output of a command that writes safetensors, and refuses a name that suggests another format."""
-    output = Output(out, command, config)
+    output = ModelOutput(out, command, config)
     if output.path.name.endswith((".gguf", *PICKLED_SUFFIXES)):
         cause = f"{command} writes only safetensors, but {output.path.name} is named like another format."
         raise InputError(cause, f"Name a folder or a {SUFFIX} file. For GGUF, use `graft export --format gguf`.")
@@ -63,6 +66,17 @@ def safetensors_output(out: Location, command: str, config: BaseModel) -> Output
 
 def is_one_file(output: Output) -> bool:
     return output.path.name.endswith((SUFFIX, ".gguf"))
+
+
+def result_without_inputs(output: ModelOutput) -> Json | None:
+    """Returns the result of a finished folder whose input is gone. While the input is there, the job compares it."""
+    if is_one_file(output) or not is_complete(output.path):
+        return None
+    output.check()
+    if all(is_file(locate(file)) for file in output.input_files()):
+        return None
+    output.check_inputs()
+    return output.result
 
 
 def open_input(reference: str, output: Output, problems: Problems) -> Model:
@@ -92,18 +106,22 @@ def write_folder(output: Output, folder: FolderPlan, pins: Json, details: Json |
     writers = [plan.writer(output.path) for plan in folder.plans]
     source = _input_of(folder, writers)
     output.check()
-    if output.result and all(is_file(output.path / name) for name in output.result["files"]):
-        check_input(output, source, finished=True)
-        return output.result
+    if output.result and is_complete(output.path):
+        check_input(output, source)
+        return output.result | (details or {})
     shards = shard_sizes(output.path, writers)
     check_room(output, sum(shards.values()))
     with undone_by_overflow(output, writers), output.claim():
         output.remember("pins", lambda: pins)
         pin_input(output, source)
         output.reopen()
+        if folder.source:
+            note_left_behind(folder.source, folder.files)
+        if folder.cleaned:
+            note(f"Local paths are removed from {', '.join(folder.cleaned)}.")
         copy_weights(output.path, folder.plans, writers, output.private / PROGRESS_FILE)
-        files = finish_folder(output.path, writers, folder.files)
-        return output.finish(_result(output.path, folder.plans, shards, files) | (details or {}))
+        files = finish_folder(output.path, writers, folder.files | folder.cleaned, check=not folder.may_mismatch)
+        return mark_complete(output, _result(output.path, folder.plans, shards, files) | (details or {}))
 
 
 def write_file(out: UPath, job: Output, plan: WritePlan, pins: Json) -> Json:
@@ -127,13 +145,13 @@ def write_file(out: UPath, job: Output, plan: WritePlan, pins: Json) -> Json:
     return result
 
 
-def workspace_for(out: UPath, job: Output) -> Output:
+def workspace_for(out: UPath, job: Output) -> ModelOutput:
     """Returns the hidden folder beside the file `out`, in which `job` writes it."""
-    return Output(out.parent / f".{out.name}.graft", job.command, job.config)
+    return ModelOutput(out.parent / f".{out.name}.graft", job.command, job.config)
 
 
 @contextmanager
-def whole_file(out: UPath, workspace: Output, size: int, pins: Json) -> Iterator[None]:
+def whole_file(out: UPath, workspace: ModelOutput, size: int, pins: Json) -> Iterator[None]:
     """Claims the workspace. The block writes a file with the name of `out` in it, which then moves into place."""
     _check_absent(out)
     workspace.check()
@@ -143,6 +161,7 @@ def whole_file(out: UPath, workspace: Output, size: int, pins: Json) -> Iterator
         yield
         _check_absent(out)
         written = workspace.path / out.name
+        workspace.keep_private(written)
         if is_local(out):
             replace_file(written.path, out.path)
         else:
@@ -151,17 +170,16 @@ def whole_file(out: UPath, workspace: Output, size: int, pins: Json) -> Iterator
     remove_tree(workspace.path)
 
 
-def check_input(output: Output, now: Input, finished: bool) -> bool:
-    """Refuses an input that has changed. Returns False if it may have, so that unfinished work must start again."""
+def check_input(output: Output, now: Input) -> None:
+    """Refuses an input that has changed since an earlier attempt read it."""
     stored = output.remembered.get("input")
     change = Change.SAME if stored is None else compare(stored, now.fingerprint, now.digest_in_version_1)
-    return can_keep_work({now.name: change}, output.path, finished=finished)
+    require_unchanged({now.name: change}, output.path)
 
 
 def pin_input(output: Output, now: Input) -> None:
     """Remembers the input of a claimed output, so that the output never mixes two versions of it."""
-    if not check_input(output, now, finished=False):
-        remove_tree(output.private / PROGRESS_FILE)
+    check_input(output, now)
     output.replace("input", now.fingerprint.to_json())
 
 
@@ -173,7 +191,7 @@ def check_room(output: Output, needed: int) -> None:
 
 @contextmanager
 def undone_by_overflow(output: Output, writers: Sequence[Writer] = ()) -> Iterator[None]:
-    """Removes a job whose cast overflows. It can never finish, and one with another dtype needs its place."""
+    """Removes a job that meets a value that it cannot write. It can never finish, and the next one needs its place."""
     try:
         yield
     except Overflow:

@@ -13,7 +13,8 @@ from upath import UPath
 from graft.core.storage import is_local, remove_tree, write_whole
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.shards import PIPELINE_INDEX
-from graft.models.writing.side_files import Files, content, json_file
+from graft.models.writing.self_check import check_output, model_in
+from graft.models.writing.side_files import Files, content, json_file, with_portable_tokenizer
 from graft.weights.remote.parts import BucketFiles
 from graft.weights.sources import open_source
 from graft.weights.writer import DiskFiles, Writer
@@ -29,16 +30,24 @@ def start_folder(out: UPath, writers: Sequence[Writer]) -> None:
         writer.create()
 
 
-def finish_folder(out: UPath, writers: Sequence[Writer], files: Files, config: ModelConfig | None = None) -> list[str]:
-    """Completes a model folder: gives the shards their names, writes `files`, and writes config.json last.
+def finish_folder(
+    out: UPath, writers: Sequence[Writer], files: Files, config: ModelConfig | None = None, *, check: bool = True
+) -> list[str]:
+    """Completes a model folder: checks it, gives the shards their names, writes `files`, and writes config.json last.
 
     Loaders know a model by its config.json and a pipeline by its index, so nothing loads until all else is in place.
-    Without `config`, `files` may hold a config.json, which is written as it is.
+    Without `config`, `files` may hold a config.json, which is written as it is. Only a caller that reports the model's
+    mismatches itself may turn `check` off.
 
     Returns the paths, within `out`, of all the files of the model.
     """
     if config is not None:
         files = files | {CONFIG_FILE: json_file(config.to_json())}
+    files = with_portable_tokenizer(files)
+    if check:
+        for writer in writers:
+            tensors = [tensor for _, header in writer.shards.values() for tensor in header.tensors.values()]
+            check_output(tensors, *model_in(files, _within(out, writer, "")))
     names = sorted(files, key=_write_order)
     for writer in writers:
         writer.finish()

@@ -7,14 +7,17 @@ from typing import NamedTuple
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
-from graft.core.progress import warn
+from graft.core.progress import note
 from graft.core.storage import is_file, read_json
 from graft.models import tensor_names
 from graft.models.adapted import WithAdapter
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.folder import Model
 from graft.models.shards import stem_for
+from graft.models.tokenizer.files import TokenizerFiles
+from graft.models.tokenizer.portable import require_one_spelling
 from graft.models.tying import is_falsely_tied
+from graft.models.writing.self_check import check_output, model_in
 from graft.models.writing.side_files import Files, json_file, side_files
 from graft.weights.dtypes import NUMPY, is_float
 from graft.weights.header import Tensor
@@ -54,13 +57,15 @@ class WritePlan:
     max_shard_size: int = DEFAULT_SHARD_SIZE
     count: int | None = None
     inputs: tuple[Model, ...] = ()  # the models that `weights` reads
+    metadata: dict[str, str] | None = None  # for the headers, in place of that of `weights`
+    only_finite: bool = False  # whether a NaN or an infinity stops the job
 
     @property
     def tensors(self) -> list[Tensor]:
         return [copy.tensor for copy in self.copies]
 
     def writer(self, out: UPath) -> Writer:
-        metadata = self.weights.metadata
+        metadata = self.weights.metadata if self.metadata is None else self.metadata
         return Writer(out / self.folder, self.tensors, self.max_shard_size, self.count, self.stem, metadata)
 
 
@@ -71,6 +76,21 @@ class FolderPlan:
     plans: list[WritePlan]
     files: Files = field(default_factory=dict)
     source: Model | None = None  # whose files they are
+    configs: dict[str, ModelConfig] = field(default_factory=dict)  # by folder, of the models that have one
+    is_export: bool = False
+    # Cleaned copies that are written in place of some `files`. A job knows its input by the originals.
+    cleaned: Files = field(default_factory=dict)
+    may_mismatch: bool = False  # only for a command that reports each mismatch itself
+
+    def check(self) -> None:
+        """Refuses the plan if the tensors, config and tokenizer of a model in it would disagree."""
+        with Problems() as problems:
+            for part in self.source.parts().values() if self.source and self.files else ():
+                with problems.checking():
+                    require_one_spelling(TokenizerFiles(part))
+            for plan in self.plans:
+                with problems.checking(plan.folder):
+                    check_output(plan.tensors, *model_in(self.files, plan.folder))
 
 
 def plan_folder(
@@ -98,7 +118,10 @@ def plan_folder(
                 size = max_shard_size or DEFAULT_SHARD_SIZE
                 whole.plans.append(replace(plan, folder=folder, max_shard_size=size, count=count))
                 if not weights_only:
-                    files = _files_of(part, weights, dtype)
+                    config = _config_of(part, weights, dtype)
+                    files = _files_of(part, config)
+                    if config is not None:
+                        whole.configs[folder] = config
                     whole.files |= {path_in(folder, name): files[name] for name in sorted(files)}
     return whole
 
@@ -129,20 +152,26 @@ def path_in(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def _files_of(model: Model, weights: Checkpoint, dtype: str | None) -> Files:
-    """Returns the side files and the config. config.json keeps its bytes if it still describes the output."""
-    files = side_files(model, unchanged=not isinstance(model, WithAdapter))
-    if not model.owns_folder or not is_file(stored := model.file(CONFIG_FILE)):
-        return files
+def _config_of(model: Model, weights: Checkpoint, dtype: str | None) -> ModelConfig | None:
+    """Returns the config that describes the output, or None if the model has none."""
+    if not model.owns_folder or not is_file(model.file(CONFIG_FILE)):
+        return None
     scales_applied = dtype or weights.tensors.keys() != model.stored.tensors.keys()
     config = model.config if scales_applied else model.config_as_stored
     if is_falsely_tied(config, weights):
-        warn(f"{model.name} ties its head to its embedding, but they differ. Writing `tie_word_embeddings: false`.")
+        note(f"{model.name} ties its head to its embedding, but they differ. Writing `tie_word_embeddings: false`.")
         config = config.with_tied(False)
-    if dtype and not config.diffusers_class:
-        config = replace(config, values=config.with_dtype(dtype).to_json())
-    is_right = config.values == read_json(stored) and not config.weights_file
-    return files | {CONFIG_FILE: stored if is_right else json_file(config.to_json())}
+    return config.with_dtype(dtype)
+
+
+def _files_of(model: Model, config: ModelConfig | None) -> Files:
+    """Returns the side files and the config. config.json keeps its bytes if it still describes the output."""
+    files = side_files(model, unchanged=not isinstance(model, WithAdapter))
+    if config is None:
+        return files
+    stored = model.file(CONFIG_FILE)
+    values = config.to_json()
+    return files | {CONFIG_FILE: stored if values == read_json(stored) else json_file(values)}
 
 
 def _cast(tensors: Iterable[Tensor], dtype: str) -> list[Tensor]:
@@ -150,7 +179,7 @@ def _cast(tensors: Iterable[Tensor], dtype: str) -> list[Tensor]:
     tensors = list(tensors)
     packed = {t.dtype for t in tensors if is_float(t.dtype) and (t.dtype not in NUMPY or t.dtype == "F8_E8M0")}
     if packed:
-        warn(f"Tensors stored as {' or '.join(sorted(packed))} cannot be cast, and are copied as they are.")
+        note(f"Tensors stored as {' or '.join(sorted(packed))} cannot be cast, and are copied as they are.")
 
     def can_cast(tensor: Tensor) -> bool:
         return is_float(tensor.dtype) and tensor.dtype not in packed and not tensor_names.is_mask_value(tensor.name)

@@ -13,15 +13,15 @@ from pathlib import PurePosixPath
 
 from upath import UPath
 
-from graft.core.errors import JobError
-from graft.core.progress import note, warn
-from graft.core.storage import Json, is_file
+from graft.core.errors import InputError, JobError
+from graft.core.progress import note
+from graft.core.storage import Json, is_file, read_small_file
 from graft.models.adapted import WithAdapter
 from graft.models.config import CONFIG_FILE
 from graft.models.folder import Model
 from graft.models.shards import PIPELINE_INDEX, is_usual, joined_name
-from graft.models.small_files import read_small_file
 from graft.models.tokenizer.files import TokenizerFiles, is_tokenizer_file
+from graft.models.tokenizer.portable import portable_files
 
 Files = dict[str, UPath | bytes]  # a file to copy or its contents, by its path in the output
 
@@ -31,19 +31,24 @@ NAMES_SHOWN = 12
 _SETTINGS = re.compile(
     r"(generation|processor|preprocessor|video_preprocessor|audio_tokenizer|scheduler|sentence_\w+)_config\.json"
     r"|(quant|quantize|quantization|hf_quant)_config\.json|config_sentence_transformers\.json|modules\.json"
+    r"|spk_dict\.pt"  # the voices of Qwen Omni, which does not load without them
 )
+# Only well-known names, so that no private document passes as one. What follows the name may be in any script.
 _LICENCE = re.compile(
-    r"((MODEL|CODE|GEMMA|THIRD[-_]PARTY)[-_])?(LICEN[CS]ES?|NOTICES?|COPYING|USE_POLICY|TERMS_OF_USE)(?![-_]KEY)"
-    r"([-_][a-z\d]+(\.\d+)?)*(\.(txt|md|rst|pdf|apache|mit))?",
+    r"(LICEN[CS]ES/[^\s/.]+"
+    r"|((MODEL|CODE|GEMMA|LLAMA|QWEN|TONGYI.QIANWEN|THIRD.PARTY|ACCEPTABLE|PROHIBITED)[-_ ])?"
+    r"(LICEN[CS]ES?|NOTICES?|COPYING|USE_POLICY|TERMS_OF_USE)(?![-_]KEY)( AGREEMENT|[-_][^\s/.]+)?)"
+    r"(\.\d[\w-]*){0,3}(\.(txt|md|rst|pdf|html|apache|mit|model))?",
     re.IGNORECASE,
 )
 # These describe one particular model, and would be wrong for another. params.json is Mistral's own config.
 _DESCRIPTIONS = (CARD, "params.json")
+_VOCAB_FILES = re.compile(r"vocab_files_names[^=\n]*=\s*\{([^}]*)\}", re.IGNORECASE)
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*\)|.*)|import\s+(\.)([\w.]+))", re.M)
 
 
 def side_files(model: Model, *, unchanged: bool = False, tokenizer: bool = True) -> Files:
-    """Returns the files to copy from `model`, and prints a note that lists the rest. Call it once for each job.
+    """Returns the files to copy from `model`. `note_left_behind` lists the rest.
 
     config.json is never among them, nor are a pipeline's parts that hold weights, which are models of their own.
 
@@ -62,31 +67,58 @@ def side_files(model: Model, *, unchanged: bool = False, tokenizer: bool = True)
         needed |= {PIPELINE_INDEX, *_pipeline_code(model, tree)}
         for folder in model.json(PIPELINE_INDEX):
             needed |= _loader_files(model, tree, f"{folder}/")
-    texts = {name for name in tree if _LICENCE.fullmatch(name) or (unchanged and name in _DESCRIPTIONS)}
-    _note_left_behind(model, tree, needed | texts)
+    needed |= set(filter(is_licence, tree))
     if not tokenizer:
         needed = {name for name in needed if not is_tokenizer_file(name)}
-    _fetch(model, needed)
-    return dict(sorted(_at_hand(model, needed | texts).items()))
+    descriptions = tree.intersection(_DESCRIPTIONS) if unchanged else set()
+    with suppress(JobError):  # a model that is in the Hub cache but for its card needs no network
+        _fetch(model, descriptions)
+    described = {name: model.file(name) for name in descriptions if is_file(model.file(name))}
+    return dict(sorted((_required(model, needed) | described).items()))
+
+
+def note_left_behind(model: Model, copied: Collection[str]) -> None:
+    """Lists the model's files that are not among `copied`. A folder of which nothing is copied is listed as a whole."""
+    if not model.owns_folder:
+        return
+    weights = {(folder, joined_name(file.name)) for folder, part in model.parts().items() for file in part.stored.files}
+    rest = set()
+    for path in model.tree().keys() - {*copied, CONFIG_FILE}:
+        folder, _, name = path.rpartition("/")
+        if (folder, joined_name(name)) not in weights:
+            rest.add(path)
+    opened = {name.partition("/")[0] for name in copied}
+    if left := sorted({name if name.partition("/")[0] in opened else name.partition("/")[0] for name in rest}):
+        note(f"Not copied from {model.name}: {_listed(left)}")
 
 
 def licence_files(models: Iterable[Model]) -> Files:
     """Returns the licences and notices of several models. Each text is kept once; a second LICENSE is LICENSE-2."""
     files: dict[str, bytes] = {}
     for model in chain.from_iterable(map(_base_and_adapters, models)):
-        names = filter(_LICENCE.fullmatch, model.file_names()) if model.owns_folder else ()
-        for name, file in sorted(_at_hand(model, list(names)).items()):
+        names = filter(is_licence, model.tree()) if model.owns_folder else ()
+        for name, file in sorted(_required(model, list(names)).items()):
             if (text := content(file)) not in files.values():
                 path = PurePosixPath(name)
-                numbered = (f"{path.stem}-{number}{path.suffix}" for number in count(2))
+                numbered = (str(path.with_stem(f"{path.stem}-{number}")) for number in count(2))
                 files[next(n for n in numbered if n not in files) if name in files else name] = text
     return dict(files)
+
+
+def with_portable_tokenizer(files: Files) -> Files:
+    """Respells the tokenizer's files where transformers 4 and 5 would read them differently."""
+    return files | portable_files(files, lambda name: content(files[name]))
+
+
+def is_licence(path: str) -> bool:
+    """Tells whether a path within a model's folder names a licence, a notice or terms of use."""
+    return bool(_LICENCE.fullmatch(path))
 
 
 def is_for_readers(path: str) -> bool:
     """Tells whether a side file is a text for people, which no loader reads."""
     name = path.rpartition("/")[2]
-    return name == CARD or bool(_LICENCE.fullmatch(name))
+    return name == CARD or is_licence(name) or is_licence(path)
 
 
 def content(file: UPath | bytes) -> bytes:
@@ -113,9 +145,18 @@ def _loader_files(model: Model, tree: Collection[str], prefix: str = "") -> set[
             classes.append(str(module.get("type")))
             if folder := PurePosixPath(str(module.get("path") or "")).parts:
                 found |= _module_files(model, tree, f"{prefix}{'/'.join(folder)}/")
+    for folder in {name.partition("/")[0] for name in here if re.match(r"\w+_tokenizer/", name)}:  # of a processor
+        found |= _loader_files(model, tree, f"{prefix}{folder}/")
     # "org/name--file.Class" is code in another repository, and matches no file here.
     sources = (prefix + name.rpartition(".")[0].replace(".", "/") + ".py" for name in classes)
-    return found | _with_relative_imports(model, tree, sources)
+    code = _with_relative_imports(model, tree, sources)
+    return found | code | {prefix + name for source in code for name in _vocab_files(model, source) if name in here}
+
+
+def _vocab_files(model: Model, source: str) -> Iterator[str]:
+    """Yields the names of the files that a tokenizer with code of its own reads, such as ChatGLM's ice_text.model."""
+    for table in _VOCAB_FILES.findall(_read(model, source).decode(errors="replace")):
+        yield from re.findall(r""":\s*["'](?:\./)?([^"'/]+)["']""", table)
 
 
 def _module_files(model: Model, tree: Collection[str], prefix: str) -> set[str]:
@@ -181,24 +222,16 @@ def _fetch(model: Model, names: Collection[str]) -> None:
         model.fetch(sorted(model.tree().keys() & names))
 
 
-def _at_hand(model: Model, names: Collection[str]) -> dict[str, UPath]:
-    """Returns the named files that can be read, and warns about those that could not be fetched."""
-    with suppress(JobError):  # a model that is in the Hub cache but for its licence needs no network
-        _fetch(model, names)
+def _required(model: Model, names: Collection[str]) -> dict[str, UPath]:
+    """Returns the named files. A model whose files are on the Hub but cannot be fetched is refused."""
+    _fetch(model, names)
     files = {name: model.file(name) for name in names if is_file(model.file(name))}
+    # An adapter's tokenizer stands in for all of its base's tokenizer files.
     absent = sorted(name for name in names if name not in files and not is_tokenizer_file(name))
     if absent and model.on_hub:
-        warn(f"These files of {model.name} could not be fetched from the Hub, so copy them yourself: {_listed(absent)}")
+        cause = f"HF_HUB_OFFLINE is set, and these files of {model.name} are not in the Hub cache: {_listed(absent)}"
+        raise InputError(cause, "Unset it, or fetch them first with `hf download`.")
     return files
-
-
-def _note_left_behind(model: Model, tree: set[str], copied: set[str]) -> None:
-    """Lists the files that stay behind. A folder of which nothing is copied is listed as a whole."""
-    weights = set() if model.is_pipeline else {joined_name(file.name) for file in model.stored.files}
-    rest = {name for name in tree - copied - {CONFIG_FILE} if joined_name(name) not in weights}
-    opened = {name.partition("/")[0] for name in copied}
-    if left := sorted({name if name.partition("/")[0] in opened else name.partition("/")[0] for name in rest}):
-        note(f"Not copied from {model.name}: {_listed(left)}")
 
 
 def _listed(names: list[str]) -> str:

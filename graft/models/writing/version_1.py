@@ -6,10 +6,13 @@ The names and rules in this file are part of that stored format. Do not change t
 import re
 from collections.abc import Callable, Collection
 
-from graft.core.storage import is_file
+from upath import UPath
+
+from graft.core.storage import Json, is_file, read_json
+from graft.models.config import CONFIG_FILE, TEXT_SECTION, ModelConfig
 from graft.models.folder import Model
 from graft.models.writing.plan import FolderPlan, path_in
-from graft.models.writing.side_files import Files
+from graft.models.writing.side_files import Files, json_file
 
 _PINNED = {
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
@@ -41,7 +44,42 @@ def _files(folder: FolderPlan, is_wanted: Callable[[str], bool]) -> Files:
     files = _own_files(model, is_wanted, parts) if model.is_pipeline else {}
     for name, part in parts.items():
         files |= {path_in(name, inner): file for inner, file in _own_files(part, is_wanted).items()}
-    return {name: folder.files.get(name, file) for name, file in files.items()}
+    configs = {path_in(name, CONFIG_FILE): _config_file(folder, name, parts[name]) for name in folder.configs}
+    planned = folder.files | configs
+    return {name: planned.get(name, file) for name, file in files.items()}
+
+
+def _config_file(folder: FolderPlan, name: str, part: Model) -> UPath | bytes:
+    """A config kept its bytes unless a value changed, or it was an export's own."""
+    config, stored, planned = folder.configs[name], part.file(CONFIG_FILE), folder.files[path_in(name, CONFIG_FILE)]
+    if isinstance(planned, bytes) and planned != json_file(config.to_json()):
+        return planned  # heal has edited it
+    is_rewritten = config.values != read_json(stored) or config.weights_file or (folder.is_export and not name)
+    return json_file(_spelled(config)) if is_rewritten else stored
+
+
+def _spelled(config: ModelConfig) -> Json:
+    """Returns a config with `rope_parameters` also under the keys of transformers 4."""
+    values = config.without("transformers_weights").values
+    match values.get("rope_parameters"):
+        case {"full_attention": {"rope_theta": _} as full, "sliding_attention": {"rope_theta": local}} if (
+            config.model_type == "gemma3_text"
+        ):
+            values |= _older_rope_keys(full, values) | {"rope_local_base_freq": local}
+        case dict(rope) if "rope_theta" in rope:
+            values |= _older_rope_keys(rope, values)
+    if config.is_wrapper:
+        values[TEXT_SECTION] = _spelled(config.text)
+    return values
+
+
+def _older_rope_keys(rope: Json, values: Json) -> Json:
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    is_plain = rope.get("rope_type", "default") == "default"
+    return {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": values.get("rope_scaling") or (None if is_plain else scaling),
+    }
 
 
 def _own_files(model: Model, is_wanted: Callable[[str], bool], parts: Collection[str] = ()) -> Files:

@@ -33,12 +33,12 @@ def findings(model):
 @settings(max_examples=20)
 @given(
     st.sampled_from(["F16", "BF16", "F32", "F64"]),
-    st.dictionaries(st.integers(0, 299), st.sampled_from([np.nan, np.inf, -np.inf, 6e4, -6e4]), max_size=9),
+    st.dictionaries(st.integers(0, 899), st.sampled_from([np.nan, np.inf, -np.inf, 6e4, -6e4]), max_size=9),
     st.booleans(),
 )
 def test_bad_values_and_no_others_change(tmp_path_factory, dtype, faults, with_reference):
     folder, random = tmp_path_factory.mktemp("heal"), np.random.default_rng(0)
-    healthy, theirs = random.normal(0, 0.1, (2, 20, 15))
+    healthy, theirs = random.normal(0, 0.1, (2, 60, 15))
     damaged, expected = healthy.astype(NUMPY[dtype]), healthy.astype(NUMPY[dtype])
     damaged.flat[list(faults)] = list(faults.values())
     expected.flat[list(faults)] = theirs.flat[list(faults)] if with_reference else 0
@@ -54,17 +54,34 @@ def test_bad_values_and_no_others_change(tmp_path_factory, dtype, faults, with_r
 
 
 def test_the_command_lists_each_change_and_leaves_its_input_alone(tiny, tmp_path):
-    plant(tiny, (HEAD, (3, 4), np.inf), (NORM, 9, 1e5), (EMBEDDING, slice(0, 40), np.nan))
+    plant(tiny, (HEAD, (3, 4), np.inf), (NORM, 9, 1e5), (EMBEDDING, (slice(0, 40), 0), np.nan))
     before, done = contents(tiny), graft("heal", tiny, tmp_path / "out")
     for line in (
         f"{HEAD}[3, 4]: inf -> 0 (zero)",
         f"{NORM}[9]: 100000 -> 0 (zero)",
-        "and 1,260 more",
-        "1,282 bad values",
+        "and 20 more",
+        "42 bad values",
     ):
         assert line in done.stdout
-    assert f"1,280 values of {EMBEDDING} become zero" in done.stderr
     assert contents(tiny) == before and findings(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize(("name", "place"), [(NORM, slice(None)), (NORM, slice(2)), (EMBEDDING, 7)])
+def test_damage_that_zeros_would_only_hide_needs_a_reference(tiny, tmp_path, name, place):
+    plant(tiny, (name, place, np.nan))
+    with pytest.raises(InputError, match=rf"{name} has too many bad values.*\n.*--reference"):
+        run(tiny, out := tmp_path / "out")
+    with pytest.raises(InputError, match="has no healthy ones"):
+        run(tiny, out, tiny)
+    run(tiny, out, tiny_model(tmp_path / "reference"))
+    np.testing.assert_equal(load_tensors(out), load_tensors(tmp_path / "reference"))
+
+
+def test_what_stays_wrong_gives_exit_1_each_time(tiny, tmp_path):
+    amend(tiny / "config.json", num_hidden_layers=3)
+    assert [finding["kind"] for finding in run(tiny, tmp_path / "out")["unhealed"]] == ["layers"]
+    done = graft("heal", tiny, tmp_path / "out", code=1)
+    assert "states 3 layers" in done.stdout + done.stderr
 
 
 def test_a_reference_gives_only_healthy_values_of_the_same_token(tmp_path):
@@ -84,25 +101,26 @@ def test_a_reference_gives_only_healthy_values_of_the_same_token(tmp_path):
         run(model, tmp_path / "other", tiny_model(tmp_path / "wide", hidden_size=48))
 
 
-def test_mismatched_special_tokens_come_from_the_reference(tiny, tmp_path, capsys):
+def test_mismatched_special_tokens_come_from_the_reference(tiny, tmp_path):
     reference = tiny_model(tmp_path / "reference", eos_token_id=[0, 2], bos_token_id=0, pad_token_id=1)
     amend(tiny / "config.json", eos_token_id=999, pad_token_id=2, tie_word_embeddings=True)
     amend(tiny / "tokenizer_config.json", bos_token={"content": "<|im_start|>", "special": True})
     for file in tiny.glob("*config.json"):  # as Notepad saves them
         file.write_text(f"{file.read_text(encoding='utf-8')}\r\n", encoding="utf-8-sig")
-    assert run(tiny, tmp_path / "alone")["restored"] == []
-    assert capsys.readouterr().err.count("Not healed") == 2
+    alone = run(tiny, tmp_path / "alone")
+    assert alone["restored"] == []
+    assert [finding["kind"] for finding in alone["unhealed"]] == ["special-tokens", "token-ids"]
     result = run(tiny, out := tmp_path / "out", reference)
     assert [(edit["file"], edit["key"], edit["new"]) for edit in result["restored"]] == [
         ("tokenizer_config.json", "bos_token", {"content": "<|endoftext|>", "special": True}),
         ("generation_config.json", "eos_token_id", [0, 2]),
         ("config.json", "eos_token_id", [0, 2]),
     ]
-    assert findings(out) == [] and read_json(out / "config.json")["pad_token_id"] == 2
+    assert findings(out) == result["unhealed"] == [] and read_json(out / "config.json")["pad_token_id"] == 2
 
 
 def test_a_model_that_ties_by_default_but_stores_another_head_is_found_and_untied(tiny, tmp_path):
-    config = read_json(tiny / "config.json") | {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}
+    config = read_json(tiny / "config.json") | {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
     del config["tie_word_embeddings"]
     write_json(tiny / "config.json", config)
     assert [finding["kind"] for finding in findings(tiny)] == ["tied"]
@@ -139,14 +157,14 @@ def test_a_pipeline_is_healed_part_by_part(tmp_path):
 
 
 def test_fp8_blocks_are_judged_and_healed_with_their_scales(tmp_path):
-    scales = np.ones((1, 20), np.float32)
+    scales = np.ones((1, 100), np.float32)
     scales[0, 1] = 1e6
-    tensors = {"x.weight": np.ones((1, 40), NUMPY["F8_E4M3"]), "x.weight_scale_inv": scales}
+    tensors = {"x.weight": np.ones((1, 200), NUMPY["F8_E4M3"]), "x.weight_scale_inv": scales}
     model = save_shards(tmp_path / "fp8", tensors, ["model.safetensors"])
     amend(model / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [2, 2]})
     assert [finding["tensor"] for finding in findings(model)] == ["x.weight"]
     run(model, out := tmp_path / "out")
-    assert load_tensors(out)["x.weight"].tolist() == [[1, 1, 0, 0, *[1] * 36]] and read_json(out / "config.json") == {}
+    assert load_tensors(out)["x.weight"].tolist() == [[1, 1, 0, 0, *[1] * 196]] and read_json(out / "config.json") == {}
 
 
 def test_smollm2_is_diagnosed_healed_and_quantized(tmp_path):

@@ -100,10 +100,13 @@ def test_a_value_is_judged_by_its_tensor(tmp_path, name, scale, index, value, fo
             "(2) in tokenizer_config",
         ),
         ("special_tokens_map.json", {"pad_token": "<pad>"}, "special-tokens", "'<pad>' as pad, which the vocabulary"),
-        ("config.json", {"pad_token_id": 384}, "token-ids", "the id 384, beyond the embedding's 384 rows"),
+        ("config.json", {"pad_token_id": 384}, "token-ids", "the id 384, beyond the 384 embeddings"),
         ("added_tokens.json", {"<new>": 384}, "token-ids", "first '<new>'"),
-        ("config.json", {"vocab_size": 400}, "vocab-size", "has 384 rows"),
+        ("config.json", {"vocab_size": 400}, "vocab-size", "holds 384 tokens"),
         ("config.json", {"tie_word_embeddings": True}, "tied", "the stored head differs"),
+        ("config.json", {"num_hidden_layers": 3}, "layers", "states 3 layers"),
+        ("config.json", {"intermediate_size": 48}, "tensors", "([48, 32], not [64, 32]) and 5 more"),
+        ("config.json", {"rope_parameters": {"rope_theta": 5.0}}, "spelling", "They are one setting"),
         ("tokenizer.json", {"model": 3}, "tokenizer", "damaged"),
     ],
 )
@@ -183,7 +186,7 @@ def test_a_pipelines_empty_part_is_a_finding_and_a_pipeline_cannot_be_merged(tin
     assert kinds(pipeline) == ["file"]
 
 
-@pytest.mark.parametrize("changes", [{"hidden_size": 48}, {"model_type": "qwen2"}])
+@pytest.mark.parametrize("changes", [{"hidden_size": 48}, {"model_type": "mistral"}])
 def test_an_unrelated_model_makes_no_value_absurd(tiny, tmp_path, changes):
     plant(tiny, (NORM, 0, 400))
     other = plant(tiny_model(tmp_path / "other", **changes), (NORM, slice(None), 0.3))

@@ -8,11 +8,12 @@ import pytest
 from graft.commands.export import ExportConfig, export
 from graft.commands.heal import HealConfig, heal
 from graft.commands.reshard import ReshardConfig, reshard
+from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.models.lookup import open_model
 from graft.models.writing import folder as folder_writing
 from graft.models.writing.folder import finish_folder, start_folder
-from graft.models.writing.side_files import content, licence_files, side_files
+from graft.models.writing.side_files import content, is_licence, licence_files, note_left_behind, side_files
 from graft.weights.header import Tensor
 from graft.weights.writer import Writer
 from tests.support.files import amend, contents
@@ -43,7 +44,9 @@ CARRIED = {
     "kernels/__init__.py": "",
     "kernels/fast.py": "from ..common import x",
     "common.py": "",
-    "tokenization_own.py": "",
+    "tokenization_own.py": 'class Own:\n    vocab_files_names = {"vocab_file": "ice_text.model"}',
+    "ice_text.model": "pieces",
+    "qformer_tokenizer/vocab.txt": "[PAD]",
 }
 PRIVATE = [
     *(
@@ -74,7 +77,9 @@ def cluttered(tiny):
 
 
 def test_what_a_loader_reads_is_carried_and_the_rest_is_listed(cluttered, capsys):
-    assert side_files(open_model(cluttered)).keys() == OWN | CARRIED.keys()
+    files = side_files(model := open_model(cluttered))
+    assert files.keys() == OWN | CARRIED.keys() and not capsys.readouterr().err
+    note_left_behind(model, files)
     listed = " ".join(capsys.readouterr().err.split()).rpartition(": ")[2].removesuffix(".").split(", ")
     folders = {"data/corpus.jsonl": "data", "backup/config.json": "backup"}
     assert set(listed) == {"README.md", *(folders.get(name, name) for name in PRIVATE)}
@@ -116,6 +121,20 @@ def test_a_pipeline_keeps_the_parts_that_its_index_lists(tmp_path):
     kept = ["tokenizer/vocab.json", "scheduler/scheduler_config.json", "scheduler/own.py"]
     write_files(source, dict.fromkeys([*kept, "tokenizer/notes.txt", "old/scheduler_config.json"], "{}"))
     assert side_files(open_model(source)).keys() == {"model_index.json", *kept}
+
+
+def test_licences_are_known_in_any_script_and_private_documents_are_not_licences():
+    licences = ["LICENSE_라이선스", "LICENSE-अनुज्ञा.md", "LICENSE-APACHE-2.0.txt", "LICENSES/MIT.txt", "LICENSE.MODEL"]
+    assert all(map(is_licence, [*licences, "Tongyi Qianwen LICENSE AGREEMENT", "PROHIBITED_USE_POLICY.md"]))
+    assert not any(map(is_licence, ["drivers_license.pdf", "notice to quit.txt", "license.key", "licenses_2024.jsonl"]))
+
+
+def test_a_licence_that_cannot_be_fetched_stops_the_job(cluttered, hub, monkeypatch):
+    hub.publish("org/model", cluttered)
+    model = open_model("org/model")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"not in the Hub cache: LICENSE, NOTICE\.txt"):
+        licence_files([model])
 
 
 def test_each_licence_of_several_models_is_kept_once(tmp_path):
