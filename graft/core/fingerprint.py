@@ -209,11 +209,6 @@ def require_unchanged(changes: Mapping[str, Change], folder: UPath) -> None:
                 )
 
 
-def can_keep_work(changes: Mapping[str, Change], folder: UPath, *, finished: bool) -> bool:
-    require_unchanged(changes, folder)
-    return True
-
-
 def _touch_command(path: str, nanoseconds: int) -> str:
     """Returns the command that sets a file's date, in the form that both GNU and BSD `touch` read."""
     seconds, fraction = divmod(nanoseconds, 10**9)

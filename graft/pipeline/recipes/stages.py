@@ -276,7 +276,7 @@ class ExportStage(Stage[export.ExportConfig]):
 
     @property
     def rereads_inputs(self) -> bool:
-        return True
+        return self.config.hub is not None
 
 
 AnyStage = Stage[Any]
