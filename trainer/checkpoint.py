@@ -3,14 +3,19 @@
 graft.weights.training describes the format, and reads it without JAX.
 """
 
+import glob
+import json
+import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import fsspec
 import jax
 import jax.numpy as jnp
+from etils import epath
 from jax import Array
 from orbax.checkpoint import v1 as orbax
 from upath import UPath
@@ -18,46 +23,69 @@ from upath import UPath
 from graft.core.errors import InputError, JobError
 from graft.core.output import PRIVATE
 from graft.core.progress import note, warn
+from graft.core.redaction import redact_json
 from graft.core.storage import (
     is_file,
     is_local,
     list_names,
     move_tree,
+    read_json,
     remove_tree,
     translate_storage_errors,
     write_whole,
 )
 from graft.models.decoder import StoredDecoder
 from graft.models.writing.folder import finish_folder
-from graft.models.writing.side_files import Files, json_file
+from graft.models.writing.side_files import json_file
 from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import is_first_host, on_any_host, wait_for_all_hosts
+from graft.trainer.model_io import CarriedFiles
+from graft.trainer.run_state import RunState, read_run_state, saved_config
 from graft.trainer.train_step import TrainState
-from graft.weights.training import MANIFEST, STATE, TRAIN_CONFIG, UNFINISHED, saved_steps
-from graft.weights.training.arrays import CHUNK_BYTES, MIX_MULTIPLIERS, POSITION_MULTIPLIER, is_damage
+from graft.weights.training import MANIFEST, RUN_STATE, STATE, TRAIN_CONFIG, UNFINISHED, saved_steps
+from graft.weights.training.arrays import CHUNK_BYTES, MIX_MULTIPLIERS, POSITION_MULTIPLIER, is_damage, is_denied
 from graft.weights.training.manifest import Damaged, TensorNames, read_manifest, write_manifest
-from graft.weights.training.saved import write_carried
+from graft.weights.training.saved import access_error, write_carried
 
 
 class CheckpointManager:
     """Saves and restores a run's checkpoints. Every host calls each method; only the first writes the small files."""
 
-    def __init__(self, folder: UPath, config: TrainConfig, decoder: StoredDecoder, side_files: Files) -> None:
-        self.folder, self.config, self.decoder, self.side_files = folder, config, decoder, side_files
+    def __init__(self, folder: UPath, config: TrainConfig, decoder: StoredDecoder, carried: CarriedFiles) -> None:
+        self.folder, self.config, self.decoder, self.carried = folder, config, decoder, carried
         self._has_saved = folder.parent / PRIVATE / "has-saved"
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
+        self._unproven: int | None = None  # the newest checkpoint's step, until a normal loss has followed it
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, run: RunState, state: TrainState) -> None:
         """Returns once the state is off the devices. It is written in the background."""
         self.wait()
-        folder = self.folder / str(step)
+        folder = self.folder / str(run.step)
         if is_first_host():
             write_whole(folder / UNFINISHED, b"")
         wait_for_all_hosts()
         sums, writing = save_arrays(folder / STATE, to_arrays(state))
-        self._saving = self._background.submit(self._commit, step, sums, tensor_names(state, self.decoder), writing)
+        self._saving = self._background.submit(self._commit, run, sums, tensor_names(state, self.decoder), writing)
+        self._unproven = run.step
+
+    def prune(self, healthy_step: int) -> None:
+        """Lets go of the checkpoint that was held back as the last healthy one, once the newest is healthy too."""
+        if is_first_host() and self._unproven is not None and self._unproven <= healthy_step:
+            self.wait()
+            self._saving, self._unproven = self._background.submit(self._prune, healthy_step), None
+
+    def discard_after(self, healthy_step: int) -> None:
+        """Moves later checkpoints aside, so that no attempt resumes from weights that have diverged."""
+        self.wait_on_all_hosts()
+        if is_first_host():
+            for step in saved_steps(self.folder):
+                if step > healthy_step:
+                    self._move_aside(self.folder / str(step), "diverged")
+            if not saved_steps(self.folder):
+                remove_tree(self._has_saved)
+        wait_for_all_hosts()
 
     @property
     def busy(self) -> bool:
@@ -79,7 +107,7 @@ class CheckpointManager:
         self.wait()
         wait_for_all_hosts()
 
-    def restore(self, abstract_state_at: Callable[[int], TrainState]) -> tuple[int, TrainState] | None:
+    def restore(self, abstract_state_at: Callable[[RunState], TrainState]) -> tuple[RunState, TrainState] | None:
         """Returns the newest checkpoint that passes its checksums, or None if the run has never saved one."""
         found, damaged, unfinished = None, [], []
         for step in saved_steps(self.folder):
@@ -89,9 +117,11 @@ class CheckpointManager:
                 unfinished.append(folder)
                 continue
             try:
-                manifest, abstract_state = read_manifest(folder, step), abstract_state_at(step)
+                manifest = read_manifest(folder, step)
+                run = read_run_state(folder, manifest)
+                abstract_state = abstract_state_at(run)
                 arrays = load_arrays(folder / STATE, to_arrays(abstract_state), manifest.arrays)
-                found = step, from_arrays(arrays, abstract_state)
+                found = self._trusted_if_copied(run), from_arrays(arrays, abstract_state)
                 break
             except Damaged as fault:
                 warn(f"Checkpoint {folder} is damaged: {fault}.")
@@ -103,40 +133,66 @@ class CheckpointManager:
             )
         wait_for_all_hosts()
         if is_first_host():
-            self._clean_up(damaged, unfinished)
+            for folder in unfinished:
+                _remove(folder)
+            for folder in damaged:
+                self._move_aside(folder, "damaged")
         wait_for_all_hosts()
         return found
 
-    def _commit(self, step: int, sums: dict[str, int], tensors: dict[str, TensorNames], writing: Any) -> None:
-        folder, decoder = self.folder / str(step), self.decoder
+    def _trusted_if_copied(self, run: RunState) -> RunState:
+        """Takes a checkpoint that was copied in alone as healthy, since the run has nothing earlier to go back to."""
+        if is_file(self._has_saved) or saved_steps(self.folder)[-1] <= run.health.healthy_step:
+            return run
+        return replace(run, health=replace(run.health, healthy_step=run.step))
+
+    def _commit(self, run: RunState, sums: dict[str, int], tensors: dict[str, TensorNames], writing: Any) -> None:
+        folder, decoder = self.folder / str(run.step), self.decoder
         if not is_first_host():
             writing.result()
             return
         try:
-            carried = write_carried(folder, decoder.model.weights, decoder.carried_tensors)
+            carried = write_carried(folder, self.carried.tensors, decoder.carried_tensors)
         finally:
             writing.result()
-        files = finish_folder(folder, [], self.side_files, decoder.config.with_dtype("F32"))
-        write_whole(folder / TRAIN_CONFIG, json_file(self.config.model_dump(mode="json")))
-        write_manifest(folder, step, sums, tensors, carried, [*files, TRAIN_CONFIG])
+        files = finish_folder(folder, [], self.carried.side_files, decoder.config.with_dtype("F32"))
+        write_whole(folder / TRAIN_CONFIG, json_file(redact_json(self.config.model_dump(mode="json"))))
+        write_whole(folder / RUN_STATE, json.dumps(run.to_json()).encode())
+        write_manifest(folder, run.step, sums, tensors, carried, [*files, TRAIN_CONFIG, RUN_STATE])
         (folder / UNFINISHED).unlink()
         write_whole(self._has_saved, b"")
-        for old in saved_steps(self.folder)[self.config.checkpoint.keep :]:
-            self._remove(self.folder / str(old))
+        self._prune(run.health.healthy_step)
 
-    def _clean_up(self, damaged: list[UPath], unfinished: list[UPath]) -> None:
-        for folder in unfinished:
-            self._remove(folder)
-        for folder in damaged:
-            aside = folder.with_name(f"{folder.name}.damaged-{uuid.uuid4().hex[:6]}")
-            move_tree(folder, aside)
-            note(f"Moved {folder} aside, to {aside.name}.")
+    def _prune(self, healthy_step: int) -> None:
+        """Keeps the newest checkpoints, the last healthy one, and each at which the run had once finished."""
+        steps = saved_steps(self.folder)
+        last_healthy = next((step for step in steps if step <= healthy_step), None)
+        for step in steps[self.config.checkpoint.keep :]:
+            if step != last_healthy and not _is_final(self.folder / str(step)):
+                _remove(self.folder / str(step))
 
-    def _remove(self, folder: UPath) -> None:
+    def _move_aside(self, folder: UPath, reason: str) -> None:
+        aside = folder.with_name(f"{folder.name}.{reason}-{uuid.uuid4().hex[:6]}")
+        move_tree(folder, aside)
+        note(f"Moved {folder} aside, to {aside.name}.")
+
+
+def _is_final(folder: UPath) -> bool:
+    """Whether a checkpoint is of the last step that its own settings asked for."""
+    try:
+        run = read_run_state(folder, read_manifest(folder))
+    except Damaged:
+        return False
+    return run.step == run.last_step(saved_config(read_json(folder / TRAIN_CONFIG)))
+
+
+def _remove(folder: UPath) -> None:
+    """Removes a checkpoint, manifest first. Of a link to another run's checkpoint it removes only the link."""
+    if not (is_local(folder) and folder.is_symlink()):
         write_whole(folder / UNFINISHED, b"")
         for name in (MANIFEST, *list_names(folder) - {MANIFEST, UNFINISHED}):
             remove_tree(folder / name)
-        remove_tree(folder)
+    remove_tree(folder)
 
 
 def save_arrays(folder: UPath, arrays: dict[str, Array]) -> tuple[dict[str, int], Any]:
@@ -163,7 +219,10 @@ def load_arrays(folder: UPath, abstract: dict[str, Any], expected_sums: dict[str
     except Exception as error:
         failure = error
     reason = " ".join(str(failure).split())[:300] if failure else "another host failed"
-    failed, worth_retrying = on_any_host(failure is not None, failure is not None and not is_damage(failure))
+    flags = (True, is_denied(failure), not is_damage(failure)) if failure else (False, False, False)
+    failed, denied, worth_retrying = on_any_host(*flags)
+    if denied:
+        raise access_error(folder, reason)
     if worth_retrying:
         raise ConnectionError(f"{folder} could not be read just now: {reason}")
     if failed:
@@ -191,10 +250,19 @@ def _checksum(array: Array) -> Array:
     return jnp.sum(word ^ (word >> 16), dtype=jnp.uint32)
 
 
+class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
+    """A path whose own name is never read as a pattern. Orbax would miss its files under a name such as `[2026]`."""
+
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        return epath.Path(glob.escape(os.fspath(self))).glob(pattern)
+
+
 def _orbax_context(folder: UPath) -> orbax.Context:
     if not is_local(folder):  # Orbax caches listings, and graft has moved and removed folders without it
         fsspec.filesystem("gcs").invalidate_cache()
-    return orbax.Context()
+    context = orbax.Context()
+    context.file_options.path_class = _LiteralPath
+    return context
 
 
 def _storage_options(_: Any, array: Any) -> Any:

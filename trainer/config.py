@@ -11,8 +11,14 @@ from graft.trainer.data import DataSource
 Part = Literal["everything", "layers", "embeddings", "input", "head", "new_rows", "new_input_rows", "new_head_rows"]
 Parts = Annotated[list[Part], BeforeValidator(as_list), Field(min_length=1)]
 StepRange = tuple[PositiveInt, PositiveInt]
+# The bounds leave room for any real run. They catch a lost minus sign, and values that float32 rounds to 0 or 1.
+MAX_STEPS, MAX_TOKENS_PER_STEP = 10**9, 2**28
+Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
+WarmupSteps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
+BatchSize = Annotated[int, Field(gt=0, le=2**17)]
+LearningRate = Annotated[float, Field(ge=1e-15, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, le=0.9999999)]
 
 
 def _guesses(**others: str) -> dict[str, str]:
@@ -65,32 +71,32 @@ class OptimizerConfig(Config):
     guessed_keys: ClassVar[Mapping[str, str]] = _OPTIMIZER_GUESSES
 
     name: Literal["adamw", "adafactor", "muon"] = "adamw"
-    learning_rate: PositiveFloat = 3e-4
-    warmup_steps: NonNegativeInt | None = None
+    learning_rate: LearningRate = 3e-4
+    warmup_steps: WarmupSteps | None = None
     schedule: Literal["cosine", "wsd"] = "cosine"
     final_rate_share: Share = 0.1
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2
     weight_decay: Share = 0.1
     beta1: Decay = 0.9
     beta2: Decay = 0.95
-    epsilon: PositiveFloat = 1e-8
-    clip_norm: PositiveFloat | None = 1.0
+    epsilon: Annotated[float, Field(ge=1e-37, le=1)] = 1e-8
+    clip_norm: Annotated[float, Field(ge=1e-10, le=1e30)] | None = 1.0
     z_loss: Share = 0.0
 
 
 class TrainLength(Config):
     guessed_keys: ClassVar[Mapping[str, str]] = _LENGTH_GUESSES
 
-    steps: PositiveInt | None = None
-    tokens: PositiveInt | None = None
+    steps: Steps | None = None
+    tokens: Annotated[int, Field(gt=0, le=10**15)] | None = None
 
 
 class StageConfig(TrainLength):
     guessed_keys: ClassVar[Mapping[str, str]] = {"lr": "learning_rate"}
 
     train: Parts = Field(default=["everything"])
-    learning_rate: PositiveFloat | None = None
-    warmup_steps: NonNegativeInt | None = None
+    learning_rate: LearningRate | None = None
+    warmup_steps: WarmupSteps | None = None
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -138,7 +144,7 @@ class TrainConfig(TrainLength):
     ]
     valid: dict[str, TextRef] = Field(default={})
     sequence_length: Annotated[int, Field(ge=2)] = 256
-    batch_size: PositiveInt = 8
+    batch_size: BatchSize = 8
     stages: list[StageConfig] = Field(default=[])
     restart: bool | None = None
     seed: NonNegativeInt = 0
@@ -147,12 +153,13 @@ class TrainConfig(TrainLength):
         default=[]
     )
     max_bad_steps: PositiveInt = 5
+    max_high_loss_steps: PositiveInt | None = None
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     accelerator: Literal["auto", "tpu", "gpu", "cpu"] = "auto"
     mesh: MeshConfig = MeshConfig()
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
     remat: Literal["auto", "none", "light", "full"] = "auto"
-    gradient_accumulation: PositiveInt | None = None
+    gradient_accumulation: BatchSize | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     logging: LoggingConfig = LoggingConfig()
@@ -164,7 +171,9 @@ class TrainConfig(TrainLength):
         if len([length for length in (self.steps, self.tokens, self.stages) if length]) != 1:
             raise ValueError("Give exactly one of `steps`, `tokens` and `stages`")
         if any(first > last for first, last in self.skip_steps):
-            raise ValueError("Write each span of `skip_steps` as [first, last]")
+            raise ValueError("Write each range of `skip_steps` as [first, last]")
+        if self.tokens_per_step > MAX_TOKENS_PER_STEP:
+            raise ValueError(f"Keep batch_size x sequence_length within {MAX_TOKENS_PER_STEP:,} tokens")
         return self
 
     def skips(self, step: int) -> bool:
@@ -175,10 +184,14 @@ class TrainConfig(TrainLength):
         """The keys that may change between attempts. They do not alter the data, its order or the mathematics."""
         final = f"stages.{len(self.stages) - 1}"
         return (
-            *("accelerator", "mesh", "attention", "remat", "gradient_accumulation", "token_cache"),
-            *("checkpoint", "valid", "evaluation", "logging", "skip_steps", "max_bad_steps"),
+            *("accelerator", "mesh", "attention", "remat", "gradient_accumulation", "token_cache", "out_dtype"),
+            *("checkpoint", "valid", "evaluation", "logging", "skip_steps", "max_bad_steps", "max_high_loss_steps"),
             *("steps", "tokens", f"{final}.steps", f"{final}.tokens"),
         )
+
+    @property
+    def data_path_keys(self) -> tuple[str, ...]:
+        return tuple(f"data.{index}.path" for index in range(len(self.data)))
 
     @property
     def tokens_per_step(self) -> int:

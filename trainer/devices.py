@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -31,7 +30,7 @@ def use_devices(accelerator: str, host: Host, cache_dir: str | None = None) -> I
     Compiled programs are cached in `cache_dir`, or else in the user's cache folder, unless JAX already has a cache.
     """
     platform = hardware.choose_platform(accelerator)
-    settings: dict[str, Any] = {"jax_platforms": _JAX_PLATFORMS[platform]}
+    settings: dict[str, Any] = {"jax_platforms": _JAX_PLATFORMS[platform], "jax_platform_name": ""}
     if platform == "cpu" and hardware.tune_malloc():
         settings["jax_cpu_enable_async_dispatch"] = False  # only the main thread's heap takes large blocks
     if host.count > 1:
@@ -43,13 +42,15 @@ def use_devices(accelerator: str, host: Host, cache_dir: str | None = None) -> I
             settings["jax_cpu_collectives_implementation"] = None  # so that gloo opens no port
     with ExitStack() as stack:
         if not jax.config.values["jax_compilation_cache_dir"]:
-            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            settings["jax_compilation_cache_dir"] = cache_dir or str(home / "graft" / "xla")
+            settings["jax_compilation_cache_dir"] = cache_dir or hardware.compilation_cache_folder()
             compilation_cache.reset_cache()  # JAX reads that setting only once
             stack.callback(compilation_cache.reset_cache)
         stack.enter_context(jax_settings(settings))
         stack.enter_context(hardware.temporary_env())
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        if host.count == 1:  # with an inherited number of slices, libtpu would wait for the others
+            for name in [name for name in os.environ if name.startswith("MEGASCALE_")]:
+                del os.environ[name]
         if host.coordinator and host.count > 1:
             _join_hosts(host, host.coordinator)
             if platform == "cpu":
@@ -102,8 +103,17 @@ def _find_topology(platform: str, host: Host) -> Topology:
         if platform == "cpu" or (host.count > 1 and is_transient(error)):
             raise
         raise hardware.unusable(platform, str(error)) from None
+    if platform != "cpu" and devices[0].platform == "cpu":
+        raise hardware.unusable(platform, "this process has already started JAX on the CPU")
     slices = len({getattr(device, "slice_index", 0) for device in devices}) if platform == "tpu" else 1
     return Topology(_find_chip(platform), len(devices), slices)
+
+
+def require_held_devices(topology: Topology) -> None:
+    """Refuses to train on fewer GPUs than the job holds. TPUs are counted in chips, which may differ from devices."""
+    platform, held = hardware.held_accelerators()
+    if platform == topology.chip.platform == "gpu" and jax.local_device_count() < held:
+        raise hardware.idle_accelerators(platform, held, jax.local_device_count())
 
 
 def _find_chip(platform: str) -> Chip:

@@ -12,7 +12,8 @@ from platform import libc_ver
 from graft.core.errors import InputError
 from graft.core.extras import jax_install_command
 from graft.core.process import is_own_process
-from graft.core.progress import warn
+
+HELD_VARIABLE = "GRAFT_HELD_ACCELERATORS"  # such as gpu:8. A launch sets it for each worker
 
 _GOOGLE = "0x1ae0"
 _TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
@@ -21,24 +22,36 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_platform(accelerator: str, root: Path = Path("/")) -> str:
-    """Returns tpu, gpu or cpu. It never falls back to the CPU silently."""
+    """Returns tpu, gpu or cpu. Only the config and the hardware decide it, and no inherited JAX_PLATFORMS."""
     if accelerator == "cpu":
         return "cpu"
     present = present_platform(root)
+    held, count = held_accelerators()
+    if count and present != held:
+        raise idle_accelerators(held, count, 0)
     if accelerator not in ("auto", present):
         raise InputError(
             f"The config says `accelerator: {accelerator}`, but this host has no {accelerator.upper()}"
             + ("." if present == "cpu" else f", only a {present.upper()}."),
             "Run it where there is one, or set `accelerator: auto`.",
         )
-    if present == "cpu":
-        return present
-    if accelerator == "auto" and os.environ.get("JAX_PLATFORMS") == "cpu":
-        warn(f"This host has a {present.upper()}, but JAX_PLATFORMS=cpu keeps the job on the CPU.")
-        return "cpu"
-    if not _has_plug_in(present):
+    if present != "cpu" and not _has_plug_in(present):
         raise unusable(present, "JAX's plug-in for it is not installed")
     return present
+
+
+def held_accelerators() -> tuple[str, int]:
+    """Returns the platform and the number of the accelerators that a scheduler has given this job on this host."""
+    held = os.environ.get(HELD_VARIABLE) or f"gpu:{os.environ.get('SLURM_GPUS_ON_NODE', 0)}"
+    platform, _, count = held.partition(":")
+    return platform, int(count) if count.isdecimal() else 0
+
+
+def idle_accelerators(platform: str, held: int, seen: int) -> InputError:
+    return InputError(
+        f"This job holds {held} {platform.upper()}s on this host, but can see {seen}.",
+        "Check the driver, that a container gets the devices, and CUDA_VISIBLE_DEVICES. Or ask for fewer.",
+    )
 
 
 def unusable(platform: str, reason: str) -> InputError:
@@ -67,6 +80,16 @@ def temporary_env(variables: Mapping[str, str] | None = None) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+
+
+def compilation_cache_folder() -> str | None:
+    """Returns the user's folder for compiled programs, or None if it cannot be written."""
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graft" / "xla"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # the second, if the user has no home
+        return None
+    return str(folder) if os.access(folder, os.W_OK) else None
 
 
 def tune_malloc() -> bool:

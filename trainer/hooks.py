@@ -3,23 +3,27 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import jax
 from upath import UPath
 
-from graft.core.errors import Interrupted, JobError
-from graft.core.progress import Bar, begin, note, warn
+from graft.core.errors import Interrupted
+from graft.core.process import is_own_process
+from graft.core.progress import Bar, begin, note
 from graft.core.storage import Json
 from graft.trainer.checkpoint import CheckpointManager
 from graft.trainer.config import CheckpointConfig
 from graft.trainer.devices import on_any_host
 from graft.trainer.metrics import MetricsLog
+from graft.trainer.run_state import RunState
 from graft.trainer.train_step import TrainState
 
 Hook = Callable[[int, TrainState, Json], None]  # of the step, the state after it, and its metrics
+
+_RESUME = "Run the same command to resume."
 
 
 @dataclass
@@ -50,61 +54,43 @@ class LogMetrics:
 
 
 @dataclass
-class StopWhenDiverged:
-    """Stops the run after `limit` non-finite steps in a row."""
-
-    limit: int
-    checkpoints: CheckpointManager
-    streak: list[int] = field(default_factory=list)
-
-    def __call__(self, step: int, state: TrainState, metrics: Json) -> None:
-        if metrics["loss"] is not None:
-            self.streak.clear()
-        elif metrics["skipped"] == "non-finite":
-            self.streak.append(step)
-            warn(f"Step {step} has a non-finite loss or gradient, so it was skipped.")
-        if len(self.streak) >= self.limit:
-            begin("saving")
-            self.checkpoints.wait_on_all_hosts()
-            raise JobError(
-                f"Steps {self.streak[0]} to {step} were all non-finite. The last good checkpoint is intact.",
-                f"If the data is at fault, add `skip_steps: [[{self.streak[0]}, {step}]]`, or a wider span, and run "
-                "again. Otherwise start a new run with a lower learning rate.",
-            )
-
-
-@dataclass
 class SaveCheckpoint:
-    """Saves every so many steps or minutes, at the end, and on SIGTERM."""
+    """Saves every so many steps or minutes, at the end, and before it stops for a signal."""
 
     config: CheckpointConfig
     checkpoints: CheckpointManager
     log: MetricsLog | None
     last_step: int
-    got_sigterm: Callable[[], bool]
+    signals: Collection[int]  # those that have come
     saved_at: float = field(default_factory=time.monotonic)
     due: bool = False
 
-    def __call__(self, step: int, state: TrainState, metrics: Json) -> None:
+    def __call__(self, run: RunState, state: TrainState) -> None:
         if not self.checkpoints.busy:
             self.checkpoints.wait()  # a failed save is reported now, not at the next one
-        minutes, steps = self.config.every_minutes, self.config.every_steps
+            self.checkpoints.prune(run.health.healthy_step)
+        step, minutes, steps = run.step, self.config.every_minutes, self.config.every_steps
         late = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
         begin("waiting for the other hosts", brief=True)
-        late, terminated = on_any_host(late, self.got_sigterm())
-        self.due |= late or terminated or (steps is not None and step % steps == 0)
-        # Weights that give non-finite steps may be ruined, and must not push good checkpoints out.
-        if step == self.last_step or (self.due and metrics.get("skipped") != "non-finite"):
+        late, stopping = on_any_host(late, bool(self.signals))
+        self.due |= late or stopping or (steps is not None and step % steps == 0)
+        # Weights that give non-finite steps may be ruined, and would be no place to resume from.
+        if step == self.last_step or (self.due and not run.health.non_finite_streak):
+            if signal.SIGINT in self.signals:
+                note(f"Saving step {step}. Press Ctrl-C again to stop at once.")
             begin("saving")
             if self.log:
                 self.log.flush()
-            self.checkpoints.save(step, state)
+            self.checkpoints.save(run, state)
             self.saved_at, self.due = time.monotonic(), False
-        if terminated and step < self.last_step:
+        if stopping and step < self.last_step:
             begin("saving")
             self.checkpoints.wait_on_all_hosts()
-            saved = "" if self.due else ", which is saved"
-            raise Interrupted(f"Stopped by SIGTERM after step {step}{saved}.", "Run the same command to resume.")
+            cause = f"Stopped after step {step}{'' if self.due else ', which is saved'}."
+            if signal.SIGINT not in self.signals:
+                raise Interrupted(cause, _RESUME)
+            note(f"{cause} {_RESUME}")
+            raise KeyboardInterrupt
 
 
 @dataclass
@@ -126,15 +112,23 @@ class Profile:
 
 
 @contextmanager
-def catch_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether SIGTERM has come during the block."""
-    received = threading.Event()
+def catch_stop_signals() -> Iterator[Collection[int]]:
+    """Holds back SIGTERM and the first Ctrl-C during a block, and yields the set of those that have come."""
+    received: set[int] = set()
     # Only the main thread can handle signals, and a handler that was set outside Python could not be put back.
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is None:
-        yield received.is_set
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
-    try:
-        yield received.is_set
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) is not None}
+    if previous.get(signal.SIGINT) is signal.SIG_IGN:  # as for a background job
+        del previous[signal.SIGINT]
+
+    def handle(number: int, frame: object) -> None:
+        received.add(number)
+        if number == signal.SIGINT:  # Python's own handler would wait for a save that is under way
+            signal.signal(number, signal.SIG_DFL if is_own_process() else previous[signal.SIGINT])
+
+    with ExitStack() as stack:
+        for number in previous:
+            stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield received
+    if signal.SIGINT in received:  # during the last step, which is saved
+        raise KeyboardInterrupt

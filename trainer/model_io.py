@@ -1,6 +1,9 @@
 """Moves weights between safetensors and sharded arrays. No host holds more than a little of the model at once."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 import jax
@@ -11,21 +14,24 @@ from jax.sharding import PartitionSpec as P
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.progress import progress
+from graft.core.progress import note, progress
+from graft.core.storage import is_file, is_local, move_tree
+from graft.models.config import CONFIG_FILE
 from graft.models.decoder import StoredDecoder
 from graft.models.params import EMBEDDING, param_table
 from graft.models.writing.copying import copy_tensors
 from graft.models.writing.folder import finish_folder, start_folder
-from graft.models.writing.side_files import Files
+from graft.models.writing.side_files import Files, content, note_left_behind, side_files
 from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model import Params
 from graft.trainer.sharding import abstract_params, local_slices
 from graft.trainer.train_step import TrainState
-from graft.weights.dtypes import parse_dtype
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
+from graft.weights.training import CARRIED
 from graft.weights.training.manifest import TensorNames
+from graft.weights.training.saved import write_carried
 from graft.weights.writer import Writer
 
 
@@ -40,20 +46,35 @@ def load_opt_state(tensors: Checkpoint, decoder: StoredDecoder, abstract: TrainS
     return _load_state(tensors, decoder, TrainState({}, abstract.opt_state)).opt_state
 
 
+@dataclass(frozen=True)
+class CarriedFiles:
+    """What passes unchanged from the starting model to each checkpoint, and to the trained model."""
+
+    side_files: Files
+    tensors: Checkpoint
+
+
+def copy_carried(decoder: StoredDecoder, folder: UPath) -> CarriedFiles:
+    """Takes a copy, so that the starting model may be moved or replaced during the run. Tensors go into `folder`."""
+    files = side_files(decoder.model)
+    note_left_behind(decoder.model, files)
+    has_tensors = write_carried(folder, decoder.model.weights, decoder.carried_tensors)
+    tensors = Checkpoint([folder / CARRIED] if has_tensors else [])
+    return CarriedFiles({name: content(file) for name, file in files.items()}, tensors)
+
+
 def write_model(
-    params: Params, mesh: Mesh, source: StoredDecoder, side_files: Files, out: UPath, dtype: str | None
+    params: Params, mesh: Mesh, source: StoredDecoder, carried: CarriedFiles, out: UPath, dtypes: Mapping[str, str]
 ) -> None:
     """Writes a model folder in the source's layout. Every host calls this, and they take turns to write.
 
-    The decoder's tensors get `dtype`, or else the source's. Carried tensors are copied as they are.
+    `dtypes` has the type of each of the decoder's tensors. Only the first host reads `carried`.
     """
     originals = source.model.weights.tensors
-    trained = {
-        name: Tensor(name, parse_dtype(dtype) if dtype else originals[name].dtype, originals[name].shape)
-        for name in source.tensors
-    }
+    trained = {name: Tensor(name, dtypes[name], originals[name].shape) for name in source.tensors}
     writer = Writer(out, [*trained.values(), *(originals[name] for name in source.carried_tensors)])
     if is_first_host():
+        _move_finished_model_aside(out)
         start_folder(out, [writer])
     wait_for_all_hosts()
 
@@ -65,14 +86,25 @@ def write_model(
                 writer.write(name, 0, np.asarray(values))
             bar.advance(trained[name].nbytes)
     if is_first_host() and source.carried_tensors:
-        copy_tensors(source.model.weights, source.carried_tensors, writer)
+        copy_tensors(carried.tensors, source.carried_tensors, writer)
     writer.sync()
     wait_for_all_hosts()
 
     if is_first_host():
         config = source.config.with_dtype(trained[source.layout.tensor_name(EMBEDDING)].dtype)
-        finish_folder(out, [writer], side_files, config)
+        finish_folder(out, [writer], carried.side_files, config)
     wait_for_all_hosts()
+
+
+def _move_finished_model_aside(folder: UPath) -> None:
+    if is_file(folder / CONFIG_FILE):
+        names = (folder.with_name(f"{folder.name}.old-{number}") for number in count(1))
+        # The config moves last, so a move in a bucket that was cut short goes on into the same folder.
+        aside = next(
+            name for name in names if not is_file(name / CONFIG_FILE) and not (is_local(name) and name.exists())
+        )
+        move_tree(folder, aside, last=CONFIG_FILE)
+        note(f"The earlier model is kept in {aside}.")
 
 
 def _load_state(tensors: Checkpoint, decoder: StoredDecoder, abstract: TrainState) -> TrainState:

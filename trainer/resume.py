@@ -1,6 +1,8 @@
 """Decides, without JAX, whether a run may continue from earlier work: its own folder, or a model's optimizer state."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import xxhash
@@ -8,19 +10,22 @@ from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.output import Output, changed_settings
-from graft.core.progress import warn
-from graft.core.storage import Json, is_folder, read_json
+from graft.core.storage import Json, is_folder, is_local, list_names, read_json
 from graft.models.config import ModelConfig, is_token_id_key
 from graft.models.decoder import StoredDecoder
 from graft.models.families import read_architecture
 from graft.models.folder import Model
-from graft.models.optimizer_state import OptimizerState, has_optimizer_state, open_optimizer_state
+from graft.models.optimizer_state import has_optimizer_state, open_optimizer_state
 from graft.trainer.config import TrainConfig
+from graft.trainer.data import has_content, pin_sources
+from graft.trainer.divergence import Health
 from graft.trainer.metrics import read_metrics
-from graft.trainer.stages import last_step, plan_stages
+from graft.trainer.run_state import RunState, read_run_state, saved_config
 from graft.weights.training import TRAIN_CONFIG, is_training_checkpoint, saved_steps
+from graft.weights.training.manifest import Damaged, read_manifest
 
 _START_AT_0 = "set `restart: false` to train these weights from step 0"
+_RUN_FOLDERS = ("checkpoints", "model", "tokens", "tensorboard", "profile", "wandb")
 
 
 @dataclass(frozen=True)
@@ -39,20 +44,62 @@ class RunHistory:
 
     @cached_property
     def newest_checkpoint(self) -> UPath | None:
+        return next(self._checkpoints(), None)
+
+    @cached_property
+    def run_state(self) -> RunState | None:
+        """That of the newest checkpoint whose small files are intact."""
+        return next((run for _, run in self.intact_checkpoints()), None)
+
+    @property
+    def own_names(self) -> list[str]:
+        """The names of what a run writes, if the folder holds a checkpoint. A copy may have lost the job record."""
+        if not self.newest_checkpoint:
+            return []
+        return [*_RUN_FOLDERS, "metrics.jsonl", *(n for n in list_names(self.path) if n.startswith("model.old-"))]
+
+    def intact_checkpoints(self) -> Iterator[tuple[UPath, RunState]]:
+        for folder in self._checkpoints():
+            with suppress(Damaged):
+                yield folder, read_run_state(folder, read_manifest(folder, int(folder.name)))
+
+    def _checkpoints(self) -> Iterator[UPath]:
         folders = (self.path / "checkpoints" / str(step) for step in saved_steps(self.path / "checkpoints"))
-        return next(filter(is_training_checkpoint, folders), None)
+        return filter(is_training_checkpoint, folders)
 
 
 def check_changes(job: Output, config: TrainConfig, history: RunHistory) -> None:
     """Checks the output folder. Some settings may change only in one direction, or only for the steps to come."""
     job.check()
-    checkpoint = history.newest_checkpoint
+    checkpoint, run = history.newest_checkpoint, history.run_state or RunState()
     if not job.record and checkpoint:
-        _check_copied_checkpoint(checkpoint, config)
+        _check_copied_checkpoint(checkpoint, run, config)
     elif job.record and history.metrics:
-        _check_more_steps(job, config, history.metrics[-1]["step"])
-        if checkpoint:
-            _check_skips(checkpoint, config, history.metrics)
+        old, new = run.last_step(saved_config(job.record["settings"])), run.last_step(config)
+        if new < old:
+            cause = f"{job.path} was started with other settings:\n    steps: {old} -> {new}"
+            raise InputError(cause, "A run can be given more steps, but not fewer. Undo the change to resume.")
+    if run.step > run.last_step(config):
+        raise InputError(f"{job.path} has a checkpoint of step {run.step}.", f"Ask for at least {run.step} steps.")
+    step = first_trained_skip(config, history)
+    if checkpoint and step and step <= int(checkpoint.name):
+        cause = f"skip_steps holds step {step}, but checkpoint {checkpoint.name} has already learned from it."
+        raise InputError(cause, f"Move the checkpoints from step {step} on out of {checkpoint.parent}.")
+
+
+def check_links(out: UPath) -> None:
+    """Refuses a run whose folders are links, since they may lead into another run."""
+    for name in _RUN_FOLDERS if is_local(out) else ():
+        if (out / name).is_symlink():
+            fix = "Replace it with a copy, or remove it. To use another disk, move the whole run, or set `token_cache`."
+            raise InputError(f"{out / name} is a link, and graft writes and deletes through none.", fix)
+
+
+def first_trained_skip(config: TrainConfig, history: RunHistory) -> int | None:
+    """Returns the first step in `skip_steps` that an earlier attempt has trained on."""
+    return next(
+        (line["step"] for line in history.metrics if line["loss"] is not None and config.skips(line["step"])), None
+    )
 
 
 def decoder_record(decoder: StoredDecoder) -> Json:
@@ -68,25 +115,36 @@ def is_same_decoder(record: Json, decoder: StoredDecoder) -> bool:
     old, new = ModelConfig(record["config"]), decoder.model.config
     if old.values == new.values:
         return True
-    return _token_ids(old) == _token_ids(new) and read_architecture(old) == read_architecture(new)
+    return _token_ids(old) == _token_ids(new) and read_architecture(old.settled()) == read_architecture(new.settled())
 
 
-def restart_point(config: TrainConfig, model: Model) -> OptimizerState | None:
-    """Returns the state that a run with no checkpoint of its own continues from, if its model brings one."""
+def starting_state(config: TrainConfig, model: Model, pinned_data: Callable[[], list[Json]]) -> RunState:
+    """Returns where a run with no checkpoint of its own starts: at step 0, or after the state that its model brings."""
+    if config.restart is False and model.is_training_checkpoint:
+        saved = open_optimizer_state(model)
+        return RunState(dtypes=RunState.from_json(saved.run_state, saved.step, saved.settings).dtypes)
     if config.restart is False or not (config.restart or has_optimizer_state(model)):
-        return None
-    state = open_optimizer_state(model)
-    saved = f"{model.name} holds the optimizer state of step {state.step}"
-    if state.step > last_step(config):
-        raise InputError(f"{saved}, past this run's end.", f"Ask for more steps, or {_START_AT_0}.")
-    optimizer = state.settings["optimizer"]["name"]
-    if optimizer != config.optimizer.name:
-        raise InputError(f"{saved}, for {optimizer}.", f"Keep that optimizer, or {_START_AT_0}.")
-    changes = _changes_since(state.settings_with_paths(source.path for source in config.data), config)
-    if changes and not config.restart:
+        return RunState()
+    saved = open_optimizer_state(model)
+    run, old = RunState.from_json(saved.run_state, saved.step, saved.settings), saved_config(saved.settings)
+    holds = f"{model.name} holds the optimizer state of step {run.step}"
+    if run.step > run.last_step(config):
+        raise InputError(f"{holds}, past this run's end.", f"Ask for more steps, or {_START_AT_0}.")
+    if old.optimizer.name != config.optimizer.name:
+        raise InputError(f"{holds}, for {old.optimizer.name}.", f"Keep that optimizer, or {_START_AT_0}.")
+    settings = saved.settings_with_paths(source.path for source in config.data)
+    changes = _changes_since(settings, run, config, pinned_data)
+    if not changes:
+        return replace(run, health=replace(run.health, healthy_step=run.step))
+    if not config.restart:
         fix = f"Set `restart: true` to continue with it, or {_START_AT_0}."
-        raise InputError(f"{saved}, from other settings:{changes}", fix)
-    return state
+        raise InputError(f"{holds}, from other settings:{_listed(changes)}", fix)
+    return replace(
+        run,
+        sequences=-(-run.sequences * old.sequence_length // config.sequence_length),
+        health=Health(healthy_step=run.step),  # its batches and their losses are no longer comparable
+        raw_text=run.raw_text and not any(change.startswith("data.") for change in changes),
+    )
 
 
 def _token_ids(config: ModelConfig) -> list[Json]:
@@ -97,33 +155,28 @@ def _token_ids(config: ModelConfig) -> list[Json]:
     ]
 
 
-def _changes_since(settings: Json, config: TrainConfig) -> str:
-    """Returns a line for each change from a saved run's settings that would alter its data or its mathematics."""
-    changes = changed_settings(settings | {"model": config.model}, config, (*config.changeable_keys, "restart"))
+def _changes_since(
+    settings: Json, run: RunState, config: TrainConfig, pinned_data: Callable[[], list[Json]]
+) -> list[str]:
+    """Lists the changes from a saved run that would alter its data or its mathematics.
+
+    Data is compared by content. Only for a checkpoint that does not record that, it is compared by path.
+    """
+    safe, changes = [*config.changeable_keys, "restart"], []
+    if run.data:
+        safe += config.data_path_keys[: len(run.data)]
+        for index, (source, pin, content) in enumerate(zip(config.data, pinned_data(), run.data, strict=False)):
+            if not has_content(pin, content):
+                changes.append(f"data.{index}.path: {source.path} holds other text than the run has read")
+    return changed_settings(settings | {"model": config.model}, config, safe) + changes
+
+
+def _listed(changes: list[str]) -> str:
     return "".join(f"\n    {change}" for change in changes)
 
 
-def _check_copied_checkpoint(folder: UPath, config: TrainConfig) -> None:
+def _check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig) -> None:
     """Checks another run's checkpoint in a new output folder, where `graft reshard` can put one."""
-    if changes := _changes_since(read_json(folder / TRAIN_CONFIG), config):
+    if changes := _changes_since(read_json(folder / TRAIN_CONFIG), run, config, lambda: pin_sources(config.data)):
         fix = "Undo the change, or name the checkpoint as `model` with `restart: true` and another output folder."
-        raise InputError(f"{folder} was saved with other settings:{changes}", fix)
-
-
-def _check_more_steps(job: Output, config: TrainConfig, step: int) -> None:
-    old, new = plan_stages(TrainConfig.model_validate(job.record["settings"]))[-1], plan_stages(config)[-1]
-    if new.steps[-1] < old.steps[-1]:
-        cause = f"{job.path} was started with other settings:\n    steps: {old.steps[-1]} -> {new.steps[-1]}"
-        raise InputError(cause, "A run can be given more steps, but not fewer. Undo the change to resume.")
-    if step in old.steps and old.learning_rate(step) != new.learning_rate(step):
-        rates = f"{old.learning_rate(step):.2g} to {new.learning_rate(step):.2g}"
-        warn(f"More steps change the schedule: around step {step} the learning rate jumps from {rates}.")
-
-
-def _check_skips(checkpoint: UPath, config: TrainConfig, metrics: list[Json]) -> None:
-    saved = int(checkpoint.name)
-    for line in metrics:
-        step = line["step"]
-        if step <= saved and line["loss"] is not None and config.skips(step):
-            cause = f"skip_steps holds step {step}, but checkpoint {saved} has already learned from it."
-            raise InputError(cause, f"Move the checkpoints from step {step} on out of {checkpoint.parent}.")
+        raise InputError(f"{folder} was saved with other settings:{_listed(changes)}", fix)

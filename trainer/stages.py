@@ -1,7 +1,9 @@
 """A run's stages: their steps, their learning rates and the parameters that they train."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture
@@ -10,16 +12,42 @@ from graft.trainer.config import OptimizerConfig, Part, StageConfig, TrainConfig
 
 TrainableParams = dict[str, range | None]  # each with the token ids that it trains, or None for all its values
 
+MIN_REWARMUP_STEPS = 10
+
+
+class StageUsage(NamedTuple):
+    """How much of a stage's budget is spent. Its steps may have had batches of different sizes."""
+
+    steps: int
+    tokens: int
+
+
+class Rewarmup(NamedTuple):
+    """The start of a warm-up from an earlier schedule's rate to a higher schedule."""
+
+    step: int
+    learning_rate: float
+
 
 @dataclass(frozen=True)
 class TrainStage:
+    index: int
     steps: range  # counted from 1, over the whole run
     parts: list[Part]
     peak_rate: float
     warmup_steps: int
     optimizer: OptimizerConfig
+    rewarmup: Rewarmup | None = None
 
     def learning_rate(self, step: int) -> float:
+        """Returns the schedule's rate, or a lower one while the run warms up to it."""
+        rate, rewarmup = self._scheduled_rate(step), self.rewarmup
+        if not rewarmup or rewarmup.step not in self.steps or step < rewarmup.step:
+            return rate
+        share = (step - rewarmup.step) / max(self.warmup_steps, MIN_REWARMUP_STEPS)
+        return rate if share >= 1 else min(rate, rewarmup.learning_rate + share * (rate - rewarmup.learning_rate))
+
+    def _scheduled_rate(self, step: int) -> float:
         """A linear warm-up, then a cosine decay, or a plateau that ends in a linear decay (warm-up, stable, decay)."""
         taken = step - self.steps.start + 1
         if taken <= self.warmup_steps:
@@ -33,15 +61,30 @@ class TrainStage:
         return self.peak_rate * (floor + (1 - floor) * decay)
 
 
-def plan_stages(config: TrainConfig) -> list[TrainStage]:
+def plan_stages(
+    config: TrainConfig, used: Sequence[StageUsage] = (), rewarmup: Rewarmup | None = None
+) -> list[TrainStage]:
+    """Returns the stages. `used` is what each has spent so far, which counts against a budget in tokens."""
     stages, first, optimizer = [], 1, config.optimizer
-    for stage in config.stages or [StageConfig(steps=config.steps, tokens=config.tokens)]:
-        count = stage.steps or math.ceil((stage.tokens or 0) / config.tokens_per_step)
+    for index, stage in enumerate(config.stages or [StageConfig(steps=config.steps, tokens=config.tokens)]):
+        spent = used[index] if index < len(used) else StageUsage(0, 0)
+        count = stage.steps or _steps_for(stage.tokens or 0, spent, config.tokens_per_step)
         warmup = next(n for n in (stage.warmup_steps, optimizer.warmup_steps, math.ceil(count / 100)) if n is not None)
         rate = stage.learning_rate or optimizer.learning_rate
-        stages.append(TrainStage(range(first, first + count), stage.train, rate, warmup, optimizer))
+        stages.append(TrainStage(index, range(first, first + count), stage.train, rate, warmup, optimizer, rewarmup))
         first += count
     return stages
+
+
+def _steps_for(tokens: int, spent: StageUsage, tokens_per_step: int) -> int:
+    if tokens > spent.tokens:
+        return spent.steps + math.ceil((tokens - spent.tokens) / tokens_per_step)
+    return math.ceil(tokens * spent.steps / spent.tokens)
+
+
+def stage_at(stages: Sequence[TrainStage], step: int) -> TrainStage:
+    """Returns the stage that a step belongs to, or the last stage for a step past the end."""
+    return next((stage for stage in stages if step in stage.steps), stages[-1])
 
 
 def last_step(config: TrainConfig) -> int:

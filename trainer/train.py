@@ -1,58 +1,72 @@
 """One host's share of `graft train`: start or resume, run the training loop for each stage, and write the model."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
-from upath import UPath
 
-from graft.core.errors import InputError
+from graft.core.errors import InputError, JobError
 from graft.core.hosts import Host
 from graft.core.output import PRIVATE
 from graft.core.progress import begin, note, progress, warn
 from graft.core.sizes import format_size
-from graft.core.storage import Json, is_local
-from graft.models.architecture import Architecture
+from graft.core.storage import Json, is_local, remove_tree
 from graft.models.decoder import open_decoder
+from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
+from graft.models.optimizer_state import open_optimizer_state
 from graft.models.tokenizer.new_tokens import read_new_token_ids
-from graft.models.writing.side_files import side_files
 from graft.trainer.checkpoint import CheckpointManager
-from graft.trainer.config import TrainConfig
-from graft.trainer.data import Batch, Mixture, TokenizedSource, prefetch
-from graft.trainer.devices import build_mesh, describe, is_first_host, matmul_precision, use_devices
+from graft.trainer.data import Batch, Mixture, prefetch
+from graft.trainer.devices import (
+    build_mesh,
+    describe,
+    is_first_host,
+    matmul_precision,
+    require_held_devices,
+    use_devices,
+)
+from graft.trainer.divergence import Diverged, DivergenceDetector
 from graft.trainer.evaluation.validation import Validate
-from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, StopWhenDiverged, catch_sigterm
+from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, catch_stop_signals
+from graft.trainer.job import TrainJob
 from graft.trainer.metrics import MetricsLog
-from graft.trainer.model_io import load_opt_state, load_params, write_model
+from graft.trainer.model_io import CarriedFiles, copy_carried, load_opt_state, load_params, write_model
 from graft.trainer.planning.estimates import StepPlan, bytes_per_chip, flops_per_token
-from graft.trainer.planning.step_plan import plan_step
-from graft.trainer.resume import restart_point
+from graft.trainer.planning.step_plan import plan_step, what_to_change
+from graft.trainer.run_state import RunState
 from graft.trainer.sharding import global_batch
-from graft.trainer.stages import TrainStage, plan_stages, trainable_params
+from graft.trainer.stages import TrainStage, stage_at, trainable_params
 from graft.trainer.topology import Topology
-from graft.trainer.train_step import TrainState, TrainStep
+from graft.trainer.train_step import TrainState, TrainStep, all_finite, eval_step
+from graft.weights.dtypes import parse_dtype
+from graft.weights.reader import Checkpoint
+from graft.weights.training import CARRIED, saved_steps
+
+_MEMORY_ESTIMATE_MARGIN = 1.25  # within this, the compiler decides whether the step fits
 
 
-@dataclass(frozen=True)
-class TrainJob:
-    config: TrainConfig
-    architecture: Architecture  # read once by the command, so that no host imports transformers
-    out: UPath
-    sources: Sequence[TokenizedSource] = ()
-    profile: bool = False
-
-
-def train_on_host(job: TrainJob, host: Host) -> str:
-    """Trains to the last step and writes the model. Returns a description of the devices."""
+def train_on_host(job: TrainJob, host: Host) -> Json:
+    """Trains to the last step and writes the model. Returns the counts and the device, as in the command's result."""
     with _planned_devices(job, host) as (topology, plan):
         trainer = Trainer(job, topology, plan)
-        trainer.train()
+        try:
+            trainer.train()
+        except Diverged as diverged:
+            raise JobError(f"{diverged.cause} {trainer.save_last_healthy(diverged)}", diverged.fix) from None
         trainer.write_model()
-        return describe(topology)
+        run = trainer.run
+        return {
+            "steps": run.step,
+            "tokens": run.tokens,
+            "skipped_steps": run.skipped_steps,
+            "device": describe(topology),
+        }
 
 
 def check_on_host(job: TrainJob, host: Host) -> None:
@@ -66,11 +80,14 @@ def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, Step
     # Hosts must share their compiled programs, and a spot slice's disks vanish with it.
     cache_dir = None if is_local(job.out) and host.count == 1 else str(job.out / PRIVATE / "xla")
     with use_devices(job.config.accelerator, host, cache_dir) as topology:
+        require_held_devices(topology)
         plan = plan_step(job.config, job.architecture, topology)
         size = bytes_per_chip(job.config, job.architecture, plan)
+        shortage = f"Each device needs about {format_size(size)} and has {format_size(topology.chip.memory)}."
+        if size > _MEMORY_ESTIMATE_MARGIN * topology.chip.memory:
+            raise InputError(shortage, " Or: ".join(what_to_change(job.config, job.architecture, topology)))
         if size > topology.chip.memory:
-            need, have = format_size(size), format_size(topology.chip.memory)
-            warn(f"Each device needs about {need} and has {have}. `graft plan` says what to change.")
+            warn(f"{shortage} If the step does not fit, `graft plan` says what to change.")
         with matmul_precision(plan.options.precision, topology.chip):
             yield topology, plan
 
@@ -83,107 +100,178 @@ class Trainer:
         self.decoder = open_decoder(open_model(self.config.model), job.architecture)
         note(f"Training on {describe(topology)}: {plan}.")
         self.mesh = build_mesh(plan.mesh, jax.devices(), topology.slices)
-        self.stages = plan_stages(self.config)
-        self.last_step = self.stages[-1].steps[-1]
         self.mixture = Mixture(job.sources, self.config.sequence_length, self.config.seed)
-        self.side_files = side_files(self.decoder.model) if is_first_host() else {}
-        self.checkpoints = CheckpointManager(job.out / "checkpoints", self.config, self.decoder, self.side_files)
-        self.step, self.state = self._resume_or_start()
+        self.eval_step = partial(eval_step, self.decoder.architecture, plan.options, self.mesh)
+        self.microbatch_size = self.config.batch_size // plan.grad_accum_steps
+        begin("loading")
+        self.new_token_ids = read_new_token_ids(self.decoder.model)
+        self.carried = CarriedFiles({}, Checkpoint([]))
+        if is_first_host():
+            self.carried = copy_carried(self.decoder, job.out / PRIVATE)
+        self._require_same_model()
+        self.checkpoints = CheckpointManager(job.out / "checkpoints", self.config, self.decoder, self.carried)
+        self._resume_or_start()
 
     def train(self) -> None:
         with ExitStack() as stack:
-            hooks = self._hooks(stack)
-            for stage in self.stages:
-                if self.step < stage.steps[-1]:
-                    self._train_stage(stage, hooks)
+            hooks, save = self._hooks(stack)
+            for metrics in stack.enter_context(closing(self._steps(self.last_step))):
+                for hook in hooks:
+                    hook(self.run.step, self.state, metrics)
+                self._check_health()
+                save(self.run, self.state)
             begin("saving")
             self.checkpoints.wait()
 
+    def save_last_healthy(self, diverged: Diverged) -> str:
+        """Leaves the last healthy state as the newest checkpoint. Returns a sentence that names it.
+
+        That state has left the devices by the time that a divergence shows, so the steps up to it are taken again.
+        """
+        step, folder = diverged.healthy_step, self.checkpoints.folder
+        begin("saving")
+        self.checkpoints.discard_after(step)
+        if step not in saved_steps(folder) and step > (self.job.start.step if self.job.start else 0):
+            note(f"{diverged.cause} Going back to save step {step}, the last healthy one.")
+            self.state = TrainState({}, None)  # frees the devices
+            with suppress(InputError, Diverged):  # the starting model is gone, or the steps did not repeat exactly
+                self._resume_or_start()
+                for _ in self._steps(step):
+                    self._check_health()
+                begin("saving")
+                self.checkpoints.save(replace(self.run, health=replace(self.run.health, healthy_step=step)), self.state)
+            self.checkpoints.wait_on_all_hosts()
+        saved = saved_steps(folder)
+        return f"The last healthy state is {folder / str(saved[0]) if saved else 'the starting model'}."
+
     def write_model(self) -> None:
         begin("exporting")
-        out, dtype = self.job.out / "model", self.config.out_dtype
-        write_model(self.state.params, self.mesh, self.decoder, self.side_files, out, dtype)
+        if not all_finite(self.state.params):  # of a last checkpoint that was copied in
+            cause = f"The weights of step {self.run.step} are not finite, so no model was written."
+            raise JobError(cause, "Use an earlier checkpoint, or start a new run with a lower learning rate.")
+        dtypes, chosen = self.run.dtypes, self.config.out_dtype
+        if chosen:
+            dtypes = dict.fromkeys(dtypes, parse_dtype(chosen))
+        write_model(self.state.params, self.mesh, self.decoder, self.carried, self.job.out / "model", dtypes)
+        if is_first_host():
+            remove_tree(self.job.out / PRIVATE / CARRIED)
 
-    def _train_stage(self, stage: TrainStage, hooks: Sequence[Hook]) -> None:
-        """The training loop. Logging, evaluating and saving are hooks."""
-        with closing(prefetch(self._batches(range(self.step + 1, stage.steps.stop)))) as batches:
-            train_step = self._start_stage(stage)
-            started, warm = time.perf_counter(), False
-            for step, batch in batches:
-                begin("taking a step" if warm else "taking a first step", brief=warm)
-                learning_rate = stage.learning_rate(step)
-                metrics: Json = {"step": step, "loss": None, "tokens_per_second": 0.0, "learning_rate": learning_rate}
-                if self.config.skips(step):
-                    metrics["skipped"] = "skip_steps"
-                else:
-                    self.state, step_metrics = train_step(self.state, batch, np.float32(learning_rate))
-                    loss, grad_norm, applied = jax.device_get(step_metrics)
-                    warm = True
-                    metrics["tokens_per_second"] = batch.tokens.size / (time.perf_counter() - started)
-                    if applied:
-                        metrics |= {"loss": float(loss), "gradient_norm": float(grad_norm)}
+    def _steps(self, last: int) -> Generator[Json, None, None]:
+        """The training loop. It takes the steps up to `last`, and yields the metrics of each."""
+        for stage in self.stages:
+            steps = range(self.run.step + 1, min(last, stage.steps[-1]) + 1)
+            if not steps:
+                continue
+            with closing(prefetch(self._batches(self.run.sequences, len(steps)))) as batches:
+                train_step = self._start_stage(stage)
+                started, warm = time.perf_counter(), False
+                for step, batch in zip(steps, batches, strict=True):
+                    begin("taking a step" if warm else "taking a first step", brief=warm)
+                    rate = stage.learning_rate(step)
+                    metrics: Json = {"step": step, "loss": None, "tokens_per_second": 0.0, "learning_rate": rate}
+                    if self.config.skips(step):
+                        metrics["skipped"] = "skip_steps"
                     else:
-                        metrics["skipped"] = "non-finite"
-                self.step = step
-                for hook in hooks:
-                    hook(step, self.state, metrics)
-                begin("reading data", brief=True)
-                started = time.perf_counter()
+                        metrics |= self._take_step(train_step, batch, rate)
+                        metrics["tokens_per_second"], warm = batch.tokens.size / (time.perf_counter() - started), True
+                    loss = math.nan if metrics.get("skipped") == "non-finite" else metrics["loss"]
+                    self.run = self.run.after_step(self.config, stage, loss)
+                    yield metrics
+                    begin("reading data", brief=True)
+                    started = time.perf_counter()
+
+    def _take_step(self, train_step: jax.stages.Compiled, batch: Batch, learning_rate: float) -> Json:
+        self.state, step_metrics = train_step(self.state, batch, np.float32(learning_rate))
+        loss, grad_norm, applied = jax.device_get(step_metrics)
+        if applied:
+            return {"loss": float(loss), "gradient_norm": float(grad_norm)}
+        warn(f"Step {self.run.step + 1} has a non-finite loss or gradient, so it was skipped.")
+        return {"skipped": "non-finite"}
+
+    def _check_health(self) -> None:
+        detector = DivergenceDetector(
+            self.config, self.last_step, self._batch_loss, lambda: bool(all_finite(self.state.params))
+        )
+        self.run = replace(self.run, health=detector.check(self.run.step, self.run.health))
+
+    def _batch_loss(self, first_sequence: int) -> float:
+        shape, sums = (self.microbatch_size, self.config.sequence_length), np.zeros(2)
+        for first in range(first_sequence, first_sequence + self.config.batch_size, self.microbatch_size):
+            begin("evaluating")
+            sums += self.eval_step(self.state.params, global_batch(self.mixture.batch, first, shape, self.mesh))
+        return float(sums[0] / max(1, sums[1]))
 
     def _start_stage(self, stage: TrainStage) -> jax.stages.Compiled:
         """Gives a stage fresh optimizer state, unless it is being resumed, and compiles its step."""
         begin("compiling")
         train_step = self._train_step(stage)
-        if self.step < stage.steps[0]:
+        if self.run.step < stage.steps[0]:
             self.state = TrainState(self.state.params, None)  # frees the previous stage's optimizer state first
             self.state = train_step.init_state(self.state.params)
-            if self.step:
+            if self.run.step:
                 note("A new stage starts with fresh optimizer state and its own warm-up.")
         note(f"Compiling steps {stage.steps[0]} to {stage.steps[-1]}, which train: {', '.join(stage.parts)}.")
         begin("compiling")
         return train_step.lower(self.plan.batch_shape(self.config)).compile()
 
-    def _resume_or_start(self) -> tuple[int, TrainState]:
+    def _resume_or_start(self) -> None:
         begin("loading")
-        if restored := self.checkpoints.restore(self._abstract_state_at):
-            note(f"Resuming after step {restored[0]}, with its optimizer state.")
-            return restored
+        if restored := self.checkpoints.restore(self._abstract_state):
+            note(f"Resuming after step {restored[0].step}, with its optimizer state.")
+        run, self.state = restored or self._load_model()
+        tensors = self.decoder.model.weights.tensors
+        dtypes = {name: run.dtypes.get(name, tensors[name].dtype) for name in self.decoder.tensors}
+        self.run = replace(run.with_schedule_of(self.config), data=self.job.data, dtypes=dtypes)
+        self.stages, self.last_step = self.run.plan(self.config), self.run.last_step(self.config)
+        if self.run.rewarmup != run.rewarmup:
+            note(f"The schedule has risen, so the learning rate warms up to it from {run.learning_rate:.2g}.")
+
+    def _load_model(self) -> tuple[RunState, TrainState]:
+        start, model = self.job.start, self.decoder.model
+        if not start:
+            raise InputError(f"{self.job.out} has lost its checkpoints and its starting model.", "Put one back.")
         if jax.process_count() == 1:  # on several hosts, each reads only its own part from the Hub
-            self.decoder.model.download()
-        params = load_params(self.decoder, self.mesh)
-        saved = restart_point(self.config, self.decoder.model)
-        if not saved:
-            return 0, TrainState(params, None)
-        opt_state = load_opt_state(saved.tensors, self.decoder, self._abstract_state_at(saved.step))
-        note(f"Continuing after step {saved.step}, with the optimizer state that came with the model.")
-        return saved.step, TrainState(params, opt_state)
+            model.download()
+        params, opt_state = load_params(self.decoder, self.mesh), None
+        if start.step:
+            opt_state = load_opt_state(open_optimizer_state(model).tensors, self.decoder, self._abstract_state(start))
+            note(f"Continuing after step {start.step}, with the optimizer state that came with the model.")
+        self._require_same_model()
+        if not all_finite(params):
+            raise InputError(
+                f"{model.name} has non-finite weights.", "Find them with `graft inspect`, and `graft heal`."
+            )
+        return start, TrainState(params, opt_state)
+
+    def _require_same_model(self) -> None:
+        """Refuses a model that was replaced while it was read, or that differs between hosts."""
+        if fingerprint_reference(self.config.model).content != self.job.model_content:
+            cause = f"Host {jax.process_index()} has another {self.config.model} than the one that graft checked."
+            raise InputError(cause, "Give every host the same files, let any writing to them end, and run again.")
 
     def _train_step(self, stage: TrainStage) -> TrainStep:
         arch = self.decoder.architecture
-        trainable = trainable_params(stage.parts, arch, read_new_token_ids(self.decoder.model))
+        trainable = trainable_params(stage.parts, arch, self.new_token_ids)
         return TrainStep(arch, self.plan.options, self.config.optimizer, trainable, self.mesh)
 
-    def _abstract_state_at(self, step: int) -> TrainState:
-        if step > self.last_step:
-            raise InputError(f"{self.job.out} has a checkpoint of step {step}.", f"Ask for at least {step} steps.")
-        return self._train_step(next(stage for stage in self.stages if step in stage.steps)).abstract_state()
+    def _abstract_state(self, run: RunState) -> TrainState:
+        return self._train_step(stage_at(run.plan(self.config), run.step)).abstract_state()
 
-    def _batches(self, steps: range) -> Iterator[tuple[int, Batch]]:
-        shape = self.plan.batch_shape(self.config)
-        for step in steps:
-            yield step, global_batch(self.mixture.batch, (step - 1) * self.config.batch_size, shape, self.mesh)
+    def _batches(self, first_sequence: int, count: int) -> Iterator[Batch]:
+        shape, size = self.plan.batch_shape(self.config), self.config.batch_size
+        for first in range(first_sequence, first_sequence + count * size, size):
+            yield global_batch(self.mixture.batch, first, shape, self.mesh)
 
-    def _hooks(self, stack: ExitStack) -> list[Hook]:
-        config, chip, out = self.config, self.topology.chip, self.job.out
-        log = stack.enter_context(MetricsLog(out, self.step, config.logging.wandb_project)) if is_first_host() else None
-        bar = stack.enter_context(progress("train", self.last_step, "steps", self.step))
+    def _hooks(self, stack: ExitStack) -> tuple[list[Hook], SaveCheckpoint]:
+        config, chip, out, step = self.config, self.topology.chip, self.job.out, self.run.step
+        signals = stack.enter_context(catch_stop_signals())
+        log = stack.enter_context(MetricsLog(out, step, config.logging.wandb_project)) if is_first_host() else None
+        bar = stack.enter_context(progress("train", self.last_step, "steps", step))
         flops = flops_per_token(self.decoder.architecture, config.sequence_length)
-        microbatch_size = config.batch_size // self.plan.grad_accum_steps
-        got_sigterm = stack.enter_context(catch_sigterm())
         hooks: list[Hook] = [
-            Validate(config, self.decoder, self.plan.options, self.mesh, microbatch_size),
+            Validate(config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step),
             LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None),
-            StopWhenDiverged(config.max_bad_steps, self.checkpoints),
-            SaveCheckpoint(config.checkpoint, self.checkpoints, log, self.last_step, got_sigterm),
         ]
-        return [Profile(out / "profile", self.step + 1, self.last_step), *hooks] if self.job.profile else hooks
+        if self.job.profile:
+            hooks.insert(0, Profile(out / "profile", step + 1, self.last_step))
+        return hooks, SaveCheckpoint(config.checkpoint, self.checkpoints, log, self.last_step, signals)

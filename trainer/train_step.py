@@ -1,6 +1,7 @@
 """One training step as a pure function, and the optimizers that it applies."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,25 @@ def loss_fn(arch: Architecture, options: ComputeOptions, params: Params, batch: 
     """Returns [objective, cross-entropy] in nats, summed over the batch's targets."""
     x_BSD = forward(arch, options, params, batch.tokens, batch.segments, batch.positions)
     return summed_loss(x_BSD, params[head_name(arch)], batch.targets, arch.final_logit_softcapping, z_loss)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _loss_and_count(arch: Architecture, options: ComputeOptions, params: Params, batch: Batch) -> tuple[Array, Array]:
+    return loss_fn(arch, options, params, batch)[1], jnp.sum(batch.targets >= 0)
+
+
+def eval_step(
+    arch: Architecture, options: ComputeOptions, mesh: Mesh, params: Params, batch: Batch
+) -> tuple[float, int]:
+    """Returns the summed cross-entropy of a sharded batch, and its number of targets."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        nats, count = jax.device_get(_loss_and_count(arch, options, params, batch))
+    return float(nats), int(count)
+
+
+@jax.jit
+def all_finite(params: Params) -> Array:
+    return jnp.stack([jnp.isfinite(param).all() for param in params.values()]).all()
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,21 @@
 from functools import partial
 
 from graft.core.corpus import check_corpus
-from graft.core.errors import Problems
+from graft.core.errors import InputError, Problems
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.storage import Json
 from graft.models.architecture import Architecture
 from graft.models.decoder import open_decoder
+from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
 from graft.models.tokenizer.chat import encode_prompt
 from graft.trainer.evaluation.config import EvalConfig
 from graft.trainer.hardware import single_host_tpu_env, temporary_env
 
 __all__ = ["EvalConfig", "evaluate"]
+
+# Newer TPU hosts set these, in place of the bounds of a host.
+_ONE_TPU_PROCESS = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}
 
 
 def evaluate(config: EvalConfig, hosts: Hosts = THIS_PROCESS) -> Json:
@@ -46,13 +50,27 @@ def check(config: EvalConfig) -> list[Architecture]:
             with problems.checking():
                 decoder = open_decoder(open_model(reference))
                 architectures.append(decoder.architecture)
+                positions = decoder.architecture.max_position_embeddings
+                lengths = {"sequence_length": config.sequence_length or 0}
+                if config.prompt and "max_new_tokens" in config.model_fields_set:
+                    lengths["max_new_tokens"] = config.max_new_tokens
+                for key, length in lengths.items():
+                    if length > positions:
+                        problems.add(f"{key} is {length}, but {reference} has {positions} positions.", "Lower it.")
                 for prompt in config.prompt:
                     encode_prompt(decoder.model, decoder.tokenizer, prompt)
     return architectures
 
 
 def _evaluate_model(config: EvalConfig, has_other_hosts: bool, task: tuple[str, Architecture]) -> Json:
-    with temporary_env(single_host_tpu_env(1) if has_other_hosts else {}):  # importing JAX sets variables too
+    with temporary_env(
+        single_host_tpu_env(1) | _ONE_TPU_PROCESS if has_other_hosts else {}
+    ):  # importing JAX sets variables too
         from graft.trainer.evaluation.evaluate import evaluate_model
 
-        return evaluate_model(config, *task)
+        reference, architecture = task
+        before = fingerprint_reference(reference).content
+        scores = evaluate_model(config, reference, architecture)
+    if fingerprint_reference(reference).content != before:
+        raise InputError(f"{reference} changed while it was being read.", "Let any writing to it end, and run again.")
+    return scores

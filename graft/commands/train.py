@@ -1,35 +1,63 @@
 """`graft train`: continued pretraining, from a model folder to a model folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 from upath import UPath
 
 from graft.core.corpus import check_corpus
 from graft.core.errors import InputError, Problems
+from graft.core.fingerprint import compare
 from graft.core.hosts import THIS_PROCESS, Host, Hosts
-from graft.core.output import ALL_KEYS, Output
-from graft.core.progress import note
-from graft.core.storage import Json, Location, is_file, list_names, locate, write_whole
-from graft.models.architecture import Architecture
-from graft.models.config import CONFIG_FILE
+from graft.core.output import ALL_KEYS
+from graft.core.progress import note, warn
+from graft.core.storage import Json, Location, is_file, is_folder, list_names, locate, write_whole
 from graft.models.decoder import StoredDecoder, open_decoder
+from graft.models.families import read_architecture
+from graft.models.fingerprint import fingerprint_model, fingerprint_reference
+from graft.models.folder import Model
 from graft.models.lookup import open_model
+from graft.models.output import ModelOutput
+from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.new_tokens import read_new_token_ids
-from graft.models.tokenizer.reader import load_tokenizer
+from graft.models.tokenizer.portable import require_one_spelling
+from graft.models.tokenizer.reader import Tokenizer, load_tokenizer
+from graft.models.writing.completion import is_complete, mark_complete
+from graft.models.writing.self_check import check_output
+from graft.models.writing.side_files import side_files
 from graft.trainer.config import TrainConfig
-from graft.trainer.data import Mixture, TokenizedSource, check_unchanged, pin_sources, tokenize
+from graft.trainer.data import DamagedCache, Mixture, TokenizedSource, content_of, find_again, pin_sources, tokenize
 from graft.trainer.hardware import choose_platform, temporary_env
+from graft.trainer.job import TrainJob
 from graft.trainer.metrics import check_wandb, read_metrics
 from graft.trainer.planning.estimates import check_disk
-from graft.trainer.resume import RunHistory, check_changes, decoder_record, is_same_decoder, restart_point
-from graft.trainer.stages import last_step, trainable_params
+from graft.trainer.planning.step_plan import check_shapes
+from graft.trainer.resume import (
+    RunHistory,
+    check_changes,
+    check_links,
+    decoder_record,
+    first_trained_skip,
+    is_same_decoder,
+    starting_state,
+)
+from graft.trainer.run_state import RunState, saved_config
+from graft.trainer.stages import trainable_params
 
 __all__ = ["TrainConfig", "train"]
 
 _SLOW_CORPUS_BYTES = 30_000_000  # past this, a trial start of JAX is quicker than tokenizing
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"  # the standard mark by which backup tools skip a cache
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """A run's checked inputs."""
+
+    decoder: StoredDecoder
+    start: RunState | None  # None if the starting model is gone, and `decoder` is a checkpoint of the run
 
 
 def train(config: TrainConfig, out: Location, hosts: Hosts = THIS_PROCESS, profile: bool = False) -> Json:
@@ -42,39 +70,42 @@ def train(config: TrainConfig, out: Location, hosts: Hosts = THIS_PROCESS, profi
         profile: Whether to write a trace of a few steps to `out/profile`.
 
     Returns:
-        `model` (the folder `out/model`), `steps`, `tokens`, the last `loss`, and `device`.
+        `model` (the folder `out/model`), `steps`, `skipped_steps` (how many of those changed nothing), `tokens` (of the
+        others), the last `loss`, and `device`.
 
     Raises:
         InputError: The config, the model or the data is wrong, or does not match the run in `out`.
         JobError: The run diverged, or a checkpoint could not be written.
         Interrupted: SIGTERM stopped the run. The same call resumes it.
+        KeyboardInterrupt: Ctrl-C stopped the run, which saved first. The same call resumes it.
     """
     history = RunHistory(locate(out))
     job = _output(config, history)
     if finished := _finished_result(config, job, history):
         note(f"{job.path} is already finished.")
         return finished
-    decoder = _check_run(config, job, history)
-    if not history.has_started:
-        carried_bytes = sum(decoder.model.weights.tensors[name].nbytes for name in decoder.carried_tensors)
-        check_disk(config, decoder.architecture, carried_bytes, job.path)
+    inputs = _check_run(config, job, history)
     check_devices(config, hosts)
     with _claim(config, job.path) as job:
-        pinned = config.model_copy(update={"model": job.remember("model", lambda: decoder.model.pinned)})
-        job.remember("decoder", lambda: decoder_record(decoder))
-        sources = _tokenize(pinned, decoder, job, hosts)
-        device = hosts.together(partial(_train_on_host, pinned, decoder.architecture, job.path, sources, profile))[0]
+        try:
+            result = _tokenize_and_train(config, inputs, job, hosts, profile)
+        except DamagedCache as error:
+            warn(f"{error.cause} That text is tokenized again, and the run resumes from its newest checkpoint.")
+            result = _tokenize_and_train(config, inputs, job, hosts, profile)
         losses = [line["loss"] for line in read_metrics(job.path) if line["loss"] is not None]
-        steps = last_step(config)
-        result = {"model": str(job.path / "model"), "steps": steps, "tokens": steps * config.tokens_per_step}
-        return job.finish(result | {"loss": losses[-1] if losses else None, "device": device})
+        return mark_complete(job, {"model": str(job.path / "model"), **result, "loss": losses[-1] if losses else None})
 
 
 def prepare(config: TrainConfig, out: Location, tokenizer_of: str | None = None) -> None:
     """Fills the token cache in this process, so that no accelerator waits for it. The model need not exist yet."""
     with _claim(config, locate(out)) as job:
-        model = open_model(job.remembered.get("model") or tokenizer_of or config.model)
-        tokenize(config.data, _pinned_data(config, job), load_tokenizer(model), _token_cache(config, job), THIS_PROCESS)
+        history, pinned = RunHistory(job.path), _pinned_data(config, job)
+        if tokenizer_of not in (None, config.model) and not history.has_started:
+            model, run = open_model(tokenizer_of or config.model), RunState()
+        else:
+            model, _ = _find_model(config, job.remembered, history)
+            run = history.run_state or starting_state(config, model, lambda: pinned)
+        _tokenize(config, pinned, load_tokenizer(model), run, job, THIS_PROCESS)
 
 
 def preflight(config: TrainConfig, out: Location) -> Json | None:
@@ -87,7 +118,16 @@ def preflight(config: TrainConfig, out: Location) -> Json | None:
     return result
 
 
-def output(config: TrainConfig, out: Location) -> Output:
+def check_here(config: TrainConfig, out: Location) -> None:
+    """Checks that this machine's devices can run the config. It starts JAX, and writes nothing in `out`."""
+    history = RunHistory(locate(out))
+    job = _output(config, history)
+    job.check()
+    model, _ = _find_model(config, job.remembered if history.has_started else {}, history)
+    _check_on_host(_train_job(config, _open_decoder(model, history), job.path), Host())
+
+
+def output(config: TrainConfig, out: Location) -> ModelOutput:
     """Returns the run's output folder, with the settings that may change in it."""
     return _output(config, RunHistory(locate(out)))
 
@@ -95,62 +135,133 @@ def output(config: TrainConfig, out: Location) -> Output:
 def check(config: TrainConfig, new_tokens_to_come: bool = False) -> StoredDecoder:
     """Checks the data and the model. With `new_tokens_to_come`, an earlier stage of a recipe will expand the model."""
     with Problems() as problems:
+        with problems.checking():
+            _check_texts(config)
+        decoder = open_decoder(open_model(config.model))
+        with problems.checking():
+            _check_decoder(config, decoder, new_tokens_to_come)
+        starting_state(config, decoder.model, partial(pin_sources, config.data))
+    return decoder
+
+
+def check_devices(config: TrainConfig, hosts: Hosts) -> None:
+    """Checks that every host has the accelerator that the config asks for, and sees those that it holds."""
+    list(hosts.spread(choose_platform, [config.accelerator] * hosts.count))
+
+
+def _output(config: TrainConfig, history: RunHistory) -> ModelOutput:
+    safe = config.changeable_keys if history.has_started else ALL_KEYS  # before the first step nothing can be lost
+    return ModelOutput(history.path, "train", config, safe, adopts=history.own_names)
+
+
+def _finished_result(config: TrainConfig, job: ModelOutput, history: RunHistory) -> Json | None:
+    """Returns the result of a finished run. Its starting model and its data may be gone, but must not have changed."""
+    try:
+        job.check()
+    except InputError:  # `_check_run` reports it, with all else
+        return None
+    if not job.result:
+        return None
+    run, old = history.run_state or RunState(), saved_config(job.record["settings"])
+    asks_for_the_same = (run.last_step(config), config.out_dtype) == (run.last_step(old), old.out_dtype)
+    if not asks_for_the_same or first_trained_skip(config, history) or not is_complete(job.path):
+        return None
+    job.check_inputs()
+    if "data" in job.remembered:
+        find_again(config.data, job.remembered["data"], allow_gone=True)
+    return job.result
+
+
+def _check_run(config: TrainConfig, job: ModelOutput, history: RunHistory) -> _Inputs:
+    """Checks the folder and the inputs, and then that the disk has room for a new run."""
+    with Problems() as problems:
+        with problems.checking():
+            check_changes(job, config, history)
+            check_links(job.path)
+        if job.path.protocol == "s3":
+            problems.add(f"Orbax cannot keep checkpoints in {job.path}.", "Train into a gs:// bucket or onto a disk.")
+        remembered = job.remembered if not problems.errors and history.has_started else {}
+        pinned = None
+        with problems.checking():
+            _check_texts(config)
+            pinned = find_again(config.data, remembered["data"]) if "data" in remembered else None
+        model, is_original = _find_model(config, remembered, history)
+        decoder = _open_decoder(model, history)
+        with problems.checking():
+            _check_decoder(config, decoder)
+            if not history.has_started:
+                require_one_spelling(TokenizerFiles(model))
+        if is_original:
+            with problems.checking():
+                _check_same_model(decoder, remembered, history)
+        start = starting_state(config, model, lambda: pinned or pin_sources(config.data)) if is_original else None
+    if not history.has_started:
+        carried_bytes = sum(model.weights.tensors[name].nbytes for name in decoder.carried_tensors)
+        check_disk(config, decoder.architecture, carried_bytes, job.path)
+    return _Inputs(decoder, start)
+
+
+def _check_texts(config: TrainConfig) -> None:
+    with Problems() as problems:
         valid = [(path, config.evaluation.text_field) for path in config.valid.values()]
         for path, field in [(source.path, source.text_field) for source in config.data] + valid:
             with problems.checking():
                 check_corpus(path, field)
         if config.logging.wandb_project:
-            with problems.checking():
-                check_wandb()
-        decoder = open_decoder(open_model(config.model))
-        restart_point(config, decoder.model)
-        if not new_tokens_to_come:
-            for stage in config.stages:
-                trainable_params(stage.train, decoder.architecture, read_new_token_ids(decoder.model))
-        positions = decoder.architecture.max_position_embeddings
-        if config.sequence_length > positions:
-            cause = f"sequence_length is {config.sequence_length}, but {config.model} has {positions} positions."
-            problems.add(cause, "Lower it, or raise max_position_embeddings in a copy of the model's config.json.")
-    return decoder
+            check_wandb()
 
 
-def check_devices(config: TrainConfig, hosts: Hosts) -> None:
-    """Checks that every host has the accelerator that the config asks for."""
-    list(hosts.spread(choose_platform, [config.accelerator] * hosts.count))
-
-
-def _output(config: TrainConfig, history: RunHistory) -> Output:
-    safe = config.changeable_keys if history.has_started else ALL_KEYS  # before the first step nothing can be lost
-    return Output(history.path, "train", config, safe, adopts=["checkpoints"] if history.newest_checkpoint else [])
-
-
-def _finished_result(config: TrainConfig, job: Output, history: RunHistory) -> Json | None:
-    """Returns the result of a finished run, which needs neither its starting model nor its data."""
-    with suppress(InputError):  # `_check_run` reports it, with all else
-        job.check()
-        if job.result and job.result["steps"] == last_step(config) and is_file(job.path / "model" / CONFIG_FILE):
-            check_changes(job, config, history)
-            return job.result
-    return None
-
-
-def _check_run(config: TrainConfig, job: Output, history: RunHistory) -> StoredDecoder:
-    """Checks the folder and the inputs. Returns the starting model: for a run under way, the one that it pinned."""
+def _check_decoder(config: TrainConfig, decoder: StoredDecoder, new_tokens_to_come: bool = False) -> None:
     with Problems() as problems:
         with problems.checking():
-            check_changes(job, config, history)
-        if job.path.protocol == "s3":
-            problems.add(f"Orbax cannot keep checkpoints in {job.path}.", "Train into a gs:// bucket or onto a disk.")
-        remembered = job.remembered if not problems.errors and history.has_started else {}
-        decoder = check(config.model_copy(update={"model": remembered.get("model", config.model)}))
-        if "decoder" in remembered and not is_same_decoder(remembered["decoder"], decoder):
-            cause = f"The config or the vocabulary of {config.model} has changed since {job.path} was started."
-            problems.add(cause, "Put the original model back to resume, or choose another output folder.")
-    return decoder
+            check_shapes(config, decoder.architecture)
+        with problems.checking():
+            tensors = [decoder.model.weights.tensors[name] for name in (*decoder.tensors, *decoder.carried_tensors)]
+            check_output(tensors, side_files(decoder.model), decoder.config)
+        for stage in [] if new_tokens_to_come else config.stages:
+            trainable_params(stage.train, decoder.architecture, read_new_token_ids(decoder.model))
+
+
+def _find_model(config: TrainConfig, remembered: Json, history: RunHistory) -> tuple[Model, bool]:
+    """Returns the starting model and True. If that is gone, a checkpoint has all that the run needs of it."""
+    path, pin = locate(config.model), remembered.get("model")
+    references = [config.model]
+    if pin and not is_folder(path) and not is_file(path):
+        # A Hub id stays at its pinned commit. The pin of BASE+ADAPTER may also hold a path from before a move.
+        references = [pin, config.model] if "+" in pin else [pin]
+    for reference in references:
+        with suppress(InputError):
+            if (model := open_model(reference)).weights.tensors:
+                return model, True
+    for folder, run in history.intact_checkpoints():
+        with suppress(InputError):
+            if run.dtypes and (model := open_model(folder)).weights.tensors:
+                return model, False
+    return open_model(references[-1]), True  # whose faults are then reported with all others
+
+
+def _open_decoder(model: Model, history: RunHistory) -> StoredDecoder:
+    """Opens the decoder. A run under way finishes with the RoPE settings that it began with, even if ambiguous."""
+    return open_decoder(model, read_architecture(model.config.settled()) if history.has_started else None)
+
+
+def _check_same_model(decoder: StoredDecoder, remembered: Json, history: RunHistory) -> None:
+    """Refuses another starting model than that of the run, or of a checkpoint that was copied into the folder."""
+    record = remembered.get("decoder")
+    if not record and history.run_state:
+        checkpoint, _ = next(history.intact_checkpoints())
+        record = decoder_record(open_decoder(open_model(checkpoint)))
+    # A new date alone is no change here: a run under way takes its weights from its checkpoints.
+    has_other_weights = (
+        "weights" in remembered and compare(remembered["weights"], fingerprint_model(decoder.model)).differs
+    )
+    if has_other_weights or (record and not is_same_decoder(record, decoder)):
+        cause = f"The starting model {decoder.model.name} has changed since {history.path} was started."
+        raise InputError(cause, "Put the original model back to resume, or choose another output folder.")
 
 
 @contextmanager
-def _claim(config: TrainConfig, out: UPath) -> Iterator[Output]:
+def _claim(config: TrainConfig, out: UPath) -> Iterator[ModelOutput]:
     with output(config, out).claim() as job:
         job.reopen()
         if not RunHistory(out).has_started:  # asked again, as another attempt may have held the folder until now
@@ -158,29 +269,41 @@ def _claim(config: TrainConfig, out: UPath) -> Iterator[Output]:
         yield job
 
 
-def _pinned_data(config: TrainConfig, job: Output) -> list[Json]:
-    pinned = job.remember("data", lambda: pin_sources(config.data))
-    check_unchanged(pinned)
+def _pinned_data(config: TrainConfig, job: ModelOutput) -> list[Json]:
+    earlier = job.remembered.get("data")
+    pinned = find_again(config.data, earlier) if earlier else pin_sources(config.data)
+    job.replace("data", pinned)
     return pinned
 
 
-def _tokenize(config: TrainConfig, decoder: StoredDecoder, job: Output, hosts: Hosts) -> list[TokenizedSource]:
+def _tokenize_and_train(config: TrainConfig, inputs: _Inputs, job: ModelOutput, hosts: Hosts, profile: bool) -> Json:
+    decoder = inputs.decoder
+    work = _train_job(config, decoder, job.path)
+    if inputs.start:
+        job.replace("model", decoder.model.pinned)
+        job.replace("weights", fingerprint_model(decoder.model).to_json())
+        job.remember("decoder", lambda: decoder_record(decoder))
     pinned = _pinned_data(config, job)
     if sum(file["size"] for source in pinned for file in source["files"]) > _SLOW_CORPUS_BYTES:
-        hosts.together(partial(_check_on_host, config, decoder.architecture, job.path))
-    cache = _token_cache(config, job)
-    list(hosts.spread(partial(_check_visible, [job.path, cache]), range(hosts.count)))
-    sources = tokenize(config.data, pinned, decoder.tokenizer, cache, hosts)
-    epochs = Mixture(sources, config.sequence_length, config.seed).epochs(last_step(config) * config.batch_size)
-    for path, count in epochs.items():
+        hosts.together(partial(_check_on_host, work))
+    run = RunHistory(job.path).run_state or inputs.start or RunState()
+    sources = _tokenize(config, pinned, decoder.tokenizer, run, job, hosts)
+    sequences = run.sequences + (run.last_step(config) - run.step) * config.batch_size
+    for path, count in Mixture(sources, config.sequence_length, config.seed).epochs(sequences).items():
         note(f"The run will see {count:.3g} epochs of {path}.")
-    return sources
+    work = replace(work, start=inputs.start, sources=sources, data=list(map(content_of, pinned)), profile=profile)
+    return hosts.together(partial(_train_on_host, work))[0]
 
 
-def _token_cache(config: TrainConfig, job: Output) -> UPath:
+def _tokenize(
+    config: TrainConfig, pinned: list[Json], tokenizer: Tokenizer, run: RunState, job: ModelOutput, hosts: Hosts
+) -> list[TokenizedSource]:
     cache = locate(config.token_cache) if config.token_cache else job.path / "tokens"
     write_whole(cache / "CACHEDIR.TAG", _CACHE_TAG)
-    return cache
+    list(hosts.spread(partial(_check_visible, [job.path, cache]), range(hosts.count)))
+    if run.raw_text:
+        tokenizer = tokenizer.without_config_bos()
+    return tokenize(config.data, pinned, tokenizer, cache, hosts, compose=not run.raw_text)
 
 
 def _check_visible(folders: list[UPath], host: int) -> None:
@@ -189,17 +312,20 @@ def _check_visible(folders: list[UPath], host: int) -> None:
             raise InputError(f"A host cannot see {folder}.", "Use a bucket, or a disk that every host has.")
 
 
-def _check_on_host(config: TrainConfig, arch: Architecture, out: UPath, host: Host) -> None:
+def _train_job(config: TrainConfig, decoder: StoredDecoder, out: UPath) -> TrainJob:
+    pinned = config.model_copy(update={"model": decoder.model.pinned})
+    return TrainJob(pinned, decoder.architecture, out, fingerprint_reference(pinned.model).content)
+
+
+def _check_on_host(job: TrainJob, host: Host) -> None:
     with temporary_env():  # importing JAX sets variables
-        from graft.trainer.train import TrainJob, check_on_host
+        from graft.trainer.train import check_on_host
 
-        check_on_host(TrainJob(config, arch, out), host)
+        check_on_host(job, host)
 
 
-def _train_on_host(
-    config: TrainConfig, arch: Architecture, out: UPath, sources: Sequence[TokenizedSource], profile: bool, host: Host
-) -> str:
+def _train_on_host(job: TrainJob, host: Host) -> Json:
     with temporary_env():  # importing JAX sets variables
-        from graft.trainer.train import TrainJob, train_on_host
+        from graft.trainer.train import train_on_host
 
-        return train_on_host(TrainJob(config, arch, out, sources, profile), host)
+        return train_on_host(job, host)

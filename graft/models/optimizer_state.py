@@ -14,13 +14,16 @@ from graft.models.writing.plan import WritePlan, plan_weights
 from graft.weights.reader import Checkpoint
 
 FOLDER, RECORD = "optimizer", "graft_optimizer.json"
-RECORD_FORMAT = RecordFormat("record of optimizer state")
+RECORD_FORMAT = RecordFormat(
+    "record of optimizer state", version=2, migrations={1: lambda record: record | {"run_state": None}}
+)
 
 
 @dataclass(frozen=True)
 class OptimizerState:
     step: int
     settings: Json  # of the run that saved it
+    run_state: Json | None  # which the trainer reads
     tensors: Checkpoint
 
     def settings_with_paths(self, paths: Iterable[str]) -> Json:
@@ -40,7 +43,7 @@ def open_optimizer_state(model: Model) -> OptimizerState:
         from graft.weights.training.saved import SavedState, SavedTensors  # TensorStore is slow to import
 
         saved = SavedState(model.folder)
-        return OptimizerState(saved.step, saved.settings, SavedTensors(saved, OPTIMIZER))
+        return OptimizerState(saved.step, saved.settings, saved.run_state, SavedTensors(saved, OPTIMIZER))
     record = RECORD_FORMAT.read(model.file(RECORD))
     if not record:
         fix = "Name one of a run's checkpoints, as in RUN/checkpoints/1000, or its export with --optimizer."
@@ -48,7 +51,8 @@ def open_optimizer_state(model: Model) -> OptimizerState:
     if not is_folder(model.file(FOLDER)):
         fix = "Download or copy the whole export to a folder. To train without the state, set `restart: false`."
         raise InputError(f"{model.name} was exported with optimizer state, but its {FOLDER}/ is missing.", fix)
-    return OptimizerState(record["step"], record["settings"], open_model(model.file(FOLDER)).weights)
+    tensors = open_model(model.file(FOLDER)).weights
+    return OptimizerState(record["step"], record["settings"], record["run_state"], tensors)
 
 
 def plan_optimizer_export(model: Model, dtype: str | None) -> tuple[WritePlan, Json]:
@@ -56,12 +60,15 @@ def plan_optimizer_export(model: Model, dtype: str | None) -> tuple[WritePlan, J
     state = open_optimizer_state(model)
     if dtype not in (None, "F32"):
         warn("A run that restarts from rounded weights will differ from one left alone. float32 keeps them exact.")
-    record = RECORD_FORMAT.versioned({"step": state.step, "settings": _without_paths(state.settings)})
+    # With no run state it is version 1, byte for byte, so that an upload of the same checkpoint is recognised.
+    record = {"format": 1, "step": state.step, "settings": _without_paths(state.settings)}
+    if state.run_state:
+        record = RECORD_FORMAT.versioned(record | {"run_state": state.run_state})
     return replace(plan_weights(model, state.tensors), folder=FOLDER), record
 
 
 def _without_paths(settings: Json) -> Json:
-    """Removes local paths, since an export may be shared. A restart compares the data's paths by their digests."""
+    """Removes local paths, since an export may be shared. A digest stands for each path of the data."""
     kept = {key: value for key, value in settings.items() if key not in ("model", "valid", "token_cache", "logging")}
     return kept | {"data": [source | {"path": _hidden(source["path"])} for source in settings["data"]]}
 

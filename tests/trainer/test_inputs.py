@@ -1,17 +1,22 @@
 """Bad input is refused before any work, and good input is read whole."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from graft.commands.eval import EvalConfig, evaluate
-from graft.commands.train import TrainConfig
+from graft.commands.plan import plan
+from graft.commands.train import TrainConfig, check_here, preflight, train
 from graft.core.config import list_refs, validate
 from graft.core.errors import InputError
+from graft.core.hosts import Host
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.trainer import hardware
+from graft.trainer.devices import use_devices
 from graft.trainer.evaluation.texts import pack
 from tests.support.command import graft
 from tests.support.tiny import SAMPLE, tiny_config, tiny_model, tiny_tensors, write_yaml
@@ -141,6 +146,76 @@ def test_an_unusable_accelerator_is_an_error(host_with, monkeypatch, files, kind
     with pytest.raises(InputError, match=f"has a {kind.upper()}, but JAX cannot use it"):
         hardware.choose_platform("auto", root)
     assert hardware.choose_platform("cpu", root) == "cpu"
+
+
+def test_an_inherited_variable_does_not_choose_the_platform(host_with, monkeypatch):
+    monkeypatch.setattr(hardware, "_has_plug_in", lambda platform: True)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert hardware.choose_platform("auto", host_with({"dev/nvidia0": ""})) == "gpu"
+
+
+@pytest.mark.parametrize(("name", "value"), [(hardware.HELD_VARIABLE, "gpu:2"), ("SLURM_GPUS_ON_NODE", "2")])
+def test_a_job_that_cannot_see_the_gpus_that_it_holds_stops(host_with, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match="holds 2 GPUs on this host, but can see 0"):
+        hardware.choose_platform("auto", host_with({}))
+    assert hardware.choose_platform("cpu", host_with({})) == "cpu"
+
+
+def test_one_host_waits_for_no_other_slice_and_needs_no_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGASCALE_NUM_SLICES", "3")
+    with use_devices("cpu", Host()):
+        assert "MEGASCALE_NUM_SLICES" not in os.environ
+    assert os.environ["MEGASCALE_NUM_SLICES"] == "3"
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert hardware.compilation_cache_folder() is None
+
+
+@pytest.mark.parametrize(
+    "absurd",
+    [
+        {"optimizer": {"epsilon": 1e-50}},
+        {"optimizer": {"learning_rate": 3e4}},
+        {"optimizer": {"beta2": 1 - 1e-12}},
+        {"batch_size": 1e9},
+        {"batch_size": 100_000, "sequence_length": 100_000},
+        {"steps": 1e18},
+        {"steps": None, "stages": [{"steps": 1, "learning_rate": 1e39}]},
+    ],
+)
+def test_absurd_values_are_refused(absurd):
+    with pytest.raises(InputError):
+        validate(TrainConfig, train_settings("model", **absurd), "train.yaml")
+
+
+@pytest.mark.parametrize("changes", [{"sequence_length": 10**6}, {"prompt": "Hi", "max_new_tokens": 10**4}])
+def test_eval_stays_within_the_models_positions(tiny, changes):
+    with pytest.raises(InputError, match="has 256 positions"):
+        evaluate(EvalConfig(models=tiny, text=SAMPLE / "en.valid.jsonl", **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"sequence_length": 512}, "has 256 positions"),
+        ({"gradient_accumulation": 3}, "multiple of 3"),
+        ({"mesh": {"tensor": 4}}, "2 key-value heads"),
+        ({"attention": "splash"}, "multiple of 128"),
+    ],
+)
+def test_the_plan_the_dry_run_and_the_job_refuse_the_same(tiny, tmp_path, changes, named):
+    config = TrainConfig(**train_settings(tiny, **changes))
+    for command, where in ((plan, "v4-16"), (preflight, tmp_path / "out"), (train, tmp_path / "out")):
+        with pytest.raises(InputError, match=named):
+            command(config, where)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_far_too_large_for_this_machine_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "host_memory", lambda: 100_000)
+    with pytest.raises(InputError, match="Each device needs about"):
+        check_here(TrainConfig(**train_settings(tiny)), tmp_path / "out")
 
 
 def test_a_google_network_card_is_no_tpu(host_with):

@@ -10,8 +10,7 @@ from scipy.special import log_softmax
 from upath import UPath
 
 from graft.commands.eval import EvalConfig, evaluate
-from graft.models.writing.side_files import side_files
-from graft.trainer.model_io import write_model
+from graft.trainer.model_io import copy_carried, write_model
 from tests.support.outside import SMOL_INSTRUCT, cached_model, run_oracle
 from tests.support.training import decoder_logits, load_decoder, one_device, single_documents
 
@@ -23,7 +22,9 @@ def test_logits_export_score_and_answer_match_transformers(tmp_path):
     decoder, params = load_decoder(cached_model(SMOL_INSTRUCT))
     ids = [decoder.tokenizer.start, *decoder.tokenizer.encode([TEXT])[0]]
     logits = decoder_logits(decoder.architecture, params, single_documents([ids]))[0]
-    write_model(params, one_device(), decoder, side_files(decoder.model), UPath(tmp_path / "exported"), None)
+    dtypes = {name: tensor.dtype for name, tensor in decoder.model.weights.tensors.items()}
+    carried = copy_carried(decoder, UPath(tmp_path))
+    write_model(params, one_device(), decoder, carried, UPath(tmp_path / "exported"), dtypes)
 
     cases = [
         {"model": str(folder), "ids": ids, "logits": str(tmp_path / f"{i}.npy")}

@@ -12,11 +12,12 @@ from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.models.lookup import open_model
 from graft.trainer.checkpoint import checksums
+from graft.trainer.data import Mixture
 from graft.weights.training.arrays import checksum, chunk_shape, chunk_slices
 from graft.weights.training.rewrite import rewrite_checkpoint
 from graft.weights.training.saved import SavedState
 from tests.support.tiny import load_tensors
-from tests.support.training import flip_a_bit, largest_file, losses, saved_run, train_here, weight_bytes
+from tests.support.training import flip_a_bit, largest_file, losses, metrics, saved_run, train_here, weight_bytes
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,22 @@ def test_restart_chooses_between_going_on_and_a_fresh_start(run, tmp_path):
     assert (len(losses(tmp_path / "on")), len(losses(tmp_path / "fresh"))) == (2, 6)
     with pytest.raises(InputError, match="holds no optimizer state"):
         train_here(run / "model", tmp_path / "none", restart=True)
+
+
+def test_another_batch_reads_on_counts_its_tokens_and_warms_up(run, tmp_path, monkeypatch):
+    read, batch = [], Mixture.batch
+    monkeypatch.setattr(Mixture, "batch", lambda self, numbers: read.extend(numbers) or batch(self, numbers))
+    tokens = 6 * 8 * 32 + 20 * 4 * 32
+    changes = {"restart": True, "batch_size": 4, "steps": None, "tokens": tokens}
+    result = train_here(run / "checkpoints" / "6", tmp_path, **changes)
+    assert (result["steps"], result["tokens"], read) == (26, tokens, list(range(48, 128)))
+    rates = [line["learning_rate"] for line in (metrics(run)[-1], *metrics(tmp_path))]
+    assert rates[0] == pytest.approx(0.001) and max(rates) > 0.004 and max(np.diff(rates)) < 0.001
+
+    first = losses(tmp_path)
+    for name in ("checkpoints/26", "model"):
+        shutil.rmtree(tmp_path / name)
+    assert train_here(run / "checkpoints" / "6", tmp_path, **changes) == result and losses(tmp_path) == first
 
 
 @pytest.mark.parametrize("harm", [flip_a_bit, lambda folder: largest_file(folder).write_bytes(b"short")])

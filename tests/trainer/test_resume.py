@@ -59,11 +59,15 @@ def interrupt(config, out, sent, after_step):
     return process.communicate()[1], process.returncode
 
 
-def test_sigterm_saves_and_kill_loses_nothing(model, calm, tmp_path):
+def test_sigterm_and_ctrl_c_save_and_a_kill_loses_nothing(model, calm, tmp_path):
     config, out = write_yaml(tmp_path / "train.yaml", train_settings(model, **LONG)), tmp_path / "out"
     said, code = interrupt(config, out, signal.SIGTERM, 70)
     step = metrics(out)[-1]["step"]
     assert code == 3 and f"after step {step}, which is saved" in said and "Traceback" not in said
+
+    said, code = interrupt(config, out, signal.SIGINT, (step // 70 + 1) * 70)
+    step = metrics(out)[-1]["step"]
+    assert code == 130 and f"after step {step}, which is saved" in said and "error" not in said
 
     said, code = interrupt(config, out, signal.SIGKILL, (step // 70 + 1) * 70)
     assert code == -9 and f"Resuming after step {step}," in said and not (out / "model" / "config.json").exists()
@@ -128,7 +132,7 @@ def test_only_safe_changes_are_accepted(model, unfinished, capsys):
     with pytest.raises(InputError, match="checkpoint 300 has already learned from it"):
         train_here(model, unfinished, **LONG, skip_steps=[290])
     train_here(model, unfinished, steps=330, checkpoint={"every_minutes": 1e-3, "keep": 50})
-    assert "More steps change the schedule" in capsys.readouterr().err and len(metrics(unfinished)) == 330
+    assert "the learning rate warms up to it" in capsys.readouterr().err and len(metrics(unfinished)) == 330
     assert {int(folder.name) for folder in (unfinished / "checkpoints").iterdir()} > {280, 300, 330}
 
 
@@ -142,9 +146,9 @@ def test_a_save_that_was_cut_short_has_learned_nothing(model, unfinished):
 def test_the_preflight_notices_another_starting_model(tmp_path):
     out = saved_run(tmp_path)
     amend(tmp_path / "base" / "config.json", rms_norm_eps=0.1)
-    assert preflight(TrainConfig(**train_settings(tmp_path / "base")), out)["steps"] == 6
-    with pytest.raises(InputError, match="has changed since"):
-        preflight(TrainConfig(**train_settings(tmp_path / "base", steps=8)), out)
+    for steps in (6, 8):
+        with pytest.raises(InputError, match="has changed since"):
+            preflight(TrainConfig(**train_settings(tmp_path / "base", steps=steps)), out)
 
 
 def test_the_starting_model_is_compared_by_meaning_and_not_by_spelling(tmp_path):

@@ -8,14 +8,14 @@ import pytest
 
 from graft.commands.eval import EvalConfig, evaluate
 from graft.commands.expand import ExpandConfig, expand
-from graft.core.errors import InputError, JobError
+from graft.core.errors import InputError
 from graft.models.lookup import open_model
 from graft.models.tokenizer.new_tokens import read_new_token_ids
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture
 from graft.trainer.stages import plan_stages
 from tests.support.outside import run_oracle
-from tests.support.tiny import SAMPLE, load_tensors, tiny_config, tiny_model, tiny_tensors
+from tests.support.tiny import SAMPLE, load_tensors, tiny_model
 from tests.support.training import losses, metrics, train_here, train_settings
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -107,29 +107,6 @@ def test_new_rows_need_an_expanded_model(tiny, tmp_path):
     with pytest.raises(InputError, match="the model has none"):
         train_here(tiny, tmp_path / "out", steps=None, stages=[{"steps": 2, "train": "new_rows"}])
     assert not (tmp_path / "out").exists()
-
-
-def test_bad_steps_are_skipped_then_stop_the_run_until_passed_over(tmp_path, monkeypatch):
-    tensors = tiny_tensors(tiny_config())
-    tensors[EMBEDDING][1] = np.nan
-    model, out, read = tiny_model(tmp_path / "model", tensors=tensors), tmp_path / "out", Mixture.batch
-
-    def poisoned(self, numbers):
-        batch = read(self, numbers)
-        if numbers[0] // 8 + 1 in (2, 5, 6, 7):
-            batch.tokens[0, 0] = 1
-        return batch
-
-    monkeypatch.setattr(Mixture, "batch", poisoned)
-    settings = {"steps": 9, "max_bad_steps": 3, "checkpoint": {"every_steps": 2, "keep": 1}}
-    with pytest.raises(JobError, match=r"(?s)Steps 5 to 7 .*skip_steps: \[\[5, 7\]\]"):
-        train_here(model, out, **settings)
-    assert [line["step"] for line in metrics(out) if line.get("skipped") == "non-finite"] == [2, 5, 6, 7]
-    assert [folder.name for folder in (out / "checkpoints").iterdir()] == ["4"]
-
-    train_here(model, out, **settings, skip_steps=[[5, 7]])
-    assert [line.get("skipped") for line in metrics(out)][4:] == ["skip_steps"] * 3 + [None] * 2
-    assert losses(out)[-1] < losses(out)[0]
 
 
 def test_scores_during_a_run_are_those_of_eval(tiny, tmp_path):

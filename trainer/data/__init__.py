@@ -1,16 +1,20 @@
 """From text files to training batches: pin the sources, tokenize them once, then mix and pack."""
 
-from graft.trainer.data.cache import TokenizedSource, tokenize
+from graft.trainer.data.cache import DamagedCache, TokenizedSource, tokenize
 from graft.trainer.data.mixture import Batch, Mixture
 from graft.trainer.data.prefetch import prefetch
-from graft.trainer.data.sources import DataSource, check_unchanged, pin_sources
+from graft.trainer.data.sources import DataSource, SourceContent, content_of, find_again, has_content, pin_sources
 
 __all__ = [
     "Batch",
+    "DamagedCache",
     "DataSource",
     "Mixture",
+    "SourceContent",
     "TokenizedSource",
-    "check_unchanged",
+    "content_of",
+    "find_again",
+    "has_content",
     "pin_sources",
     "prefetch",
     "tokenize",

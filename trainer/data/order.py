@@ -39,7 +39,7 @@ class Interleaving:
             self.first, self.second = Interleaving(weights[: self.half]), Interleaving(weights[self.half :])
 
     def pick(self, index: int) -> tuple[int, int]:
-        """Repositions the source of position `index`, and how many positions that source has had before."""
+        """Returns the source of position `index`, and how many positions that source has had before."""
         if not self.half:
             return 0, index
         before = self._of_first(index)

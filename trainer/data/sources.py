@@ -1,7 +1,10 @@
 """A run's text sources, and the record of which files they were when it started."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from os.path import basename
 
 from pydantic import PositiveFloat
 from upath import UPath
@@ -11,9 +14,13 @@ from graft.core.corpus import find_files
 from graft.core.errors import InputError, Problems
 from graft.core.fingerprint import Change, FileFingerprint, fingerprint_file
 from graft.core.progress import progress
+from graft.core.redaction import redact
 from graft.core.storage import Json, is_file, locate
 
 THREADS = 16
+_HUB = "hf://"
+
+SourceContent = Sequence[tuple[int, str]]  # the size and the checksum of each file, in order
 
 
 class DataSource(Config):
@@ -39,8 +46,48 @@ def pin_sources(sources: Sequence[DataSource]) -> list[Json]:
     return pinned
 
 
-def check_unchanged(pinned: Sequence[Json]) -> None:
-    confirm([file for source in pinned for file in source["files"]])
+def find_again(sources: Sequence[DataSource], pinned: Sequence[Json], allow_gone: bool = False) -> list[Json]:
+    """Finds pinned files where the sources now point, and checks their content. Files that were added are ignored."""
+    confirmed = []
+    with Problems() as problems:
+        for source, pin in zip(sources, pinned, strict=True):
+            files = _with_present_paths(source, pin["files"])
+            if allow_gone:
+                files = [file for file in files if file["path"].startswith(_HUB) or is_file(locate(file["path"]))]
+            with problems.checking():
+                confirmed.append({"files": confirm(files)})
+    return confirmed
+
+
+def content_of(pin: Json) -> SourceContent:
+    return [(file["size"], file["checksum"]) for file in pin["files"]]
+
+
+def has_content(pin: Json, content: SourceContent) -> bool:
+    """Whether a pinned source holds this content, which another kind of store may have hashed."""
+    return len(pin["files"]) == len(content) and all(
+        FileFingerprint(file["size"], file["checksum"], path=file["path"]).compare(FileFingerprint(*earlier))
+        is Change.SAME
+        for file, earlier in zip(pin["files"], content, strict=True)
+    )
+
+
+def _with_present_paths(source: DataSource, files: list[Json]) -> list[Json]:
+    """Pairs pinned files with those that the source names now: by path, or else by position, or else by name."""
+    if source.path.startswith(_HUB) and files[0]["path"].startswith(_HUB):  # it stays at the pinned commit
+        return files
+    found: list[str] = []
+    with suppress(InputError):  # `confirm` names the files that are gone
+        found = [str(path) for path in find_files(source.path)]
+    by_path = {redact(path): path for path in found}
+    if any(redact(file["path"]) in by_path for file in files):
+        return [file | {"path": by_path.get(redact(file["path"]), file["path"])} for file in files]
+    if len(found) == len(files):
+        return [file | {"path": path} for file, path in zip(files, found, strict=True)]
+    by_name = defaultdict(list)
+    for path in reversed(found):
+        by_name[basename(path)].append(path)
+    return [file | {"path": (by_name[basename(file["path"])] or [file["path"]]).pop()} for file in files]
 
 
 def confirm(files: list[Json]) -> list[Json]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from graft.core.config import Config, ModelRef, TextRef, as_list, path_as_str
 
@@ -25,7 +25,7 @@ class EvalConfig(Config):
     text: Annotated[dict[str, TextRef], BeforeValidator(_as_named, dict[str, str] | str)]
     text_field: str = "text"
     prompt: Annotated[list[str], BeforeValidator(as_list)] = Field(default=[])
-    max_new_tokens: PositiveInt = 64
+    max_new_tokens: Annotated[int, Field(gt=0, le=100_000)] = 64
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     accelerator: Literal["auto", "tpu", "gpu", "cpu"] = "auto"

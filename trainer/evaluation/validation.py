@@ -1,39 +1,43 @@
 """Scores held-out text during a run, with the sharded weights."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from graft.core.corpus import read_corpus
 from graft.core.progress import begin, note, progress
 from graft.core.storage import Json
-from graft.models.decoder import StoredDecoder
-from graft.trainer.compute import ComputeOptions
+from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Batch
 from graft.trainer.evaluation.texts import PackedText, group_documents, pack
 from graft.trainer.model import Params
 from graft.trainer.sharding import global_batch
-from graft.trainer.stages import last_step
-from graft.trainer.train_step import TrainState, loss_fn
+from graft.trainer.train_step import TrainState
+
+EvalStep = Callable[[Params, Batch], tuple[float, int]]
 
 
 class Validate:
     """A hook that adds `bits_per_byte/<name>` to the step's metrics."""
 
     def __init__(
-        self, config: TrainConfig, decoder: StoredDecoder, options: ComputeOptions, mesh: Mesh, batch_size: int
+        self,
+        config: TrainConfig,
+        tokenizer: Tokenizer,
+        eval_step: EvalStep,
+        mesh: Mesh,
+        batch_size: int,
+        last_step: int,
     ) -> None:
-        self.every_steps, self.last_step = config.evaluation.every_steps, last_step(config)
+        self.every_steps, self.last_step = config.evaluation.every_steps, last_step
         self.mesh, self.batch_shape = mesh, (batch_size, config.sequence_length)
-        self.loss_fn = jax.jit(partial(loss_fn, decoder.architecture, options))
+        self.eval_step = eval_step
         self.texts = {}
         for name, path in config.valid.items():
             groups = group_documents(read_corpus(path, config.evaluation.text_field), config.evaluation.max_bytes)
-            self.texts[name] = pack(decoder.tokenizer, next(groups), config.sequence_length)
+            self.texts[name] = pack(tokenizer, next(groups), config.sequence_length)
             if next(groups, None):
                 note(f"Scoring the first {self.texts[name].bytes:,} bytes of {path}, by evaluation.max_bytes.")
 
@@ -57,8 +61,6 @@ class Validate:
         with progress(f"score {name}", len(firsts), "batches") as bar:
             for first in firsts:
                 batch = global_batch(read, first, self.batch_shape, self.mesh)
-                with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-                    sums = self.loss_fn(params, batch)
-                total += float(np.asarray(sums)[1])
+                total += self.eval_step(params, batch)[0]
                 bar.advance()
         return total

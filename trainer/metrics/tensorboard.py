@@ -7,7 +7,7 @@ from typing import Any
 import google_crc32c
 from upath import UPath
 
-from graft.core.storage import Json, is_local, list_names, write_whole
+from graft.core.storage import Json, is_local, list_names, unshare, write_whole
 
 BUCKET_FILE_BYTES = 1_000_000  # a bucket's file is written again at each flush, so a new one starts at this size
 
@@ -34,6 +34,7 @@ class TensorBoard:
         if len(self.records) == self.stored:
             return
         if is_local(self.path):
+            unshare(self.path)
             self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.path.path, "ab") as file:
                 file.write(self.records)

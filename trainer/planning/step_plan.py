@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graft.core.errors import InputError
+from graft.core.errors import InputError, Problems
 from graft.models.architecture import Architecture
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import MeshConfig, TrainConfig
 from graft.trainer.planning.estimates import StepPlan, bytes_per_chip
-from graft.trainer.topology import Chip, Topology
+from graft.trainer.topology import CHIPS, Chip, Topology
 
 HEADROOM = 0.87  # the estimate can be 15% short of the compiler's figure
 _REMAT_COST = {"none": 1.0, "light": 1.05, "full": 1.3}
@@ -20,6 +20,7 @@ _Suggestion = tuple[str, TrainConfig, Topology]
 
 def plan_step(config: TrainConfig, arch: Architecture, topology: Topology) -> StepPlan:
     """Chooses mesh, precision, attention, remat and accumulation: the fastest plan that fits, or else the smallest."""
+    check_shapes(config, arch)
     precision = choose_precision(config.precision, topology.chip)
     attention = choose_attention(config, arch, topology.chip, precision)
     plans = [
@@ -45,6 +46,24 @@ def plan_step(config: TrainConfig, arch: Architecture, topology: Topology) -> St
         return excess, plan.mesh["tensor"], time
 
     return min(plans, key=cost)
+
+
+def check_shapes(config: TrainConfig, arch: Architecture) -> None:
+    """Refuses the settings that no hardware could run with this model."""
+    mesh, positions = config.mesh, arch.max_position_embeddings
+    with Problems() as problems:
+        if config.sequence_length > positions:
+            cause = f"sequence_length is {config.sequence_length}, but {config.model} has {positions} positions."
+            problems.add(cause, "Lower it, or raise max_position_embeddings in a copy of the model's config.json.")
+        multiple = (mesh.data or 1) * (mesh.fsdp or 1) * (config.gradient_accumulation or 1)
+        if config.batch_size % multiple:
+            cause = f"A batch_size of {config.batch_size} does not divide by `mesh` and `gradient_accumulation`."
+            problems.add(cause, f"Make it a multiple of {multiple}, or remove those keys.")
+        with problems.checking():
+            _meshes(config, arch, Topology(CHIPS["v4"], (mesh.data or 1) * (mesh.fsdp or 1) * (mesh.tensor or 1)))
+        with problems.checking():
+            best = CHIPS["v4" if config.attention == "splash" else "h100"]
+            choose_attention(config, arch, best, choose_precision(config.precision, best))
 
 
 def choose_precision(precision: str, chip: Chip) -> str:

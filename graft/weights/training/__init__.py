@@ -10,6 +10,7 @@ from graft.core.storage import is_file, is_folder, list_names, list_tree
 STATE = "state"  # the Orbax arrays
 CARRIED = "carried.safetensors"  # tensors that are not trained, such as a vision tower's, as the source stores them
 TRAIN_CONFIG = "train_config.json"
+RUN_STATE = "run_state.json"  # where the data and the schedule stand. Checkpoints with a manifest of version 1 lack it
 MANIFEST = "manifest.json"
 # Present while a folder is being written or removed. It tells a save that was cut short from a lost manifest.
 UNFINISHED = "unfinished"
@@ -21,7 +22,7 @@ def is_training_checkpoint(folder: UPath) -> bool:
 
 def model_files(folder: UPath) -> dict[str, int]:
     """Returns the sizes of the files in a checkpoint that belong to its model: the config and the side files."""
-    own = (STATE, CARRIED, TRAIN_CONFIG, MANIFEST, UNFINISHED)
+    own = (STATE, CARRIED, TRAIN_CONFIG, RUN_STATE, MANIFEST, UNFINISHED)
     return {name: size for name, size in list_tree(folder).items() if name.partition("/")[0] not in own}
 
 

@@ -9,7 +9,7 @@ import tensorstore
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.retry import is_transient
+from graft.core.retry import http_status, is_transient
 from graft.core.storage import is_local
 from graft.weights.training import STATE
 
@@ -19,7 +19,8 @@ _CACHE_BYTES = 128 * 2**20
 _SUMMED_AT_ONCE = 1 << 15  # few enough to stay in the CPU's cache
 
 # TensorStore gives the status of a failure only in its text. These say nothing about the checkpoint itself.
-_NO_ACCESS = re.compile("RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED")
+_DENIED = re.compile("PERMISSION_DENIED|UNAUTHENTICATED")
+_EXHAUSTED = "RESOURCE_EXHAUSTED"
 
 Array = tensorstore.TensorStore
 
@@ -57,9 +58,15 @@ def is_damage(error: BaseException) -> bool:
     missing = isinstance(error, FileNotFoundError | NotADirectoryError)
     system = isinstance(error, OSError | MemoryError) and not missing
     client = type(error).__module__.startswith(("gcsfs", "aiohttp", "google.auth"))
-    if is_transient(error) or system or client or _NO_ACCESS.search(str(error)):
+    if is_transient(error) or system or client or is_denied(error) or _EXHAUSTED in str(error):
         return False
     return error.__cause__ is None or is_damage(error.__cause__)
+
+
+def is_denied(error: BaseException) -> bool:
+    """Whether a read failed for lack of access, which another attempt would not change."""
+    denied = isinstance(error, PermissionError) or http_status(error) in (401, 403) or _DENIED.search(str(error))
+    return bool(denied) or (error.__cause__ is not None and is_denied(error.__cause__))
 
 
 def chunk_shape(shape: tuple[int, ...], hosts: int = 1, limit: int = CHUNK_BYTES) -> tuple[int, ...]:

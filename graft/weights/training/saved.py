@@ -12,8 +12,8 @@ from graft.core.progress import progress
 from graft.core.storage import Json, is_file, read_json
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
-from graft.weights.training import CARRIED, TRAIN_CONFIG
-from graft.weights.training.arrays import Array, ArrayStore, checksum, is_damage
+from graft.weights.training import CARRIED, RUN_STATE, TRAIN_CONFIG
+from graft.weights.training.arrays import Array, ArrayStore, checksum, is_damage, is_denied
 from graft.weights.training.manifest import OPTIMIZER, WEIGHTS, Damaged, read_manifest
 from graft.weights.writer import Writer
 
@@ -30,6 +30,7 @@ class SavedState:
             self.carried = self._open_carried()
         self.step = self.manifest.step
         self.settings = read_json(folder / TRAIN_CONFIG)
+        self.run_state = read_json(folder / RUN_STATE) if RUN_STATE in self.manifest.files else None
 
     def describe(self) -> Json:
         size = sum(4 * array.size for name, array in self.arrays.items() if name.startswith(f"{OPTIMIZER}:"))
@@ -73,8 +74,10 @@ class SavedState:
             yield
         except (Damaged, ValueError) as error:
             reason = " ".join(str(error).split()).partition(" [")[0][:300]
+            if is_denied(error):
+                raise access_error(self.folder, reason) from None
             if not is_damage(error):
-                fix = "Check the connection and your access, then run the same command again."
+                fix = "Check the connection, then run the same command again."
                 raise TransientError(f"{self.folder} could not be read: {reason}.", fix) from None
             fix = "Use an earlier checkpoint, or copy this one again."
             raise InputError(f"Checkpoint {self.folder} is damaged: {reason}.", fix) from None
@@ -125,6 +128,10 @@ class SavedTensors(Checkpoint):
             return values
         out.view(values.dtype).reshape(values.shape)[:] = values
         return out
+
+
+def access_error(folder: UPath, reason: str) -> InputError:
+    return InputError(f"Access to {folder} was refused: {reason}.", "Check its permissions, or sign in to its cloud.")
 
 
 def write_carried(folder: UPath, weights: Checkpoint, names: Sequence[str]) -> dict[str, str]:

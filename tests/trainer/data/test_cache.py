@@ -1,7 +1,9 @@
 import dataclasses
 import json
 import pickle
+import unicodedata
 
+import numpy as np
 import pytest
 from upath import UPath
 
@@ -9,7 +11,7 @@ from graft.core import progress
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data import DataSource, cache, encoding, pin_sources, tokenize
+from graft.trainer.data import DamagedCache, DataSource, cache, encoding, pin_sources, tokenize
 
 TEXTS = [f"Document {number}: " + "가나다 word " * (number % 7) for number in range(60)] + ["long text " * 400]
 
@@ -25,6 +27,7 @@ class BackwardHosts:
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
     monkeypatch.setattr(cache, "PART_TOKENS", 500)
+    monkeypatch.setattr(cache, "BLOCK_TOKENS", 70)
     monkeypatch.setattr(cache, "GROUP_BYTES", 1000)
     monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 600)
 
@@ -109,8 +112,62 @@ def test_a_job_stopped_at_every_write_ends_with_the_same_cache(tmp_path, tokeniz
 def test_a_lost_or_short_part_is_made_again(folder, tokenizer, damage):
     write(folder / "a.jsonl", TEXTS)
     source = run(folder, tokenizer)
-    damage(source.folder / source.parts[1])
+    damage(source.folder / source.parts[1].name)
     assert documents(run(folder, tokenizer)) == tokenizer.documents(TEXTS)
+
+
+def test_any_range_reads_as_that_part_of_the_whole(tmp_path, tokenizer):
+    write(tmp_path / "a.jsonl", TEXTS)
+    source = run(UPath(tmp_path), tokenizer)
+    whole = source.read(0, source.tokens)
+    for start in range(0, source.tokens, 67):
+        np.testing.assert_array_equal(source.read(start, 140), whole.take(range(start, start + 140), mode="wrap"))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: bytes(len(data)), lambda data: data[284:568] + data[:284] + data[568:]]
+)
+def test_zeroed_or_misplaced_tokens_are_never_read_and_are_made_again(folder, tokenizer, damage):
+    write(folder / "a.jsonl", TEXTS)
+    source = run(folder, tokenizer)
+    part = source.folder / source.parts[1].name
+    part.write_bytes(damage(part.read_bytes()))
+    with pytest.raises(DamagedCache, match=r"00001\.tokens is damaged"):
+        documents(source)
+    assert documents(run(folder, tokenizer)) == tokenizer.documents(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("form", "compose", "is_used"), [("NFC", True, True), ("NFD", True, False), ("NFD", False, True)]
+)
+def test_version_1_is_used_where_it_has_the_wanted_tokens(tmp_path, tokenizer, form, compose, is_used):
+    text = unicodedata.normalize(form, "가나다" * 9)
+    write(tmp_path / "a.jsonl", [text])
+    sources = [DataSource(path=f"{tmp_path}/a.jsonl")]
+    pinned, tokens = pin_sources(sources), next(encoding.encode([text], tokenizer))
+    key = cache._key(tokenizer.backend.to_str(), tokenizer.start, tokenizer.eos, tokenizer.adds_bos)
+    old = tmp_path / next(cache._groups(UPath(tmp_path), key, sources[0], pinned[0], compose)).version_1_name
+    old.mkdir(parents=True)
+    tokens.tofile(old / "00000.tokens")
+    (old / "index.json").write_text(json.dumps({"parts": [len(tokens)], "pieces": 1, "complete": True}))
+
+    [source] = tokenize(sources, pinned, tokenizer, UPath(tmp_path), THIS_PROCESS, compose)
+    assert source.parts[0].name.startswith("v1/") == is_used
+    assert documents(source) == tokenizer.documents([text if is_used else "가나다" * 9])
+    if is_used:
+        (old / "00000.tokens").write_bytes(bytes(tokens.nbytes))
+        with pytest.raises(DamagedCache):
+            documents(source)
+        [source] = tokenize(sources, pinned, tokenizer, UPath(tmp_path), THIS_PROCESS, compose)
+        assert documents(source) == tokenizer.documents([text])
+
+
+def test_tokens_are_as_private_as_their_text(tmp_path, tokenizer):
+    write(tmp_path / "a.jsonl", ["one"])
+    (tmp_path / "a.jsonl").chmod(0o600)
+    source = run(UPath(tmp_path), tokenizer)
+    part = source.folder / source.parts[0].name
+    assert (part.stat().st_mode & 0o777, part.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
 def test_a_file_that_changes_after_pinning_stays_out_of_the_cache(folder, tokenizer):

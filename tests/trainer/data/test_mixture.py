@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from upath import UPath
 
 from graft.trainer.data import Mixture, TokenizedSource
+from graft.trainer.data.cache import TokenPart
 
 LENGTHS = st.lists(st.integers(2, 30), min_size=1, max_size=8)
 
@@ -19,13 +20,15 @@ def numbered(lengths, first=0):
 
 
 def stored(documents, weight=1.0, name="a", part=17, folder=None):
-    """A source written as docs/data.md describes the cache."""
+    """A source whose parts have no checksums."""
     folder = folder or UPath(f"memory://mixture/{uuid.uuid4().hex}")
     tokens = np.array([token + (i == 0) * 2**31 for document in documents for i, token in enumerate(document)], "<u4")
     starts = range(0, len(tokens), part)
     for start in starts:
         (folder / str(start)).write_bytes(tokens[start : start + part].tobytes())
-    return TokenizedSource(name, weight, folder, tuple(map(str, starts)), (*starts, len(tokens)))
+    return TokenizedSource(
+        name, weight, folder, tuple(TokenPart(str(start), "", False) for start in starts), (*starts, len(tokens))
+    )
 
 
 @given(LENGTHS, st.integers(1, 40), st.integers(0, 2**64))
@@ -82,6 +85,8 @@ def test_a_weight_is_a_share_of_the_tokens_even_for_a_source_shorter_than_a_sequ
 
 def test_a_hundred_billion_tokens_need_no_table(tmp_path):
     np.arange(10**6, dtype="<u4").tofile(tmp_path / "part")
-    source = TokenizedSource("huge", 1, UPath(tmp_path), ("part",) * 10**5, tuple(range(0, 10**11 + 1, 10**6)))
+    source = TokenizedSource(
+        "huge", 1, UPath(tmp_path), (TokenPart("part", "", False),) * 10**5, tuple(range(0, 10**11 + 1, 10**6))
+    )
     batch = Mixture([source], 4096, 0).batch([0, 10**7, 10**9])
     np.testing.assert_array_equal(batch.targets, (batch.tokens + 1) % 10**6)

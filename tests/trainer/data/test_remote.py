@@ -17,7 +17,8 @@ from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.core.storage import locate
-from graft.trainer.data import DataSource, Mixture, cache, check_unchanged, pin_sources, tokenize
+from graft.trainer.data import DataSource, Mixture, cache, pin_sources, tokenize
+from graft.trainer.data.sources import confirm
 
 TEXTS = [f"Document {number}: 가나다" for number in range(30)]
 
@@ -66,10 +67,10 @@ def test_only_new_content_in_a_bucket_blocks_a_resume(bucket):
     (bucket / "a.txt").write_bytes(b"some text")
     pinned = pin_sources([DataSource(path=str(bucket / "*.txt"))])
     (bucket / "a.txt").write_bytes(b"some text")
-    check_unchanged(pinned)
+    confirm(pinned[0]["files"])
     (bucket / "a.txt").write_bytes(b"same size")
     with pytest.raises(InputError, match=r"a\.txt has changed"):
-        check_unchanged(pinned)
+        confirm(pinned[0]["files"])
 
 
 def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, tokenizer, tmp_path):
@@ -81,7 +82,7 @@ def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, toke
 
     (files / "ko-2 끝.txt").write_bytes(b"new")
     datasets.publish("org/text", files)
-    check_unchanged(pinned)
+    confirm(pinned[0]["files"])
     np.testing.assert_array_equal(
         first_batch("hf://datasets/org/text", tokenizer, UPath(tmp_path / "other"), pinned), expected
     )

@@ -1,0 +1,123 @@
+"""Tells a run that has diverged from one whose data is only noisy or hard.
+
+A high loss alone is no proof, since the batch may be at fault. So the run remembers a baseline: an earlier batch, with
+the loss that it had then. When losses stay high, that batch is scored again, and only a far worse score stops the run.
+All of this depends on nothing but the losses, and is saved with each checkpoint.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import NamedTuple
+
+from graft.trainer.config import TrainConfig
+
+WINDOW = 10  # steps
+NORMAL_MARGIN = 0.2  # nats above the baseline
+MAX_NON_FINITE_SHARE = 0.1
+
+_LOWER_THE_RATE = "start a new run with a lower learning rate"
+_by_loss = attrgetter("loss")
+
+
+class BatchLoss(NamedTuple):
+    first_sequence: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Health:
+    """What a run's losses have shown so far."""
+
+    healthy_step: int = 0  # the last step whose weights went on to give a normal loss
+    baseline: BatchLoss | None = None  # the hardest batch of the best window, or else the first batch
+    recent: tuple[BatchLoss, ...] = ()
+    high_loss_steps: int = 0  # since a normal loss, or since the baseline was last scored
+    non_finite_steps: int = 0
+    non_finite_streak: tuple[int, ...] = ()  # the steps since the last finite one
+
+    def after_loss(self, step: int, batch: BatchLoss) -> "Health":
+        recent, baseline = (*self.recent, batch)[-WINDOW:], self.baseline or batch
+        if len(recent) == WINDOW:
+            baseline = min(baseline, max(recent, key=_by_loss), key=_by_loss)
+        health = replace(self, baseline=baseline, recent=recent, non_finite_streak=())
+        if health.is_normal(batch.loss):
+            return replace(health, healthy_step=step - 1, high_loss_steps=0)
+        return replace(health, high_loss_steps=self.high_loss_steps + 1)
+
+    def after_non_finite(self, step: int) -> "Health":
+        streak = (*self.non_finite_streak, step)
+        return replace(self, non_finite_steps=self.non_finite_steps + 1, non_finite_streak=streak)
+
+    def is_normal(self, loss: float) -> bool:
+        return self.baseline is not None and loss <= self.baseline.loss + NORMAL_MARGIN
+
+    def is_far_worse(self, loss: float) -> bool:
+        """Whether a loss is above the baseline by half of it plus one nat, or by three nats. NaN is far worse."""
+        return self.baseline is None or not loss <= self.baseline.loss + min(self.baseline.loss / 2 + 1, 3)
+
+
+class Diverged(Exception):
+    """The run must stop. The trainer saves the state of `healthy_step`, and then tells the user."""
+
+    def __init__(self, cause: str, fix: str, healthy_step: int) -> None:
+        super().__init__(cause)
+        self.cause, self.fix, self.healthy_step = cause, fix, healthy_step
+
+
+@dataclass(frozen=True)
+class DivergenceDetector:
+    config: TrainConfig
+    last_step: int
+    batch_loss: Callable[[int], float]  # of the present weights, on the batch that starts at a sequence
+    has_finite_weights: Callable[[], bool]
+
+    def check(self, step: int, health: Health) -> Health:
+        """Judges the run after a step. Returns its health, or raises `Diverged`."""
+        self._check_non_finite(step, health)
+        if step == self.last_step:
+            return self._check_end(step, health)
+        patience = self.config.max_high_loss_steps or min(max(30, self.last_step // 50), 200)
+        if health.high_loss_steps < patience:
+            return health
+        if health.is_normal(self._score_baseline(step, health)):  # so the data has become harder
+            health = replace(health, healthy_step=step, baseline=max(health.recent, key=_by_loss))
+        return replace(health, high_loss_steps=0)
+
+    def _check_non_finite(self, step: int, health: Health) -> None:
+        streak = health.non_finite_streak
+        # In a long run the share is of the steps so far, so that it does not waste a tenth of its budget first.
+        allowed = max(2, MAX_NON_FINITE_SHARE * min(self.last_step, max(step, 200)))
+        if len(streak) >= self.config.max_bad_steps or (streak and step == self.last_step and not health.baseline):
+            cause = f"Steps {streak[0]} to {step} were all non-finite."
+        elif streak and health.non_finite_steps > allowed:
+            cause = f"{health.non_finite_steps} of the first {step} steps were non-finite, and were skipped."
+        else:
+            return
+        if health.baseline and health.is_normal(self.batch_loss(health.baseline.first_sequence)):
+            fix = (
+                f"If the data is at fault, add `skip_steps: [[{streak[0]}, {step}]]`, or a wider range, and run again."
+            )
+            raise Diverged(cause, f"{fix} Otherwise {_LOWER_THE_RATE}.", streak[0] - 1)
+        raise Diverged(cause, f"Check the model with `graft inspect`, and {_LOWER_THE_RATE}.", health.healthy_step)
+
+    def _check_end(self, step: int, health: Health) -> Health:
+        if health.recent and (health.non_finite_streak or health.is_far_worse(health.recent[-1].loss)):
+            self._score_baseline(step, health)
+        if not self.has_finite_weights():
+            cause = f"The weights are not finite after step {step}."
+            raise Diverged(cause, f"{_LOWER_THE_RATE.capitalize()}.", health.healthy_step)
+        return replace(health, healthy_step=step, high_loss_steps=0)
+
+    def _score_baseline(self, step: int, health: Health) -> float:
+        """Returns the baseline's loss with the present weights, or raises if that is far worse than it was."""
+        assert health.baseline
+        loss = self.batch_loss(health.baseline.first_sequence)
+        if not health.is_far_worse(loss):
+            return loss
+        cause = f"The run has diverged: a batch that had a loss of {health.baseline.loss:.3g} has {loss:.3g} after step"
+        skip = f"`skip_steps: [[{health.healthy_step + 1}, {step}]]`"
+        fix = f"{_LOWER_THE_RATE.capitalize()}. If the data is at fault, add a part of {skip} and run again."
+        if step < self.last_step:
+            fix += " To wait longer for the loss to recover, raise `max_high_loss_steps`."
+        raise Diverged(f"{cause} {step}.", fix, health.healthy_step)
