@@ -1,15 +1,17 @@
 """An adapter's folder, and a base with an adapter as one model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.models.adapter import Adapted
+from graft.models.adapter_settings import AdapterSettings
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
 from graft.models.shards import Shards
-from graft.models.tokenizer.files import is_tokenizer_file
+from graft.models.tokenizer.files import TokenizerFiles, is_tokenizer_file
 from graft.weights.reader import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -66,7 +68,14 @@ class WithAdapter(Model):
 
     def file(self, name: str) -> UPath:
         own = is_tokenizer_file(name) and self.folder == self.adapter.folder
+        if own and "chat_template" in name:  # saving a tokenizer leaves out the template that its processor has
+            own = self._has_own_template
         return (self.adapter if own else self.base).file(name)
+
+    @cached_property
+    def _has_own_template(self) -> bool:
+        in_files = any("chat_template" in name for name in self.adapter.file_names())
+        return in_files or bool(TokenizerFiles(self.adapter).tokenizer_config.get("chat_template"))
 
     def download(self) -> None:
         self.base.download()
@@ -74,4 +83,5 @@ class WithAdapter(Model):
         self._opened.clear()
 
     def _open_stored(self) -> Checkpoint:
-        return Adapted(self.base.weights, self.adapter.weights, self.adapter.json(ADAPTER_CONFIG), self.adapter.name)
+        settings = AdapterSettings(self.adapter.json(ADAPTER_CONFIG), self.adapter.name)
+        return Adapted(self.base.weights, self.base.config, self.adapter.weights, settings)

@@ -1,17 +1,21 @@
 """A model's config.json, of any model type, with the defaults that transformers assumes where the file is silent."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from graft.core.errors import Problems
 from graft.core.storage import Json
+from graft.models import spellings
 from graft.weights.dtypes import CONFIG_NAMES
 
 CONFIG_FILE = "config.json"
 DEFAULTS_FILE = Path(__file__).with_name("defaults.json")  # written by `python -m graft.models.defaults`
 TEXT_SECTION = "text_config"
+_TIED = "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
@@ -89,11 +93,17 @@ class ModelConfig:
 
     @property
     def tie_word_embeddings(self) -> bool | None:
-        """What the config says, or None if it is silent and has no default. `tying.is_tied` has the last word."""
-        for config in (self, self.text):
-            if (tied := config.get("tie_word_embeddings")) is not None:
-                return bool(tied)
-        return None
+        """What the config says, or None if it is silent and has no default. `tying.is_tied` has the last word.
+
+        A wrapper's own default comes last: Mistral 3 is published with that default, and with a head of its own.
+        """
+        answers = (self.values.get(_TIED), self.text.get(_TIED), self.get(_TIED))
+        return next((bool(tied) for tied in answers if tied is not None), None)
+
+    @property
+    def stated_values(self) -> Json:
+        """The keys that the file states, with no defaults. A wrapper's win over its decoder's, unless they are null."""
+        return self.values | self.text.values | {key: value for key, value in self.values.items() if value is not None}
 
     @property
     def implied_token_ids(self) -> Json:
@@ -115,11 +125,29 @@ class ModelConfig:
         return self.values.get("quantization_config")
 
     @property
+    def is_fp8(self) -> bool:
+        """Whether the config says that weights are FP8 with scales, and need nothing else to be read."""
+        match self.quantization:
+            case {"quant_method": "fp8" | "fbgemm_fp8"} | {"quant_method": "modelopt", "quant_algo": "FP8"}:
+                return True
+            case {"quant_method": "compressed-tensors", "format": "float-quantized"}:
+                return not self.quantization.get("transform_config")  # rotations, which the loader has to undo
+        return False
+
+    @property
     def fp8_block(self) -> tuple[int, int] | None:
         """The rows and columns that share one scale, if the weights are FP8 with a scale for each block."""
-        match self.quantization:
-            case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
-                return rows, columns
+        if not self.is_fp8:
+            return None
+        groups = self.quantization.get("config_groups")  # compressed-tensors
+        for settings in [self.quantization, *(groups.values() if isinstance(groups, dict) else ())]:
+            match settings:
+                case {"weight_block_size": [int(rows), int(columns)]} | {
+                    "weights": {"block_structure": [int(rows), int(columns)]}
+                } if rows > 0 and columns > 0:
+                    return rows, columns
+                case {"weights": {"group_size": int(columns)}} if columns > 0:
+                    return 1, columns
         return None
 
     def with_values(self, changes: Json) -> "ModelConfig":
@@ -129,18 +157,19 @@ class ModelConfig:
         return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
 
     def with_text_values(self, changes: Json) -> "ModelConfig":
-        """Changes keys of the text decoder, inside the wrapper if there is one."""
+        """Changes keys of the text decoder, inside the wrapper if there is one, and the wrapper's copies of them."""
         text = self.text.with_values(changes)
-        return self.with_values({TEXT_SECTION: text.values}) if self.is_wrapper else text
+        if not self.is_wrapper:
+            return text
+        copies = {key: value for key, value in changes.items() if key in self.values.keys() - {"model_type"}}
+        return self.with_values(copies | {TEXT_SECTION: text.values})
 
     def with_vocab_size(self, size: int) -> "ModelConfig":
-        """Sets the decoder's vocabulary size, and a wrapper's copy of it."""
-        changed = self.with_text_values({"vocab_size": size})
-        return changed.with_values({"vocab_size": size}) if "vocab_size" in self.values else changed
+        return self.with_text_values({"vocab_size": size})
 
     def with_tied(self, tied: bool) -> "ModelConfig":
         """Sets `tie_word_embeddings`. transformers 5 reads a wrapper's, and transformers 4 its decoder's."""
-        changes = {"tie_word_embeddings": tied}
+        changes = {_TIED: tied}
         return self.with_text_values(changes).with_values(changes)
 
     def with_dtype(self, dtype: str | None) -> "ModelConfig":
@@ -150,19 +179,43 @@ class ModelConfig:
         name = CONFIG_NAMES[dtype]
         return replace(self, values=_with_stated_dtypes(self.values, name) | {"dtype": name, "torch_dtype": name})
 
+    def check_spellings(self) -> None:
+        """Refuses a setting that the file states twice with different values, since a loader would ignore one."""
+        with Problems() as problems:
+            for key, value, other_key, other_value in self._conflicts():
+                one, other = (json.dumps(each)[:100] for each in (value, other_value))
+                cause = f"{self.source}: `{key}` is {one}, but `{other_key}` is {other}. They are one setting."
+                problems.add(cause, "Give both the value that you mean.")
+
+    def settled(self) -> "ModelConfig":
+        """Keeps, of two RoPE settings that disagree, the one that a started run has been using."""
+        values = spellings.without_rope_conflicts(self.values, self.model_type)
+        if self.is_wrapper and any(self._conflicts()):
+            values = spellings.without_repeated_keys(values) | {TEXT_SECTION: self.text.settled().values}
+        return replace(self, values=values)
+
     def to_json(self) -> Json:
         """Returns the file to write, spelled so that transformers 4 and 5 read the same model."""
+        self.check_spellings()
         values = self.without("transformers_weights").values  # it names the files of the source
-        match values.get("rope_parameters"):  # transformers 4 ignores this key
-            case {"full_attention": {"rope_theta": _} as full, "sliding_attention": {"rope_theta": local}} if (
-                self.model_type == "gemma3_text"
-            ):
-                values |= _rope_for_version_4(full, values) | {"rope_local_base_freq": local}
-            case dict(rope) if "rope_theta" in rope:
-                values |= _rope_for_version_4(rope, values)
-        if self.is_wrapper:
-            values[TEXT_SECTION] = self.text.to_json()
+        values = spellings.with_older_rope_keys(values, self.model_type)
+        values |= {name: section.to_json() for name, section in self._sections().items()}
+        if self.is_wrapper and (tied := self.stated_values.get(_TIED)) is not None:
+            for section in (values, values[TEXT_SECTION]):  # each version reads it in one of the two
+                section.setdefault(_TIED, tied)
         return values
+
+    def _sections(self) -> dict[str, "ModelConfig"]:
+        names = (key for key in self.values if key.endswith("_config") and key != "quantization_config")
+        return {name: section for name in names if (section := self.section(name))}
+
+    def _conflicts(self) -> Iterator[spellings.Conflict]:
+        yield from spellings.rope_conflicts(self.values, self.model_type)
+        if self.is_wrapper:
+            yield from spellings.wrapper_conflicts(self.values, self.text.values, TEXT_SECTION)
+        for name, section in self._sections().items():
+            for found in section._conflicts():
+                yield found._replace(key=f"{name}.{found.key}", other_key=f"{name}.{found.other_key}")
 
     @property
     def _defaults(self) -> Json:
@@ -190,13 +243,3 @@ def _with_stated_dtypes(values: Json, name: str) -> Json:
         if key.endswith("_config") and key != "quantization_config" and isinstance(value, dict)
     }
     return values | sections | {key: name for key in ("dtype", "torch_dtype") if values.get(key)}
-
-
-def _rope_for_version_4(rope: Json, values: Json) -> Json:
-    """Spells `rope_parameters` the older way. A `rope_scaling` that the user added wins, as in both versions."""
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    is_plain = rope.get("rope_type", "default") == "default"
-    return {
-        "rope_theta": rope["rope_theta"],
-        "rope_scaling": values.get("rope_scaling") or (None if is_plain else scaling),
-    }

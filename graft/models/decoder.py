@@ -9,7 +9,8 @@ from graft.models.architecture import Architecture
 from graft.models.config import ModelConfig
 from graft.models.families import WRAPPERS, read_architecture
 from graft.models.folder import Model
-from graft.models.params import EMBEDDING, HEAD, PLAIN_LAYOUT, ParamTensor, TensorLayout
+from graft.models.modules import is_in_decoder
+from graft.models.params import EMBEDDING, HEAD, PLAIN_LAYOUTS, ParamTensor, TensorLayout
 from graft.models.tensor_names import is_recomputed
 from graft.models.tokenizer.reader import Tokenizer, load_tokenizer
 from graft.models.tying import is_tied
@@ -32,9 +33,8 @@ class StoredDecoder:
     @cached_property
     def carried_tensors(self) -> list[str]:
         """The tensors of a wrapper's other modules, such as its vision tower. Every output holds them unchanged."""
-        wrapper = WRAPPERS.get(self.model.config.model_type or "")
-        modules = wrapper.other_modules if wrapper else ()
-        return [name for name in self.model.weights.tensors if name.removeprefix("model.").split(".")[0] in modules]
+        config = self.model.config
+        return [name for name in self.model.weights.tensors if not is_in_decoder(name, config)]
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -43,7 +43,7 @@ class StoredDecoder:
     @property
     def config(self) -> ModelConfig:
         """The config to write beside `tensors`."""
-        return self.model.config.with_tied(self.architecture.tie_word_embeddings)
+        return self.model.config.settled().with_tied(self.architecture.tie_word_embeddings)
 
 
 def open_decoder(model: Model, architecture: Architecture | None = None) -> StoredDecoder:
@@ -70,7 +70,7 @@ def open_decoder(model: Model, architecture: Architecture | None = None) -> Stor
 def find_layout(model: Model) -> TensorLayout:
     """Tells, by the name of the embedding, which of its type's layouts a model's files use."""
     wrapper = WRAPPERS.get(model.config.model_type or "")
-    layouts = wrapper.layouts if wrapper else (PLAIN_LAYOUT,)
+    layouts = wrapper.layouts if wrapper else PLAIN_LAYOUTS
     return next((layout for layout in layouts if layout.tensor_name(EMBEDDING) in model.weights.tensors), layouts[0])
 
 

@@ -10,7 +10,10 @@ from graft.core.storage import Json
 from graft.models.config import DEFAULTS_FILE, TEXT_SECTION, is_token_id_key
 from graft.models.transformers_api import import_transformers, quiet_transformers
 
-KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "tie_word_embeddings", "is_encoder_decoder")
+KEYS = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "tie_word_embeddings", "is_encoder_decoder"),
+    *("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 
 
 def defaults_text() -> str:

@@ -10,21 +10,22 @@ from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json, is_file, list_names, list_tree, read_json
 from graft.models.config import CONFIG_FILE, ModelConfig
-from graft.models.quantized import dequantized
+from graft.models.quantized import Quantized, dequantized
 from graft.models.shards import (
     PIPELINE_INDEX,
     NoModel,
     Shards,
     find_shards,
     has_weights,
-    indexed_shards,
-    is_one_of_several,
     is_usual,
+    named_shards,
 )
 from graft.weights.hub import snapshot as hub
 from graft.weights.reader import Checkpoint
 from graft.weights.sources import RemoteFile
 from graft.weights.training import is_training_checkpoint, model_files
+
+SAMPLE_VALUES = 4096
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Model:
     def config(self) -> ModelConfig:
         """The config that describes `weights`. It is empty if the model has none."""
         config = self.config_as_stored
-        return config.without("quantization_config") if config.fp8_block else config
+        return config.without("quantization_config") if config.is_fp8 else config
 
     @property
     def config_as_stored(self) -> ModelConfig:
@@ -53,7 +54,10 @@ class Model:
         return self._opened["config"]
 
     def _read_config(self) -> ModelConfig:
-        return ModelConfig(self.json(CONFIG_FILE), f"{self.name}/{CONFIG_FILE}")
+        config = ModelConfig(self.json(CONFIG_FILE), f"{self.name}/{CONFIG_FILE}")
+        settled = config.settled()
+        # A checkpoint's files have checksums, so nobody can correct them.
+        return settled if settled != config and self.is_training_checkpoint else config
 
     @property
     def on_hub(self) -> bool:
@@ -81,14 +85,24 @@ class Model:
             self._opened["weights"] = dequantized(self.stored, self.config_as_stored, self.name)
         return self._opened["weights"]
 
+    @property
+    def copyable(self) -> Checkpoint:
+        """`weights`, or the stored tensors if graft cannot compute with them. `config` describes either."""
+        try:
+            return self.weights
+        except Quantized:
+            if self.config_as_stored.is_fp8:
+                raise
+            return self.stored
+
     def weights_as(self, dtype: str) -> Checkpoint:
-        """Returns `weights` with FP8 blocks scaled straight to `dtype`, so that a cast rounds only once."""
+        """Returns `weights` with FP8 scaled straight to `dtype`, so that a cast rounds only once."""
         return dequantized(self.stored, self.config_as_stored, self.name, dtype)
 
     @property
     def owns_folder(self) -> bool:
         """Whether the folder's other files belong to this model. Those beside a lone file of tensors do not."""
-        return not self.entry or (is_usual(self.entry.name) and not is_one_of_several(self.entry.name))
+        return not self.entry or is_usual(self.entry.name)
 
     @property
     def is_pipeline(self) -> bool:
@@ -143,14 +157,21 @@ class Model:
 
             return SavedTensors(SavedState(self.folder), "weights")
         shards = self._shards(self.config_as_stored.weights_file)
-        if self.snapshot:
-            stored = Checkpoint(map(self.snapshot.source, shards.names), origin=self.snapshot.commit)
-        else:
-            stored = Checkpoint(self.folder / name for name in shards.names)
+        stored = self._open_files(shards.names)
+        # On the Hub, the model is what its library reads, and the other files cannot be named.
+        if shards.rival and not self.snapshot and not _look_alike(stored, self._open_files(shards.rival.names)):
+            first, second = (each.index or self.folder / each.names[0] for each in (shards, shards.rival))
+            cause = f"{self.name} holds two different models: {first.name} and {second.name}."
+            raise InputError(cause, f"Name the one that you mean: {first} or {second}.")
         self.warnings[:] = shards.warnings_given(stored.weight_map())
         for warning in self.warnings:
             warn(warning)
         return stored
+
+    def _open_files(self, names: list[str]) -> Checkpoint:
+        if self.snapshot:
+            return Checkpoint(map(self.snapshot.source, names), origin=self.snapshot.commit)
+        return Checkpoint(self.folder / name for name in names)
 
     def _shards(self, configured: str | None) -> Shards:
         names = self.file_names()
@@ -159,6 +180,12 @@ class Model:
         chosen = self.entry.name if self.entry else str(configured)
         if chosen not in names:
             raise InputError(f"{self.name} has no {chosen}, which its config.json names.", "Download or copy it.")
-        if is_one_of_several(chosen):
-            warn(f"{chosen} is one shard of several, and only it is read. Name its folder to read them all.")
-        return indexed_shards(self.folder / chosen, names) if chosen.endswith(".json") else Shards([chosen])
+        return named_shards(self.folder, chosen, names)
+
+
+def _look_alike(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether two sets of files hold the same tensors, going by their headers and the first values of each."""
+    if one.tensors != other.tensors:
+        return False
+    starts = ((name, 0, min(tensor.size, SAMPLE_VALUES)) for name, tensor in one.tensors.items())
+    return all(one.read_bytes(*start).tobytes() == other.read_bytes(*start).tobytes() for start in starts)

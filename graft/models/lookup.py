@@ -5,7 +5,6 @@ import os
 import re
 
 from graft.core.errors import InputError
-from graft.core.progress import warn
 from graft.core.storage import Location, is_file, is_folder, list_names, locate
 from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, WithAdapter
 from graft.models.folder import Model
@@ -69,8 +68,9 @@ def _find(kind: type[Model], name: str) -> Model:
         return kind(name, str(path), path.parent, entry=path)
     plain, _, revision = name.rpartition("@")
     if plain and _exists(plain):
-        warn(f"{plain} is a path, not a Hub id, so `@{revision}` has no effect.")
-        return _find(kind, plain)
+        cause = f"{name} asks for a revision, but {plain} is a path here, and only Hub models have revisions."
+        fix = f"To read that path, remove `@{revision}`."
+        raise InputError(cause, f"{fix} To read the Hub's model, rename the path." if hub.is_hub_id(plain) else fix)
     if hub.is_hub_id(name) and not name.endswith((".safetensors", ".json", ".bin")):
         try:
             snapshot = hub.open_snapshot(name)

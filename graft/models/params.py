@@ -96,6 +96,7 @@ class TensorLayout:
 
 
 PLAIN_LAYOUT = TensorLayout()
+PLAIN_LAYOUTS = (PLAIN_LAYOUT, TensorLayout(""))  # transformers also loads a decoder that was saved on its own
 
 
 @lru_cache(16)

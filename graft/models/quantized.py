@@ -1,53 +1,176 @@
-"""Quantized models. FP8 with a scale for each block is read as plain weights; the other kinds are refused."""
+"""Quantized models. FP8 is read as plain weights, with its scales applied. Other forms can only be copied."""
 
+import re
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from graft.core.errors import InputError
 from graft.core.fingerprint import digest
 from graft.models.config import ModelConfig
-from graft.weights.dtypes import parse_dtype
-from graft.weights.reader import Checkpoint, Derived, float_rows
+from graft.models.tensor_names import is_recomputed
+from graft.weights.dtypes import BITS, CONFIG_NAMES, NUMPY, is_float, parse_dtype
+from graft.weights.header import Tensor
+from graft.weights.reader import Checkpoint, Derived
 
-_SCALES = "_scale_inv"  # despite the name, a stored value is multiplied by it
+# A stored value is multiplied by its scale, even where the name says "inv".
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_COMFY_SCALE = "scale_weight"
+# What only an FP8 kernel needs: the scales of activations and of the KV cache, and ComfyUI's markers.
+_FOR_KERNELS = re.compile(
+    r"(^|\.)((input|output|activation|[qkv]|kv|prob)_scale|input_scale_ub|scale_input|scaled_fp8|comfy_quant)$"
+    r"|_proj_activation_scale$"
+)
+# The last part of the name of a tensor that holds weights, or the codes that stand for them.
+_WEIGHTS = re.compile(r"(^|\.)(\w*weight\w*|\w+_proj(_blocks)?|codes|trellis|W_q|_data)$")
+_BITSANDBYTES = re.compile(r"\.(absmax|quant_state\.\w+|SCB)$")  # its codes may be stored under a float type
+_USE_UNQUANTIZED = "Use the unquantized model."
+
+
+class Quantized(InputError):
+    """The tensors hold codes that graft cannot turn into weights."""
+
+
+class Scales(NamedTuple):
+    name: str
+    block: tuple[int, int]  # the rows and columns that share one scale
 
 
 def dequantized(stored: Checkpoint, config: ModelConfig, model: str, dtype: str | None = None) -> Checkpoint:
     """Returns the weights with their scales applied, in `dtype` or else in the type that the config states."""
-    if block := config.fp8_block:
-        return Fp8Blocks(stored, block, parse_dtype(dtype or config.dtype or "bfloat16"), model)
-    # Fine-tuning tools leave the setting behind in models whose weights they have restored.
-    packed = any(
-        len(t.shape) > 1 and t.dtype.startswith(("F8", "F4", "I8", "U8", "I32")) for t in stored.tensors.values()
-    )
-    if packed and (settings := config.quantization):
-        method = settings.get("quant_method", "unknown") if isinstance(settings, dict) else settings
-        cause = f"{model} is quantized ({method}), and of such models graft reads only FP8 with block scales."
-        raise InputError(cause, "Use the unquantized model.")
-    return stored
+    for tensor in stored.tensors.values():
+        if _is_codes(tensor, config):
+            settings = config.quantization
+            method = settings.get("quant_method") if isinstance(settings, dict) else settings
+            found = ", ".join(map(str, filter(None, [method, f"{tensor.name} is {tensor.dtype}"])))
+            cause = f"{model} is quantized ({found}), and of such models graft computes only with FP8."
+            raise Quantized(cause, _USE_UNQUANTIZED)
+    scales = _find_scales(stored.tensors, config, model)
+    if not scales:
+        return stored
+    return Fp8Weights(stored, scales, parse_dtype(dtype or config.dtype or "bfloat16"), config.fp8_block)
 
 
-class Fp8Blocks(Derived):
-    def __init__(self, stored: Checkpoint, block: tuple[int, int], dtype: str, model: str) -> None:
+class Fp8Weights(Derived):
+    """Multiplies each FP8 value by the scale of its tensor, channel or block."""
+
+    def __init__(self, stored: Checkpoint, scales: dict[str, Scales], dtype: str, block: object) -> None:
         super().__init__(stored)
-        self.block = block
+        self.scales, self.computed = scales, set(scales)
         self.fingerprint = digest(stored.fingerprint, str(block), dtype)
-        for name, tensor in stored.tensors.items():
-            if tensor.dtype.startswith("F8_E4M3"):
-                scales = self.tensors.pop(name + _SCALES, None)
-                blocks = tuple(-(-length // size) for length, size in zip(tensor.shape, block, strict=False))
-                if not scales or len(tensor.shape) != 2 or scales.shape != blocks:
-                    cause = f"{model}: {name} is FP8, but has no {name + _SCALES} with one value for each block."
-                    raise InputError(cause, "Download it again, or use the unquantized model.")
-                self.tensors[name] = replace(tensor, dtype=dtype)
-                self.computed.add(name)
+        self.metadata = {key: value for key, value in stored.metadata.items() if key != "_quantization_metadata"}
+        applied = {each.name for each in scales.values()}
+        self.tensors = {
+            name: replace(tensor, dtype=dtype) if name in scales else tensor
+            for name, tensor in stored.tensors.items()
+            if name not in applied and not _FOR_KERNELS.search(name)
+        }
+
+    def row_size(self, name: str) -> int:
+        return _matrix_shape(self.tensors[name])[1]
 
     def compute(self, name: str, rows: range, ahead: bool) -> np.ndarray:
-        height, width = self.block
-        values = float_rows(self.base, name, rows, ahead)
-        first = rows.start // height
-        scales = float_rows(self.base, name + _SCALES, range(first, rows[-1] // height + 1))
-        for band, row in enumerate(scales[:, np.arange(values.shape[1]) // width], start=first):
-            values[max(0, band * height - rows.start) : (band + 1) * height - rows.start] *= row
+        scales_name, (block_height, block_width) = self.scales[name]
+        height, width = _matrix_shape(self.tensors[name])
+        codes = self.base.read_flat(name, rows.start * width, rows.stop * width, ahead=ahead)
+        values = codes.astype(np.float32).reshape(-1, width)
+        if self.base.tensors[scales_name].size == 1:
+            return values * self.base.read_flat(scales_name, 0, 1).astype(np.float32)
+        bands_per_matrix, blocks_per_band = _grid((height, width), (block_height, block_width))
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)  # fused experts are several matrices
+        bands = matrix * bands_per_matrix + row // block_height
+        first, stop = int(bands[0]), int(bands[-1]) + 1
+        scales = self.base.read_flat(scales_name, first * blocks_per_band, stop * blocks_per_band)
+        scales = scales.astype(np.float32).reshape(-1, blocks_per_band)
+        values *= scales[:, np.arange(width) // block_width][bands - first]
         return values
+
+
+def _is_codes(tensor: Tensor, config: ModelConfig) -> bool:
+    """Whether the tensor belongs to a quantized form other than FP8.
+
+    The config alone does not tell: fine-tuning tools leave its setting behind in models that they have restored.
+    """
+    if _BITSANDBYTES.search(tensor.name):
+        return True
+    if len(tensor.shape) < 2 or tensor.dtype in (*CONFIG_NAMES, "BOOL") or is_recomputed(tensor.name):
+        return False
+    if _is_fp8(tensor) or tensor.dtype == "F8_E8M0":
+        return bool(config.quantization) and not config.is_fp8
+    return BITS[tensor.dtype] <= 32 and bool(config.quantization or _WEIGHTS.search(tensor.name))
+
+
+def _find_scales(tensors: dict[str, Tensor], config: ModelConfig, model: str) -> dict[str, Scales]:
+    """Finds the scales of each tensor that has them. FP8 with no scale and no config is a plain, narrow float."""
+    found = {}
+    for name, tensor in tensors.items():
+        scales = [tensors[other] for other in _scale_names(tensor, config) if other in tensors]
+        if not scales and not (config.is_fp8 and _is_fp8(tensor)):
+            continue
+        if not _is_fp8(tensor) and not scales[0].name.endswith(_COMFY_SCALE):
+            raise Quantized(
+                f"{model}: {name} is {tensor.dtype}, not FP8, but has a {scales[0].name}.", _USE_UNQUANTIZED
+            )
+        block = _block_of(tensor, scales[0], config) if len(scales) == 1 else None
+        if not block:
+            cause = f"{model}: {name} is FP8, but has no scale with one value for each block, channel or tensor."
+            raise Quantized(cause, "Download it again with its config.json, or use the unquantized model.")
+        found[name] = Scales(scales[0].name, block)
+    _check_accounted_for(tensors, found, model)
+    return found
+
+
+def _scale_names(tensor: Tensor, config: ModelConfig) -> list[str]:
+    is_weight = tensor.name.rpartition(".")[2] == "weight"
+    if not is_weight and not _is_fp8(tensor):
+        return []
+    names = [tensor.name + suffix for suffix in _SCALE_SUFFIXES]
+    if is_weight:
+        module = tensor.name.removesuffix("weight")
+        names.append(module + _COMFY_SCALE)
+        if config.is_fp8 and _is_fp8(tensor):
+            names.append(module + "scale")
+    return names
+
+
+def _block_of(tensor: Tensor, scales: Tensor, config: ModelConfig) -> tuple[int, int] | None:
+    """Works out which values share a scale. Only the config can give a block's size, since the last may be cut."""
+    if not is_float(scales.dtype) or scales.dtype not in NUMPY:
+        return None
+    height, width = matrix = _matrix_shape(tensor)
+    if scales.size == 1 and (len(scales.shape) < 2 or not config.fp8_block):
+        return matrix
+    blocks = [(height, width), (1, width), (height, 1)]
+    shape = scales.shape + (1,) * (len(tensor.shape) - len(scales.shape)) if len(scales.shape) < 2 else scales.shape
+    for block in [config.fp8_block, *blocks] if config.fp8_block else blocks:
+        if shape == (*tensor.shape[:-2], *_grid(matrix, block)):
+            return block
+    return None
+
+
+def _check_accounted_for(tensors: dict[str, Tensor], scales: dict[str, Scales], model: str) -> None:
+    """Refuses a tensor beside FP8 weights that graft does not know, and that may be needed to read them."""
+    fp8 = [name for name, tensor in tensors.items() if _is_fp8(tensor) and _WEIGHTS.search(name)]
+    modules = {name.rpartition(".")[0]: name for name in fp8}
+    applied = {each.name for each in scales.values()}
+    for name in tensors if modules else ():
+        module, _, last = name.rpartition(".")
+        is_suspect = module in modules and re.search("scale|zero|offset|g_idx", last)
+        if is_suspect and name not in applied and not _FOR_KERNELS.search(name):
+            cause = f"{model}: {modules[module]} is FP8, and graft does not know how to apply {name} to it."
+            raise Quantized(cause, _USE_UNQUANTIZED)
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return tensor.dtype.startswith(("F8_E4M3", "F8_E5M2")) and tensor.size > 0
+
+
+def _matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    *_, height, width = (1, 1, *tensor.shape)
+    return height, width
+
+
+def _grid(matrix: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:
+    """Counts the blocks along each axis of a matrix."""
+    return -(-matrix[0] // block[0]), -(-matrix[1] // block[1])

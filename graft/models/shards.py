@@ -29,6 +29,7 @@ class Shards:
     warnings: tuple[str, ...] = ()  # why these may not be the files that were meant
     index: UPath | None = None  # if it was followed
     weight_map: dict[str, str] = field(default_factory=dict)
+    rival: "Shards | None" = None  # other files that a loader would take for the model if these were not there
 
     def warnings_given(self, actual_map: dict[str, str]) -> tuple[str, ...]:
         """Returns the warnings, with one more if the index disagrees with the headers' map of tensors to files."""
@@ -50,6 +51,19 @@ def find_shards(folder: UPath, names: Collection[str]) -> Shards:
     if first := min(skipped, default=None):
         note(f"Skipping {first} in {folder}: it holds the same weights under Mistral's own names.")
     return shards
+
+
+def named_shards(folder: UPath, name: str, names: Collection[str]) -> Shards:
+    """Returns the files that a named file or index stands for. One shard stands for its whole set."""
+    if name.endswith(".json"):
+        return indexed_shards(folder / name, names)
+    if match := _NUMBERED.fullmatch(name):
+        count = int(match[3])
+        found = _numbered_sets(joined_name(name), names)[count]
+        if len(found) < count:
+            raise _incomplete(folder, count, found)
+        return Shards(list(found))
+    return Shards([name])
 
 
 def stem_for(names: Sequence[str], config: Json) -> str:
@@ -104,12 +118,7 @@ def joined_name(name: str) -> str:
 def _files_of(folder: UPath, single: str, names: Collection[str]) -> Shards:
     index = next((name for name in sorted(names) if name.endswith(".json") and joined_name(name) == single), None)
     if single in names and index:
-        chosen, other = (index, single) if single.startswith(_DIFFUSERS) else (single, index)
-        warning = (
-            f"{folder} has both {chosen} and {other}. Reading the first, as its library does; you may name the other."
-        )
-        shards = indexed_shards(folder / index, names) if chosen == index else Shards([single])
-        return replace(shards, warnings=(warning, *shards.warnings))
+        return _file_or_index(folder, single, index, names)
     if single in names:
         return Shards([single])
     if index:
@@ -118,12 +127,33 @@ def _files_of(folder: UPath, single: str, names: Collection[str]) -> Shards:
         return Shards(whole)
     if len(sets := _numbered_sets(single, names)) == 1:
         [(count, found)] = sets.items()
-        if absent := next((n for n in range(1, count + 1) if n not in found.values()), None):
-            cause = f"{folder} has only {len(found)} of {count} shards: {', '.join(found)}."
-            raise InputError(cause, f"Put shard {absent} and any others there, under their original names.")
+        if len(found) < count:
+            raise _incomplete(folder, count, found)
     held = ", ".join(name for found in sets.values() for name in found)
     cause = f"{folder} has no index and no single whole set of shards, only: {held}."
     raise InputError(cause, "Keep the shards of one model in the folder.")
+
+
+def _file_or_index(folder: UPath, single: str, index: str, names: Collection[str]) -> Shards:
+    """Chooses as the model's library does between a single file and an index beside it."""
+    alone = Shards([single])
+    try:
+        indexed = indexed_shards(folder / index, names)
+    except InputError:
+        if single.startswith(_DIFFUSERS):
+            raise
+        indexed = alone  # the index was left behind, and its shards are gone
+    follows_index = single.startswith(_DIFFUSERS)
+    shards, rival = (indexed, alone) if follows_index else (alone, indexed)
+    chosen, other = (index, single) if follows_index else (single, index)
+    warning = f"{folder} has both {chosen} and {other}. Reading the first, as its library does."
+    return replace(shards, warnings=(warning, *shards.warnings), rival=rival if rival.names != shards.names else None)
+
+
+def _incomplete(folder: UPath, count: int, found: dict[str, int]) -> InputError:
+    absent = next(n for n in range(1, count + 1) if n not in found.values())
+    cause = f"{folder} has only {len(found)} of {count} shards: {', '.join(found)}."
+    return InputError(cause, f"Put shard {absent} and any others there, under their original names.")
 
 
 def indexed_shards(index: UPath, names: Collection[str]) -> Shards:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _LAYER = re.compile(r"((?:.*?\.)??(?:h|\w*layers?|\w*blocks?))\.(\d+)\.(.+)")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
 _HEAD = re.compile(r"((^|\.)(lm_head|embed_out)|^output)\.weight$")
-_OTHER_TOKEN_ROWS = re.compile(r"(^|\.)(lm_head\.bias|embed_tokens_per_layer\.weight)$")
+_OTHERS_BY_TOKEN = re.compile(r"(^|\.)(lm_head\.bias|embed_tokens_per_layer\.weight)$")
 _RECOMPUTED = re.compile(r"(rotary_emb\.inv_freq|\.(attn|attention)\.bias|\.masked_bias|\.position_ids)$")
 
 
@@ -40,14 +40,16 @@ def is_head(name: str) -> bool:
     return bool(_HEAD.search(name)) and not place_of(name)
 
 
-def has_token_rows(name: str) -> bool:
-    return is_embedding(name) or is_head(name) or bool(_OTHER_TOKEN_ROWS.search(name))
+def is_indexed_by_token(name: str) -> bool:
+    return is_embedding(name) or is_head(name) or bool(_OTHERS_BY_TOKEN.search(name))
+
+
+has_token_rows = is_indexed_by_token
 
 
 def shapes_agree(name: str, one: tuple[int, ...], other: tuple[int, ...]) -> bool:
     """Whether relatives could hold the tensor in these two shapes: only their vocabularies may differ."""
-    free = int(has_token_rows(name))
-    return one[free:] == other[free:]
+    return one[1:] == other[1:] if is_indexed_by_token(name) else one == other
 
 
 def comes_before_layers(name: str) -> bool:

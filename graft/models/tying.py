@@ -11,11 +11,8 @@ def may_be_tied(config: ModelConfig) -> bool:
 
 
 def says_tied(config: ModelConfig) -> bool:
-    """Whether the config describes a tied head, for when no weights are at hand.
-
-    A wrapper's own default does not count: Mistral 3 is published with that default, and with a head of its own.
-    """
-    return bool(config.values.get("tie_word_embeddings", config.text.tie_word_embeddings))
+    """Whether the config describes a tied head, for when no weights are at hand."""
+    return config.tie_word_embeddings is True
 
 
 def is_tied(config: ModelConfig, weights: Checkpoint) -> bool:

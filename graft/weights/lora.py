@@ -23,6 +23,9 @@ class Lora:
     magnitude: str | None  # [outputs]
     scale: float
     transposed: bool  # whether W is stored as [inputs, outputs]
+    # The factors of fused experts hold them all: A is [experts * rank, inputs], and B is [outputs, rank * experts].
+    expert: int = 0
+    num_experts: int = 1
     _column_norms: np.ndarray | None = None
 
     def apply(self, weight: Callable[[range], np.ndarray], rows: range) -> np.ndarray:
@@ -43,16 +46,22 @@ class Lora:
         # The factors are read anew each time, so that memory does not grow with the number of adapters.
         skip = rows.start % GROUP
         first, last = rows.start - skip, min(self._height, rows.stop + -rows.stop % GROUP)
-        right = float_rows(self.adapter, self.b).T if self.transposed else float_rows(self.adapter, self.a)
+        rank = self.adapter.tensors[self.a].shape[0] // self.num_experts
+        a_rows = range(self.expert * rank, (self.expert + 1) * rank)
+        right = self._b_rows().T if self.transposed else float_rows(self.adapter, self.a, a_rows)
         left = np.zeros((last - first + -last % GROUP, len(right)), np.float32)
         if self.transposed:
-            for column, at in enumerate(range(0, len(right) * self._height, self._height)):
+            for column, row in enumerate(a_rows):
+                at = row * self._height
                 left[: last - first, column] = self.adapter.read_flat(self.a, at + first, at + last)
         else:
-            left[: last - first] = float_rows(self.adapter, self.b, range(first, last))
+            left[: last - first] = self._b_rows(range(first, last))
         update = (left.reshape(-1, GROUP, len(right)) @ right).reshape(len(left), -1)[skip : skip + len(rows)]
         update *= np.float32(self.scale)
         return update
+
+    def _b_rows(self, rows: range | None = None) -> np.ndarray:
+        return np.ascontiguousarray(float_rows(self.adapter, self.b, rows)[:, self.expert :: self.num_experts])
 
     def _norms(self, weight: Callable[[range], np.ndarray], width: int) -> np.ndarray:
         """Returns the norm of each column, for DoRA on a transposed weight. It takes a pass over the tensor."""

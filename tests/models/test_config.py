@@ -31,7 +31,18 @@ def test_silent_keys_have_transformers_defaults(values):
     assert config.text.model_type == text.model_type
     assert (config.vocab_size, config.hidden_size) == (text.vocab_size, text.hidden_size)
     assert config.num_hidden_layers == text.num_hidden_layers
-    assert config.tie_word_embeddings == resolved.tie_word_embeddings
+    assert config.tie_word_embeddings == text.tie_word_embeddings
+
+
+@pytest.mark.parametrize(("own", "decoders", "tied"), [(None, False, False), (None, True, True), (True, False, True)])
+def test_a_stated_tie_wins_over_a_wrappers_default(own, decoders, tied):
+    values = wrapper_config("mistral3", tie_word_embeddings=decoders) | {"tie_word_embeddings": own}
+    assert ModelConfig(values).tie_word_embeddings is tied
+
+
+def test_a_wrappers_null_does_not_hide_its_decoders_id():
+    config = ModelConfig({"eos_token_id": None, "bos_token_id": 1, "text_config": {"eos_token_id": [0, 2]}})
+    assert (config.stated_values["bos_token_id"], config.stated_values["eos_token_id"]) == (1, [0, 2])
 
 
 def test_an_unknown_type_has_no_defaults():

@@ -11,6 +11,7 @@ IMAGE_TOKEN_ID = 1
 LAYOUTS = {
     "published": ("language_model.model.", "language_model.", ""),
     "nested": ("model.language_model.", "", "model."),
+    "short": ("language_model.", "language_model.", ""),
 }
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 

@@ -6,7 +6,6 @@ from safetensors.numpy import save_file
 
 from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.errors import InputError
-from graft.models.config import ModelConfig
 from graft.models.lookup import open_model
 from graft.models.shards import INDEX, SINGLE
 from tests.support.tiny import tiny_model, write_json
@@ -36,7 +35,7 @@ DIFFUSERS_SET = respelled("model", "diffusion_pytorch_model")
     [
         ([], [ONE, TWO], {INDEX: [ONE, TWO]}, ""),
         ([], ["part.safetensors", "rest.safetensors"], {INDEX: ["./part.safetensors", "rest.safetensors"]}, ""),
-        ([DIFFUSERS], DIFFUSERS_SET, {f"{DIFFUSERS}.index.json": DIFFUSERS_SET}, "has both"),
+        ([], [SINGLE], {INDEX: [ONE, TWO]}, "has both"),
         ([], ["consolidated.safetensors"], {}, ""),
         ([], [ONE, TWO], {INDEX: [ONE]}, "stale"),
         (["model-00001-of-00003.safetensors"], [ONE, TWO], {}, ""),
@@ -76,10 +75,24 @@ def test_a_folder_that_cannot_be_read_is_explained(tmp_path, files, indexes, cau
         _ = open_model(tmp_path).weights
 
 
-def test_one_shard_of_several_is_read_alone_with_a_warning(tmp_path, capsys):
-    make(tmp_path, [ONE, TWO], {INDEX: [ONE, TWO]})
-    assert list(open_model(tmp_path / ONE).weights.tensors) == [ONE]
-    assert "one shard of several" in capsys.readouterr().err
+def test_one_shard_stands_for_its_whole_set(tmp_path):
+    make(tmp_path, [ONE, TWO, "model-00001-of-00003.safetensors"])
+    assert list(open_model(tmp_path / TWO).weights.tensors) == [ONE, TWO]
+    with pytest.raises(InputError, match="only 1 of 3 shards"):
+        _ = open_model(tmp_path / "model-00001-of-00003.safetensors").weights
+
+
+@pytest.mark.parametrize(
+    ("single", "shards", "first"), [(SINGLE, [ONE, TWO], SINGLE), (DIFFUSERS, DIFFUSERS_SET, DIFFUSERS_SET[0])]
+)
+def test_a_file_and_shards_beside_it_must_be_one_model(tmp_path, single, shards, first):
+    make(tmp_path, shards, {f"{single}.index.json": shards})
+    save_file(dict.fromkeys(shards, np.zeros(1)), tmp_path / single)
+    assert open_model(tmp_path).weights.files[0].name == first
+    save_file(dict.fromkeys(shards, np.ones(1)), tmp_path / single)
+    with pytest.raises(InputError, match="two different models"):
+        _ = open_model(tmp_path).weights
+    assert [open_model(tmp_path / name).weights.read(shards[0]) for name in (single, f"{single}.index.json")] == [1, 0]
 
 
 def test_a_hub_cache_is_read_through_its_links(tmp_path):
@@ -99,10 +112,14 @@ def test_a_hub_cache_is_read_through_its_links(tmp_path):
         _ = open_model(root).weights
 
 
-def test_a_revision_on_a_path_has_no_effect_and_says_so(tmp_path, capsys):
+def test_a_revision_on_a_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     folder = tiny_model(tmp_path / "c++@home")
-    assert open_model(folder).pinned == open_model(f"{folder}@main").pinned == str(folder)
-    assert capsys.readouterr().err.count("has no effect") == 1
+    assert open_model(folder).pinned == str(folder)
+    (tmp_path / "org" / "name").mkdir(parents=True)
+    for reference in (f"{folder}@main", "org/name@a", f"org/name@a+{folder}"):
+        with pytest.raises(InputError, match="only Hub models have revisions"):
+            open_model(reference)
 
 
 @pytest.mark.parametrize(
@@ -122,25 +139,3 @@ def test_a_mistyped_model_is_explained(tmp_path, monkeypatch, reference, said):
     (tmp_path / "runs" / "expanded").mkdir(parents=True)
     with pytest.raises(InputError, match=said):
         open_model(reference)
-
-
-@pytest.mark.parametrize("scaling", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}])
-def test_a_config_is_written_for_transformers_4_and_5(scaling):
-    rope = {"rope_theta": 1e6, **scaling}
-    assert ModelConfig({"rope_parameters": rope, "dtype": "float32"}).with_dtype("BF16").to_json() == {
-        "rope_parameters": rope,
-        "rope_theta": 1e6,
-        "rope_scaling": scaling if "factor" in scaling else None,
-        "dtype": "bfloat16",
-        "torch_dtype": "bfloat16",
-    }
-
-
-def test_gemmas_two_ropes_and_a_scaling_added_by_hand_reach_transformers_4():
-    linear = {"rope_type": "linear", "factor": 8.0}
-    ropes = {"full_attention": linear | {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 100.0}}
-    gemma = {"model_type": "gemma3_text", "rope_parameters": ropes}
-    older = {"rope_theta": 1e6, "rope_scaling": linear, "rope_local_base_freq": 100.0}
-    assert ModelConfig({"text_config": gemma}).to_json() == {"text_config": gemma | older}
-    by_hand = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": linear}
-    assert ModelConfig(by_hand).to_json() == by_hand | {"rope_theta": 1e6}

@@ -123,6 +123,13 @@ def test_an_adapters_own_tokenizer_and_settings_count(made, adapter):
     assert after.weights.fingerprint != fingerprint
 
 
+def test_an_adapter_with_no_chat_template_keeps_its_bases(made, adapter):
+    (adapter / "tokenizer.json").touch()
+    assert open_model(f"{made / 'llama'}+{adapter}").file("chat_template.json").parent.name == "llama"
+    write_json(adapter / "tokenizer_config.json", {"chat_template": "its own"})
+    assert open_model(f"{made / 'llama'}+{adapter}").file("chat_template.json").parent.name == "adapter"
+
+
 def test_an_adapter_alone_asks_for_its_base(made, adapter):
     change_settings(adapter, base_model_name_or_path="org/base")
     for reference in (adapter, adapter / "adapter_model.safetensors"):
@@ -139,7 +146,10 @@ def test_an_adapter_alone_asks_for_its_base(made, adapter):
         ({"use_dora": True}, "call for lora_A, lora_B, lora_magnitude_vector"),
         ({"peft_type": "IA3"}, "only LoRA"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed the weights"),
+        ({"init_lora_weights": "next_month"}, "next_month"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
+        ({"trainable_token_indices": [5]}, "trainable_token_indices"),
+        ({"use_next_month": True}, "use_next_month"),
         ({"rank_pattern": {"(": 4}}, "regular expressions"),
         ({"lora_alpha": "six"}, "must be a number"),
     ],

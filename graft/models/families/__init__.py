@@ -71,15 +71,20 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
     return architecture
 
 
+def decoder_type(config: ModelConfig) -> str | None:
+    """Returns the model type to look up in FAMILIES: the decoder's, inside a wrapper that graft knows."""
+    return config.text.model_type if config.model_type in WRAPPERS else config.model_type
+
+
 def _find_family(config: ModelConfig) -> tuple[Family, Wrapper | None]:
     wrapper = WRAPPERS.get(config.model_type or "")
     if wrapper and not config.is_wrapper:
         raise InputError(f"`{TEXT_SECTION}` is missing.", RESTORE_CONFIG)
-    decoder_type = config.text.model_type if wrapper else config.model_type
-    if decoder_type not in FAMILIES:
+    model_type = decoder_type(config)
+    if not model_type or model_type not in FAMILIES:
         supported = ", ".join([*FAMILIES, *WRAPPERS])
-        raise InputError(f"the model type `{decoder_type}` is not supported.", f"Use one of: {supported}.")
-    family = FAMILIES[decoder_type]
+        raise InputError(f"the model type `{model_type}` is not supported.", f"Use one of: {supported}.")
+    family = FAMILIES[model_type]
     model_class = (wrapper or family).model_class
     if config.architectures and model_class.lower() not in map(str.lower, config.architectures):
         raise InputError(f"the architecture {config.architectures} is not supported.", f"Use a {model_class}.")

@@ -39,7 +39,6 @@ class Wrapper:
 
     model_class: str
     layouts: tuple[TensorLayout, ...]
-    other_modules: tuple[str, ...]
     keys: frozenset[str]  # config keys that concern only the other modules
     overrides: Mapping[str, Any] = field(default_factory=dict)  # where it differs from its decoder's own class
 
@@ -50,7 +49,6 @@ LLAVA_LAYOUTS = (
     TensorLayout("model.language_model."),
     TensorLayout("language_model.", "language_model."),
 )
-LLAVA_MODULES = ("vision_tower", "multi_modal_projector")
 
 
 def read_decoder(config: Any, layer_types: list[str] | None = None, activation: str | None = None) -> Architecture:

@@ -11,7 +11,6 @@ from graft.models.architecture import Architecture
 from graft.models.families.family import (
     ATTENTION_PROJECTIONS,
     LLAVA_LAYOUTS,
-    LLAVA_MODULES,
     RESTORE_CONFIG,
     Family,
     Wrapper,
@@ -51,7 +50,6 @@ GEMMA3_TEXT = Family("Gemma3ForCausalLM", _read_gemma3, _KEYS)
 GEMMA3 = Wrapper(
     "Gemma3ForConditionalGeneration",
     LLAVA_LAYOUTS,
-    LLAVA_MODULES,
     frozenset({"vision_config", "mm_tokens_per_image"}),
     overrides={"final_logit_softcapping": None},  # only the text-only class applies it
 )

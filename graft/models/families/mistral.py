@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from graft.models.architecture import Architecture
-from graft.models.families.family import LLAVA_LAYOUTS, LLAVA_MODULES, Family, Wrapper, read_decoder
+from graft.models.families.family import LLAVA_LAYOUTS, Family, Wrapper, read_decoder
 
 
 def _read(config: Any) -> Architecture:
@@ -20,7 +20,6 @@ MISTRAL = Family("MistralForCausalLM", _read, frozenset({"hidden_act", "sliding_
 MISTRAL3 = Wrapper(
     "Mistral3ForConditionalGeneration",
     LLAVA_LAYOUTS,
-    LLAVA_MODULES,
     frozenset(
         {"vision_config", "vision_feature_layer", "projector_hidden_act", "multimodal_projector_bias"}
         | {"spatial_merge_size"}
