@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, TypeAdapter, model_validator
 
 from graft.core.config import Config, Keywords, ModelRef, Size, TextRef, as_list, list_refs, path_as_str
 from graft.core.errors import InputError
@@ -11,6 +11,9 @@ from graft.core.progress import warn
 from graft.models.health import ABSURD_RATIO
 from graft.weights.dtypes import CONFIG_NAMES, parse_dtype
 from graft.weights.writer import DEFAULT_SHARD_SIZE
+
+MAX_PADDING = 1 << 16
+MAX_THREADS = 4096
 
 
 def _short_reference(value: Any) -> Any:
@@ -151,7 +154,7 @@ class TokenizerConfig(Config):
 
     source: TokenizerSource = "union"
     tokens: Tokens = Field(default_factory=dict)
-    pad_to_multiple_of: PositiveInt | None = None
+    pad_to_multiple_of: Annotated[int, Field(gt=0, le=MAX_PADDING)] | None = None
 
     @property
     def source_model(self) -> str | None:
@@ -230,7 +233,7 @@ class MergeConfig(MergekitConfig):
     write_model_card: bool = True
     check: TextRef | None = None
     memory: Size = 1 << 30
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
 
 
 # These may change between attempts, because they would not change a finished tensor.

@@ -1,4 +1,4 @@
-"""Reads mergekit's YAML files as leniently as mergekit does, but names whatever it ignores.
+"""Reads mergekit's YAML files. A misspelled or misplaced key is refused, and one that resembles nothing is ignored.
 
 A file may hold several merges that read each other by name, and an entry of `models` may be a glob.
 """
@@ -13,14 +13,33 @@ from typing import Any
 from pydantic import ValidationError
 from upath import UPath
 
-from graft.core.config import map_refs, validate
+from graft.core.config import Config, map_refs, validate
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json, Location, is_pattern, locate, matches
 from graft.core.yaml_files import override, read_documents
-from graft.merge.config import MergeConfig
-from graft.merge.methods import METHODS, find_method
-from graft.merge.parameters import parameters_of, unused_parameters
+from graft.merge.config import (
+    FilteredValue,
+    KeyPath,
+    MergeConfig,
+    ModelEntry,
+    SliceConfig,
+    SliceEntry,
+    TokenConfig,
+    TokenizerConfig,
+)
+from graft.merge.methods import find_method
+from graft.merge.parameters import changes_nothing, meant_name, parameters_of, unused_parameters
+
+_PLACES: dict[str, type[Config]] = {
+    "the top level": MergeConfig,
+    "an entry of `slices`": SliceConfig,
+    "an entry of `models`": ModelEntry,
+    "an entry of a slice's `sources`": SliceEntry,
+    "an entry in a parameter's list": FilteredValue,
+    "`tokenizer`": TokenizerConfig,
+    "an entry of `tokenizer.tokens`": TokenConfig,
+}
 
 
 def read_merges(
@@ -28,7 +47,7 @@ def read_merges(
 ) -> list[MergeConfig]:
     """Returns the file's merges, each after those that it reads.
 
-    `overrides` and `options` apply to all of them. An unknown key there is an error, and in the file a warning.
+    `overrides` and `options` apply to all of them. Any unknown key there is an error.
     """
     documents, merges = read_documents(path), []
     outputs = [locate(out), default_intermediates(out)] if out else []
@@ -36,9 +55,15 @@ def read_merges(
         for number, document in enumerate(documents, start=1):
             source = f"{path}, document {number}" if len(documents) > 1 else str(path)
             with problems.checking():
-                settings = override(_without_unknown_keys(document, source), overrides) | (options or {})
-                merge = validate(MergeConfig, with_globs_expanded(settings, outputs), source)
-                merges.append(_without_unused_parameters(merge, document, source))
+                unknown = _unknown_keys(document, source)
+                settings = override(reduce(_without, unknown, document), overrides) | (options or {})
+                try:
+                    merge = validate(MergeConfig, with_globs_expanded(settings, outputs), source)
+                except InputError:  # a slip may be why a key is missing
+                    _check_unknown_keys(document, unknown, None, source, problems)
+                    raise
+                _check_unknown_keys(document, unknown, merge, source, problems)
+                merges.append(_without_unused_parameters(merge, document, source, problems))
     return _in_order(merges, path) if len(merges) > 1 else merges
 
 
@@ -62,31 +87,50 @@ def with_folders(merge: MergeConfig, folders: Mapping[str, str]) -> MergeConfig:
     return map_refs(merge, "model", resolve)
 
 
-def _without_unknown_keys(settings: Json, source: str) -> Json:
+def _unknown_keys(settings: Json, source: str) -> list[KeyPath]:
     if "experts" in settings and "merge_method" not in settings:
         raise InputError(f"{source} is for mergekit-moe.", "graft builds no mixture of experts: use mergekit for it.")
     try:
         MergeConfig.model_validate(settings)
     except ValidationError as failure:
-        for error in failure.errors():
-            if error["type"] in ("unknown_key", "invalid_key"):
-                hint = "Put it under `parameters`." if _is_parameter(error["loc"][-1], settings) else error["msg"]
-                warn(f"{source}: the unknown key `{'.'.join(map(str, error['loc']))}` is ignored. {hint}")
-                settings = _without(settings, error["loc"])
-    return settings
+        return [error["loc"] for error in failure.errors() if error["type"] in ("unknown_key", "invalid_key")]
+    return []
 
 
-def _is_parameter(key: str | int, settings: Json) -> bool:
-    method = str(settings.get("merge_method"))
-    return method in METHODS and key in parameters_of(find_method(method))
+def _check_unknown_keys(
+    document: Json, paths: list[KeyPath], merge: MergeConfig | None, source: str, problems: Problems
+) -> None:
+    """Refuses each key that is a slip for a real one, unless it would change nothing. Warns of the others."""
+    keys = list(dict.fromkeys(key for level in _PLACES.values() for key in level.model_fields if key != "name"))
+    parameters = parameters_of(find_method(merge.merge_method)) if merge and paths else {}
+    for path in paths:
+        word, value = str(path[-1]), reduce(getitem, path, document)
+        meant = meant_name(word, [*keys, *parameters])
+        if meant in parameters:
+            is_idle = bool(merge and changes_nothing(merge, meant, value))
+            fix = "Put it under `parameters`." if meant == word else f"Did you mean `{meant}`, under `parameters`?"
+        else:
+            is_idle = not meant or (merge is not None and getattr(merge, meant, None) == value)
+            fix = _where_it_belongs(word) if meant == word else f"Did you mean `{meant}`?"
+        key = ".".join(map(str, path))
+        if is_idle:
+            warn(f"{source}: the unknown key `{key}` is ignored.")
+        else:
+            problems.add(f"{source}: unknown key `{key}`.", fix)
 
 
-def _without_unused_parameters(merge: MergeConfig, document: Json, source: str) -> MergeConfig:
-    unused = [each for each in unused_parameters(merge) if _holds(document, each.path)]
+def _where_it_belongs(key: str) -> str:
+    return f"Move it to {next(place for place, level in _PLACES.items() if key in level.model_fields)}, or remove it."
+
+
+def _without_unused_parameters(merge: MergeConfig, document: Json, source: str, problems: Problems) -> MergeConfig:
+    unused = [each for each in unused_parameters(merge) if each.is_slip or _holds(document, each.path)]
     settings = merge.model_dump(mode="json", exclude_unset=True)
     for parameter in unused:
         settings = _without(settings, parameter.path)
-    for name, cause, fix in dict.fromkeys((path[-1], cause, fix) for path, cause, fix in unused):
+        if parameter.is_slip:
+            problems.add(f"{source}: `{'.'.join(map(str, parameter.path))}` {parameter.problem}", parameter.fix)
+    for name, cause, fix in dict.fromkeys((path[-1], cause, fix) for path, cause, fix, slip in unused if not slip):
         warn(f"{source}: `{name}` {cause} It is ignored. {fix}")
     return MergeConfig.model_validate(settings)
 

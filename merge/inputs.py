@@ -1,23 +1,25 @@
-"""Opens the models that a merge reads, and checks that their architectures and tokenizers fit together."""
+"""Opens the models that a merge reads, and shows each in the first one's layout."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
-from graft.core.errors import InputError, Problems
-from graft.core.progress import warn
-from graft.merge.config import MergeConfig, MergekitConfig
-from graft.models import tensor_names
+from graft.core.errors import Problems
+from graft.core.progress import note
+from graft.merge.config import MergekitConfig
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
+from graft.models.layers import draft_tensors, find_stacks
+from graft.models.layout import in_layout_of
 from graft.models.lookup import open_model
-from graft.models.tokenizer.compare import TokenizerGroup, clashing_ids
+from graft.models.modules import is_in_decoder, is_multimodal
+from graft.models.tokenizer.compare import group_tokenizers
+from graft.models.vocabulary import VocabularyLayout
 from graft.weights.header import Tensor
+from graft.weights.reader import Checkpoint
 
 OPENED_AT_ONCE = 8  # reading remote headers is mostly waiting
-CLASHES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,57 @@ class Inputs:
     index: dict[str, int]  # of the model that each reference means
 
     @cached_property
+    def weights(self) -> list[Checkpoint]:
+        """Each model's weights, under the names and shapes that they have in the first model's layout."""
+        first, *others = self.models
+        return [first.weights, *(in_layout_of(model, first) for model in others)]
+
+    @cached_property
     def tensors(self) -> list[Mapping[str, Tensor]]:
-        """Each model's tensors, by the names that they have in the first model's layout."""
-        tensors: list[Mapping[str, Tensor]] = [model.weights.tensors for model in self.models]
-        for i, config in enumerate(self.configs):
-            is_same_wrapper = config.is_wrapper and config.model_type == self.configs[0].model_type
-            if is_same_wrapper and tensors[i].keys() != tensors[0].keys():
-                tensors[i] = _in_layout_of(self.models[0], self.models[i])
-        return tensors
+        return [weights.tensors for weights in self.weights]
+
+    @cached_property
+    def vocabularies(self) -> list[VocabularyLayout]:
+        """What follows the vocabulary in each model. Fine-tunes share the first one's, as there may be hundreds."""
+        first = VocabularyLayout(self.configs[0], self.tensors[0])
+        return [
+            first if tensors == self.tensors[0] else VocabularyLayout(config, tensors)
+            for config, tensors in zip(self.configs, self.tensors, strict=True)
+        ]
+
+    @cached_property
+    def drafts(self) -> list[set[str]]:
+        """The tensors of each model's draft (MTP) layers."""
+        return list(map(draft_tensors, self.configs, self.tensors))
+
+    @cached_property
+    def output_drafts(self) -> set[str]:
+        """The draft layers' tensors that are no model's decoder layers. Only these can be written as drafts."""
+        merged = list(zip(self.tensors, self.drafts, strict=True))[: self.num_merged]
+        drafts = set().union(*(own for _, own in merged))
+        return {name for name in drafts if all(name in own or name not in tensors for tensors, own in merged)}
+
+    @property
+    def have_one_depth(self) -> bool:
+        """Whether the merged models' decoders have the same number of layers."""
+        models = list(map(find_stacks, self.configs, self.tensors[: self.num_merged]))
+        return len({stack.depth for stacks in models for stack in stacks.values() if stack.is_decoder}) < 2
+
+    @cached_property
+    def is_text_only(self) -> list[bool]:
+        """Whether each model is a text decoder with no other module."""
+        return [
+            bool(config) and not (is_multimodal(config) and any(not is_in_decoder(name, config) for name in tensors))
+            for config, tensors in zip(self.configs, self.tensors, strict=True)
+        ]
 
     def embedding(self, model: int) -> Tensor | None:
-        return next((tensor for name, tensor in self.tensors[model].items() if tensor_names.is_embedding(name)), None)
+        name = self.vocabularies[model].embedding
+        return self.tensors[model][name] if name else None
+
+    def fixed_shape(self, model: int, tensor: Tensor) -> tuple[int, ...]:
+        """Returns the part of the tensor's shape that does not depend on the model's vocabulary."""
+        return tensor.shape[1:] if tensor.name in self.vocabularies[model].tensors else tensor.shape
 
     def listed(self, indices: list[int], most: int = 3) -> str:
         """Names these models for a message, as in "a, b, c and 2 more"."""
@@ -58,6 +100,8 @@ def open_inputs(config: MergekitConfig, pins: Mapping[str, str]) -> Inputs:
     def open_with_headers(reference: str) -> Model:
         model = open_model(pins.get(reference, reference))
         _ = model.weights
+        if model.owns_folder:
+            model.config.check_spellings()
         return model
 
     models: list[Model] = []
@@ -68,92 +112,29 @@ def open_inputs(config: MergekitConfig, pins: Mapping[str, str]) -> Inputs:
             with problems.checking():
                 model = future.result()
                 identity = reference if reference.startswith("@") else model.pinned  # a stand-in is not its original
+                may_be_base = config.base_model in index and identity not in seen and not reference.startswith("@")
+                if may_be_base and reference in config.inputs() and _is_copy(model, models[0]):
+                    note(f"{reference} is a copy of the base, {names[0]}, so they count as one model.")
+                    seen[identity] = 0
                 if identity not in seen:
                     configs.append(model.config if model.owns_folder else ModelConfig({}))
                     seen[identity] = len(models)
                     models.append(model)
                     names.append(reference)
                 index[reference] = seen[identity]
-    inputs = Inputs(models, names, configs, len({index[reference] for reference in config.inputs()}), index)
-    _warn_of_local_copies(inputs)
-    return inputs
+    return Inputs(models, names, configs, len({index[reference] for reference in config.inputs()}), index)
 
 
-def _in_layout_of(first: Model, model: Model) -> Mapping[str, Tensor]:
-    """Renames a wrapper's tensors. Versions of transformers save one multimodal model under different prefixes."""
-    from graft.models.decoder import find_layout
-
-    ours, theirs = find_layout(first), find_layout(model)
-
-    def without_prefixes(name: str) -> str:
-        return name.removeprefix("model.").replace(".vision_model.", ".")
-
-    in_first = {without_prefixes(name): name for name in first.weights.tensors}
-
-    def renamed(name: str) -> str:
-        if name.startswith(theirs.decoder_prefix):
-            return ours.decoder_prefix + name.removeprefix(theirs.decoder_prefix)
-        if tensor_names.is_head(name):
-            return ours.head_prefix + name.removeprefix(theirs.head_prefix)
-        return in_first.get(without_prefixes(name), name)
-
-    return {renamed(name): tensor for name, tensor in model.weights.tensors.items()}
-
-
-def _warn_of_local_copies(inputs: Inputs) -> None:
-    """Warns of a folder named like a Hub input. People replace a model card's Hub id, and miss it in `base_model`."""
-    merged = list(zip(inputs.names, inputs.models[: inputs.num_merged], strict=False))
-    on_hub = {model.snapshot.repository.partition("/")[2]: name for name, model in merged if model.snapshot}
-    for name, model in merged:
-        if not model.on_hub and "+" not in name and model.folder.name in on_hub:
-            both = f"{name} and {on_hub[model.folder.name]}"
-            warn(f"{both} are merged as two models. If they are one, spell it the same way everywhere.")
-
-
-def check_architectures(config: MergeConfig, inputs: Inputs) -> None:
-    """Refuses models of different types, unless the config allows them."""
-    by_type: dict[str, list[int]] = defaultdict(list)
-    for model, model_config in enumerate(inputs.configs[: inputs.num_merged]):
-        if model_config.model_type:
-            by_type[model_config.model_type].append(model)
-    if len(by_type) > 1 and not config.allow_mixed_architectures:
-        found = "; ".join(f"{model_type} in {inputs.listed(models)}" for model_type, models in by_type.items())
-        fix = "If their tensors match all the same, use --allow-crimes."
-        raise InputError(f"The architectures differ: {found}.", fix)
-
-
-def check_tokenizers(config: MergeConfig, inputs: Inputs, groups: list[TokenizerGroup]) -> None:
-    """Refuses ids that mean different tokens, and warns of other differences that the config does not settle."""
-    if not config.chat_template:
-        _warn_of_chat_differences(inputs, groups)
-    if config.vocabulary:
-        return
-    known = {member for group in groups for member in group.members}
-    if known and (unknown := [i for i in range(inputs.num_merged) if i not in known]):
-        warn(f"There is no tokenizer in {inputs.listed(unknown)}, so its ids are taken to mean what the others' do.")
-    if not (clashes := clashing_ids(groups)):
-        return
-    lines = [f"Token ids mean different tokens in different models ({len(clashes):,} in all):"]
-    for token_id, meanings in list(clashes.items())[:CLASHES_SHOWN]:
-        found = "; ".join(f"{token!r} in {inputs.listed(models)}" for token, models in meanings.items())
-        lines.append(f"id {token_id}: {found}")
-    minority: set[int] = set()
-    for meanings in clashes.values():
-        minority.update(*sorted(meanings.values(), key=len)[:-1])
-    lines.append(f"The models in a minority: {inputs.listed(sorted(minority), most=100)}.")
-    cause = "\n    ".join(lines)
-    if not config.allow_token_clash:
-        fix = "Add these lines, which match embeddings by token (or insist with --allow-token-clash):"
-        raise InputError(cause, f"{fix}\n    tokenizer:\n      source: union\n    chat_template: auto")
-    warn(f"{cause}\n  Their embeddings are merged all the same.")
-
-
-def _warn_of_chat_differences(inputs: Inputs, groups: list[TokenizerGroup]) -> None:
-    by_stops: dict[str, list[int]] = defaultdict(list)
-    for group in groups:
-        by_stops[" ".join(group.stops) or "none"] += group.members
-    if len(by_stops) > 1:
-        stops = "; ".join(f"{tokens} in {inputs.listed(models, 1)}" for tokens, models in by_stops.items())
-        warn(f"The models stop at different tokens ({stops}). For a merge that chats, add `chat_template: auto`.")
-    if len({group.chat_template for group in groups if group.chat_template}) > 1:
-        warn("The models have different chat templates. `chat_template: auto` takes the most common.")
+def _is_copy(model: Model, base: Model) -> bool:
+    """Whether one is on the Hub, and the other a copy of it. People replace a card's Hub id, and miss `base_model`."""
+    ours, theirs = model.weights, base.weights
+    if model.on_hub == base.on_hub or ours.tensors != theirs.tensors:
+        return False
+    # A fine-tune differs within a few reads, at the ends of its largest tensors. Only a copy is read whole.
+    tensors = sorted(ours.tensors.values(), key=lambda tensor: -tensor.size)
+    for tensor in tensors:
+        span = tensor.name, max(0, tensor.size - 256), tensor.size
+        if ours.read_flat(*span, ahead=False).tobytes() != theirs.read_flat(*span, ahead=False).tobytes():
+            return False
+    blocks = (pair for each in tensors for pair in zip(ours.blocks(each.name), theirs.blocks(each.name), strict=True))
+    return len(group_tokenizers([model, base])) < 2 and all(a.tobytes() == b.tobytes() for (_, a), (_, b) in blocks)

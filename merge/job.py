@@ -2,27 +2,21 @@
 
 from dataclasses import replace
 
-from upath import UPath
-
 from graft.core.hosts import Hosts
 from graft.core.output import Output
 from graft.core.progress import warn
-from graft.core.storage import Json, is_file
+from graft.core.storage import Json
 from graft.merge.config import MergeConfig
 from graft.merge.engine.schedule import run_plan
 from graft.merge.engine.state import MergeState
 from graft.merge.engine.worker import MergeWorker
 from graft.merge.plan import MergePlan
-from graft.merge.report import config_text, model_card, ranking, report_page
+from graft.merge.report import config_text, model_card, public_names, ranking, report_page
 from graft.merge.resume import check_unchanged_while_merging, start_or_resume
 from graft.models.config import CONFIG_FILE
 from graft.models.writing.folder import finish_folder, start_folder
+from graft.models.writing.side_files import note_left_behind
 from graft.weights.writer import Writer
-
-
-def is_finished(record: Json, out: UPath) -> bool:
-    """Whether the job record and the folder both show a finished merge. `rm OUT/*` leaves the hidden record."""
-    return "result" in record and all(is_file(out / name) for name in record["result"].get("files", ()))
 
 
 def run_merge(config: MergeConfig, plan: MergePlan, estimate: Json, output: Output, hosts: Hosts) -> Json:
@@ -32,22 +26,25 @@ def run_merge(config: MergeConfig, plan: MergePlan, estimate: Json, output: Outp
     state = start_or_resume(plan, writer, output)
     start_folder(out, [writer])
     _write_tensors(config, plan, writer, state, output, hosts)
-    check_unchanged_while_merging(output)
+    check_unchanged_while_merging(plan.inputs, output)
 
     skipped = [{"model": names[bad.model], "tensor": bad.tensor, "problem": bad.problem} for bad in state.skipped]
     ranked = ranking(names, state.distances())
     if outliers := [each["model"] for each in ranked if each["outlier"]]:
-        warn(f"These models are far from the rest: {', '.join(outliers)}. See report.html.")
+        how = "look unrelated to each other" if len(outliers) == len(ranked) else "are far from the rest"
+        warn(f"These models {how}: {', '.join(outliers)}. See report.html.")
     result = {"model": str(out), **estimate, "skipped": skipped, "distances": ranked}
     result["report"] = str(out / "report.html")
     result["files"] = [*writer.shards, CONFIG_FILE] if plan.config else list(writer.shards)
     texts = {
         "mergekit_config.yml": config_text(config, plan.inputs),
-        "report.html": report_page(result, names, state.distances()),
+        "report.html": report_page(config.merge_method, estimate, public_names(plan.inputs), state),
     }
     if config.write_model_card:
-        texts["README.md"] = model_card(config, plan.inputs, skipped)
+        texts["README.md"] = model_card(config, plan.inputs, state.skipped)
     files = plan.files | {name: text.encode(errors="replace") for name, text in texts.items()}
+    if plan.config:
+        note_left_behind(plan.inputs.models[0], files)
     finish_folder(out, [writer], files, plan.config or None)
     return result
 
@@ -60,7 +57,7 @@ def _write_tensors(
     if not output.remember("keeps_equal_tensors", lambda: not state.done):
         tensors = [replace(tensor, keep_if_equal=False) for tensor in tensors]
     worker = MergeWorker(
-        checkpoints=[model.weights for model in plan.inputs.models],
+        checkpoints=plan.inputs.weights,
         writer=writer,
         seed=config.seed,
         absurd_ratio=config.absurd_ratio,

@@ -11,26 +11,27 @@ from dataclasses import dataclass
 import psutil
 from upath import UPath
 
-from graft.core.errors import Problems
-from graft.core.progress import warn
+from graft.core.errors import InputError, Problems
 from graft.core.storage import Json, free_bytes
+from graft.merge.compatibility import check_architectures, check_tokenizers
 from graft.merge.config import MergeConfig
 from graft.merge.config_files import with_folders
 from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tiling import choose_resources, max_passes
-from graft.merge.inputs import Inputs, check_architectures, check_tokenizers, open_inputs
-from graft.merge.parameters import unused_parameters
+from graft.merge.inputs import Inputs, open_inputs
+from graft.merge.parameters import check_filters, unused_parameters
 from graft.merge.planner import TensorPlanner
 from graft.merge.slices import LayerOrigin, assemble
 from graft.merge.tokenizer.files import merged_tokenizer_files
 from graft.merge.vocabulary import Vocabulary
 from graft.models import tensor_names
 from graft.models.config import ModelConfig
-from graft.models.layers import Layer, with_layers
 from graft.models.lookup import open_model
+from graft.models.restacking import Layer, Source, with_draft_layers, with_layers
 from graft.models.tokenizer.compare import TokenizerGroup, group_tokenizers
 from graft.models.tying import says_tied
-from graft.models.writing.side_files import Files, licence_files, side_files
+from graft.models.writing.self_check import check_output
+from graft.models.writing.side_files import Files, content, licence_files, side_files
 from graft.weights.remote.scratch import scratch_bytes
 
 
@@ -49,7 +50,7 @@ def plan_merge(config: MergeConfig, pins: Mapping[str, str]) -> MergePlan:
     """Plans the merge, or reports all its problems together. `pins` maps a reference to the model to open for it."""
     with Problems() as problems:
         with problems.checking():
-            for path, problem, fix in unused_parameters(config):
+            for path, problem, fix, _ in unused_parameters(config):
                 problems.add(f"`{'.'.join(map(str, path))}` {problem}", fix)
         inputs = open_inputs(config, pins)
         with problems.checking():
@@ -59,30 +60,45 @@ def plan_merge(config: MergeConfig, pins: Mapping[str, str]) -> MergePlan:
             check_tokenizers(config, inputs, groups)
         vocabulary = Vocabulary(config.vocabulary, inputs, groups) if config.vocabulary else None
         assembly = assemble(config, inputs)
+        with problems.checking():
+            check_filters(config, {name for each in assembly.tensors for name in (each.name, *each.input_names)})
         tensors = TensorPlanner(config, inputs, vocabulary).plan(assembly.tensors)
         model_config = inputs.configs[0]
         files: Files = {}
         if model_config:
-            model_config = _output_config(inputs, tensors, assembly.origins)
+            model_config = _with_output_layers(inputs, tensors, assembly.origins)
+            model_config = _with_output_tensors(model_config, inputs, tensors, vocabulary)
             model_config, tokenizer_files = merged_tokenizer_files(config, inputs, groups, vocabulary, model_config)
             files = _loader_files(inputs, vocabulary.source if vocabulary else 0) | tokenizer_files
+    check_output([tensor.output for tensor in tensors], files, model_config)
     return MergePlan(inputs, groups, tensors, model_config, files | licence_files(inputs.models))
 
 
-def _output_config(inputs: Inputs, tensors: list[TensorPlan], sliced: dict[str, list[LayerOrigin]]) -> ModelConfig:
-    """Returns the first input's config, changed to describe the tensors that are written."""
-    config = inputs.configs[0].without("_name_or_path")
-    embedding = next((t for t in tensors if t.indexed_by_token and tensor_names.is_embedding(t.output.name)), None)
-    if embedding:
-        original = inputs.tensors[0].get(embedding.output.name)
-        if not original or original.shape != embedding.output.shape:
-            config = config.with_vocab_size(embedding.output.shape[0])
+def _with_output_layers(inputs: Inputs, tensors: list[TensorPlan], sliced: dict[str, list[LayerOrigin]]) -> ModelConfig:
+    """Returns the first input's config, changed to describe the layers that are written."""
+    sources = list(map(Source, inputs.configs, inputs.tensors))
+    config = inputs.configs[0]
+    drafts = [tensor for tensor in tensors if tensor.sources[0].tensor.name in inputs.drafts[tensor.sources[0].model]]
+    for stack, origins in (_resized_stacks(inputs, tensors) | sliced).items():
+        first = sources[0] = Source(config, inputs.tensors[0])
+        config = with_layers(first, stack, [Layer(sources[model], layer) for model, layer in origins])
+    return with_draft_layers(config, inputs.configs[drafts[0].sources[0].model] if drafts else None)
+
+
+def _with_output_tensors(
+    config: ModelConfig, inputs: Inputs, tensors: list[TensorPlan], vocabulary: Vocabulary | None
+) -> ModelConfig:
+    """Sets the vocabulary sizes, the tying of the head and the dtype, and removes the path of the first input."""
+    config = _without_paths(config)
+    first = inputs.vocabularies[0]
+    if embedding := next((t for t in tensors if t.output.name == first.embedding), None):
+        size = embedding.output.shape[0]
+        if size != first.num_embeddings or (vocabulary and vocabulary.moves_tokens):
+            config = first.resize_config(config, size, len(vocabulary.tokens) if vocabulary else size)
         if any(tensor_names.is_head(tensor.output.name) for tensor in tensors):
             config = config.with_tied(False)
         elif says_tied(inputs.configs[embedding.sources[0].model]) and not says_tied(config):
             config = config.with_tied(True)
-    for stack, origins in (_resized_stacks(inputs, tensors) | sliced).items():
-        config = with_layers(config, stack, [Layer(inputs.configs[model], layer) for model, layer in origins])
 
     parameters_by_dtype: Counter[str] = Counter()
     for tensor in tensors:
@@ -90,13 +106,22 @@ def _output_config(inputs: Inputs, tensors: list[TensorPlan], sliced: dict[str, 
     return config.with_dtype(parameters_by_dtype.most_common(1)[0][0])
 
 
+def _without_paths(config: ModelConfig) -> ModelConfig:
+    sections = {name: section for name in config.values if (section := config.section(name))}
+    cleaned = {name: _without_paths(section).values for name, section in sections.items()}
+    return config.with_values(cleaned).without("_name_or_path")
+
+
 def _resized_stacks(inputs: Inputs, tensors: list[TensorPlan]) -> dict[str, list[LayerOrigin]]:
     """Finds the stacks that gained or lost whole layers because unshared tensors were kept or dropped."""
     models_by_layer: dict[str, dict[int, int]] = defaultdict(dict)
     for tensor in tensors:
-        if place := tensor_names.place_of(tensor.output.name):
+        source = tensor.sources[0]
+        if source.tensor.name not in inputs.drafts[source.model] and (
+            place := tensor_names.place_of(tensor.output.name)
+        ):
             models_by_layer[place.stack].setdefault(place.layer, tensor.sources[0].model)
-    depths = tensor_names.stacks_of(inputs.tensors[0])
+    depths = tensor_names.stacks_of(inputs.tensors[0].keys() - inputs.drafts[0])
     return {
         stack: [LayerOrigin(models[layer], layer) for layer in sorted(models)]
         for stack, models in models_by_layer.items()
@@ -111,8 +136,12 @@ def _loader_files(inputs: Inputs, tokenizer_source: int) -> Files:
         for name, file in side_files(inputs.models[tokenizer_source], tokenizer=False).items():
             if name.endswith("processor_config.json") or (name.endswith(".py") and name not in files):
                 files[name] = file
-    if unmerged := [name for name in files if name.endswith((".safetensors", ".bin"))]:
-        warn(f"These weights are copied from {inputs.names[0]}, and are not merged: {', '.join(unmerged)}.")
+    for name in [name for name in files if name.endswith((".safetensors", ".bin"))]:
+        for model in range(1, inputs.num_merged):
+            theirs = side_files(inputs.models[model], tokenizer=False).get(name)
+            if theirs is not None and content(theirs) != content(files[name]):
+                cause = f"{name} differs between {inputs.listed([0, model])}, and graft cannot merge such a module."
+                raise InputError(cause, "To use one model's module, copy that file into the other models' folders.")
     return files
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from graft.core.errors import InputError, Problems
-from graft.core.progress import note, warn
+from graft.core.progress import note
 from graft.merge.config import MergeConfig
 from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
 from graft.merge.inputs import Inputs
@@ -15,14 +15,16 @@ from graft.merge.methods import Method, find_method
 from graft.merge.methods.linear import Passthrough
 from graft.merge.parameters import configure
 from graft.merge.slices import OutputTensor
+from graft.merge.structure import find_misfit
 from graft.merge.vocabulary import Vocabulary
 from graft.models import tensor_names
-from graft.models.layers import is_outside_decoder
+from graft.models.modules import is_in_decoder
 from graft.models.tying import may_be_tied
 from graft.weights.dtypes import BITS, CONFIG_NAMES, NUMPY, is_float, parse_dtype
 from graft.weights.header import Tensor
 
 _COPY = Passthrough(scale=np.ones(1))
+_ONE_ARCHITECTURE = "Merge models of one architecture and size."
 
 
 class TensorPlanner:
@@ -34,9 +36,13 @@ class TensorPlanner:
         self.load_dtype = parse_dtype(config.dtype) if config.dtype else None
         self.out_dtype = parse_dtype(config.out_dtype) if config.out_dtype else self.load_dtype
         self._embedding_is_untied = False  # then a tied last slice must write its head, or that would be lost
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of each tensor that some input holds, without its vocabulary
+        self._unshared: list[str] = []  # those of them that another input lacks
         self._dropped: list[str] = []
         self._missing: dict[int, list[str]] = defaultdict(list)  # by model
         self._wrong_shapes: dict[int, list[str]] = defaultdict(list)
+        self._grouped: set[int] = set()  # the models that are listed beside another
+        self._merged: set[int] = set()  # those that share a tensor with it
 
     def plan(self, tensors: list[OutputTensor]) -> list[TensorPlan]:
         """Returns a plan for each of these tensors that is to be written."""
@@ -46,41 +52,89 @@ class TensorPlanner:
                 with problems.checking():
                     if sources := self._sources(tensor):
                         plans.append(self._plan_tensor(tensor, sources))
-            for model, names in self._missing.items():
-                fix = "Merge models of one architecture, or set `unshared_tensors` to keep or drop."
-                problems.add(f"{self.inputs.names[model]} lacks {_first_of(names)}.", fix)
             for model, mismatches in self._wrong_shapes.items():
                 problems.add(f"{self.inputs.names[model]}: {_first_of(mismatches)}.", "Merge models of one size.")
+            self._check_structure(problems)
+        if self.config.unshared_tensors == "drop":
+            written = self._written("drop")
+            self._dropped += [name for name in self._shapes if name not in written]
+            plans = [plan for plan in plans if plan.output.name in written]
         if not plans:
-            raise InputError("The models have no tensor in common.", "Merge models of one architecture.")
+            raise InputError("The models have no tensor in common.", _ONE_ARCHITECTURE)
         if self._dropped:
             note(f"Left out, since only some inputs hold them: {_first_of(self._dropped)}.")
         if any(plan.output.dtype == "F64" for plan in plans):
-            warn("graft computes in float32, so the float64 output has only float32's precision.")
-        for name in self.method.fractions:
-            values = np.hstack([getattr(plan.method, name, 0) for plan in plans])
-            outside = values[(values < 0) | (values > 1)]
-            if len(outside):
-                warn(f"`{name}` is {outside[0]:g}, but it is meant to lie between 0 and 1. Half is 0.5.")
+            note("graft computes in float32, so the float64 output has only float32's precision.")
         return plans
 
     def _sources(self, tensor: OutputTensor) -> list[InputTensor]:
         """Finds the tensor in each input that holds it. Returns nothing if it is not to be written."""
-        models, is_head = tensor.group.models, tensor_names.is_head(tensor.name)
-        found = [self.inputs.tensors[model].get(name) for model, name in zip(models, tensor.input_names, strict=True)]
+        inputs, models, is_head = self.inputs, tensor.group.models, tensor_names.is_head(tensor.name)
+        is_draft = tensor.input_names[0] in inputs.output_drafts
+        found = [
+            inputs.tensors[model].get(name) if is_draft or name not in inputs.drafts[model] else None
+            for model, name in zip(models, tensor.input_names, strict=True)
+        ]
+        is_other_module = not is_in_decoder(tensor.name, inputs.configs[0])
         if not any(found) and not (is_head and self._embedding_is_untied):
             return []
         if is_head:
             found = [stored or self._tied_head(model) for model, stored in zip(models, found, strict=True)]
-        if not all(found) and (tensor_names.is_recomputed(tensor.name) or self.config.unshared_tensors == "drop"):
+        sources = [
+            InputTensor(models[i], stored, i, i == tensor.group.base) for i, stored in enumerate(found) if stored
+        ]
+        if len(models) > 1:
+            self._grouped.update(models)
+        if len(sources) > 1:
+            self._merged.update(source.model for source in sources)
+        lacking = [
+            (model, name)
+            for model, name, stored in zip(models, tensor.input_names, found, strict=True)
+            if not stored and not (is_other_module and inputs.is_text_only[model])
+        ]
+        if lacking and tensor_names.is_recomputed(tensor.name):
             self._dropped.append(tensor.name)
             return []
-        if not all(found) and self.config.unshared_tensors == "refuse":
-            for model, name, stored in zip(models, tensor.input_names, found, strict=True):
-                if not stored:
-                    self._missing[model].append(name)
+        self._shapes[tensor.name] = inputs.fixed_shape(sources[0].model, sources[0].tensor) if sources else ()
+        if lacking:
+            self._unshared.append(tensor.name)
+        if lacking and self.config.unshared_tensors != "keep":
+            for model, name in lacking:
+                self._missing[model].append(name)
             return []
-        return [InputTensor(models[i], stored, i, i == tensor.group.base) for i, stored in enumerate(found) if stored]
+        return sources
+
+    def _check_structure(self, problems: Problems) -> None:
+        """Refuses an output that would not be a whole model, or not a merge. It suggests only what gives both."""
+        names, policy = self.inputs.names, self.config.unshared_tensors
+        if alone := sorted(self._grouped - self._merged):
+            cause = f"No tensor of {self.inputs.listed(alone)} is in another model too, so nothing would be merged."
+            problems.add(cause, _ONE_ARCHITECTURE)
+            return
+        misfit = self._misfit(policy)
+        is_refused = policy == "refuse" and self._missing
+        if not is_refused and (not misfit or self._wrong_shapes):
+            return
+        sound = [each for each in ("keep", "drop") if self._unshared and not self._misfit(each)]
+        fix = f"Set `unshared_tensors` to {' or '.join(sound)}." if sound else _ONE_ARCHITECTURE
+        if is_refused:
+            for model, missing in self._missing.items():
+                problems.add(f"{names[model]} lacks {_first_of(missing)}.", fix)
+        else:
+            problems.add(f"The output would not fit the config.json of {names[0]}: {misfit}.", fix)
+
+    def _misfit(self, policy: str) -> str | None:
+        written = self._written(policy)
+        if head := next((name for name in self._unshared if tensor_names.is_head(name) and name not in written), None):
+            return f"it would lack {head}"
+        return find_misfit(self.inputs, written)
+
+    def _written(self, policy: str) -> dict[str, tuple[int, ...]]:
+        """Returns the tensors that a value of `unshared_tensors` leaves. Draft layers stay or go as a whole."""
+        dropped = set(self._unshared) if policy == "drop" else set()
+        if dropped & self.inputs.output_drafts:
+            dropped |= self.inputs.output_drafts
+        return {name: shape for name, shape in self._shapes.items() if name not in dropped}
 
     def _tied_head(self, model: int) -> Tensor | None:
         return self.inputs.embedding(model) if may_be_tied(self.inputs.configs[model]) else None
@@ -94,7 +148,11 @@ class TensorPlanner:
         output = Tensor(name, self._dtype(sources), sources[0].tensor.shape)
         if tensor_names.is_embedding(name):
             self._embedding_is_untied = any(map(tensor_names.is_head, self.inputs.tensors[sources[0].model]))
-        indexed_by_token = tensor_names.has_token_rows(name) and bool(output.shape) and is_float(output.dtype)
+        follows_tokens = sources[0].tensor.name in self.inputs.vocabularies[sources[0].model].tensors
+        indexed_by_token = follows_tokens and is_float(output.dtype)
+        if follows_tokens and not indexed_by_token and self.vocabulary and self.vocabulary.moves_tokens:
+            cause = f"{name} holds integers for each token, so it cannot follow a new vocabulary."
+            raise InputError(cause, "Merge models that have one tokenizer, with no `tokenizer` setting.")
         self._check_shapes(output, sources, first_axis=1 if indexed_by_token else 0)
         plan = TensorPlan(
             output,
@@ -105,7 +163,7 @@ class TensorPlanner:
             indexed_by_token,
             is_copied=not is_float(output.dtype) or not output.size,
             # Language fine-tunes leave the vision tower alone. A method's weights or rounding must not change it.
-            keep_if_equal=is_outside_decoder(self.inputs.configs[0], name),
+            keep_if_equal=not is_in_decoder(name, self.inputs.configs[0]),
         )
         if not indexed_by_token:
             return plan
@@ -120,6 +178,8 @@ class TensorPlanner:
     def _method(self, tensor: OutputTensor, sources: list[InputTensor]) -> tuple[Method, list[InputTensor], bool]:
         """Returns the configured method, the sources in the order that it takes them, and whether it has a base."""
         group = tensor.group
+        if group.is_copied:
+            return _COPY, sources, False
         has_base = self.method.base != "ordinary" and group.base is not None
         listed = [i for i in range(len(group.models)) if not (has_base and i == group.base)]  # beside the base
         self._check_model_count(len(listed), has_base)
@@ -127,6 +187,9 @@ class TensorPlanner:
         base = [source for source in sources if source.position not in listed]
         others = [source for source in sources if source.position in listed]
         if len(others) < self.method.models[0] or (has_base and not base):
+            is_other_module = not is_in_decoder(tensor.name, self.inputs.configs[0])
+            if is_other_module and listed and tensor.name not in self._unshared:  # the other models are text-only
+                return _COPY, sources[:1], False
             if len(sources) > 1 or (not listed and self.config.models):
                 cause = f"Too few models hold some tensors for {self.config.merge_method}."
                 raise InputError(cause, "List more models that hold them.")
@@ -178,6 +241,8 @@ class TensorPlanner:
             sizes = "; ".join(f"{size:,} in {self.inputs.listed(models)}" for size, models in by_size.items())
             fix = "Add these lines to match embeddings by token:\n    tokenizer:\n      source: union"
             raise InputError(f"The models have different numbers of embeddings: {sizes}.", fix)
+        if len(by_size) > 1:
+            self.inputs.vocabularies[0].require_resizable(self.inputs.names[0])
         return replace(plan, output=replace(plan.output, shape=(min(by_size), *plan.output.shape[1:])))
 
 

@@ -1,20 +1,29 @@
-"""The files that describe a merged model: report.html, mergekit_config.yml and the model card."""
+"""The files that describe a merged model: report.html, mergekit_config.yml and the model card.
+
+People publish them, so they name a model on a disk or in a bucket only by the last part of its path.
+"""
 
 import json
 import re
 from html import escape
+from itertools import chain, count
 
 import numpy as np
 
 from graft import __version__
+from graft.core.config import map_refs
 from graft.core.sizes import format_size
-from graft.core.storage import Json
+from graft.core.storage import Json, locate
 from graft.core.yaml_files import dump_yaml
 from graft.merge.config import MergeConfig, MergekitConfig
+from graft.merge.engine.health import BadTensor
+from graft.merge.engine.state import MergeState
 from graft.merge.inputs import Inputs
+from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 
 OUTLIER_RATIO = 3  # times the median model's distance
+UNRELATED = 1.0  # a distance. Models from different pretraining runs lie near 1.4
 # graft's own keys that change the weights, or decide whether the merge runs at all.
 _RECORDED_KEYS = (
     "seed",
@@ -51,26 +60,50 @@ def ranking(names: list[str], distances: np.ndarray) -> list[Json]:
         if np.isfinite(others).any():
             typical[i] = float(np.median(others[np.isfinite(others)]))
     limit = OUTLIER_RATIO * float(np.median(list(typical.values()))) if len(typical) > 3 else np.inf
+    limit = min(limit, UNRELATED)
     return [
         {"model": names[i], "distance": round(typical[i], 6), "outlier": bool(typical[i] > limit)}
         for i in sorted(typical, key=lambda i: -typical[i])
     ]
 
 
-def report_page(result: Json, names: list[str], distances: np.ndarray) -> str:
+def public_names(inputs: Inputs) -> list[str]:
+    """Names each model without its local path. Folders of one name are numbered."""
+    short: dict[str, str] = {}
+
+    def public(model: Model) -> str:
+        if model.snapshot:
+            return model.name
+        if model.pinned not in short:
+            name = locate(model.pinned).name
+            if name in ("base", "union") and name != model.name:  # as `tokenizer.source`, these would be keywords
+                name = f"./{name}"
+            numbered = (f"{name}-{number}" for number in count(2))
+            short[model.pinned] = next(each for each in chain([name], numbered) if each not in short.values())
+        return short[model.pinned]
+
+    return ["+".join(map(public, _parts(model))) for model in inputs.models]
+
+
+def _parts(model: Model) -> list[Model]:
+    return [*_parts(model.base), model.adapter] if isinstance(model, WithAdapter) else [model]
+
+
+def report_page(method: str, sizes: Json, names: list[str], state: MergeState) -> str:
     """Returns report.html: what was left out, and how far apart the models are. It needs no other file."""
+    distances = state.distances()
     parts = [
-        f"<h1>A merge by {escape(result['method'])}</h1>",
-        f"<p>{len(names)} models, {format_size(result['input_bytes'])} in all, became {result['tensors']:,} tensors"
-        f" with {result['parameters']:,} parameters.</p>",
+        f"<h1>A merge by {escape(method)}</h1>",
+        f"<p>{len(names)} models, {format_size(sizes['input_bytes'])} in all, became {sizes['tensors']:,} tensors"
+        f" with {sizes['parameters']:,} parameters.</p>",
         "<h2>Health</h2>",
     ]
-    if result["skipped"]:
-        rows = [[escape(each[key]) for key in ("model", "tensor", "problem")] for each in result["skipped"]]
+    if state.skipped:
+        rows = [[escape(names[bad.model]), escape(bad.tensor), escape(bad.problem)] for bad in state.skipped]
         parts += ["<p>These tensors were left out.</p>", _table(["Model", "Tensor", "It holds"], rows)]
     else:
         parts.append("<p>No input holds a NaN, an inf or an absurd value.</p>")
-    if ranked := result["distances"]:
+    if ranked := ranking(names, distances):
         parts += [
             "<h2>Distance from the rest</h2>",
             "<p>The distance of two models is ‖a − b‖ over their size, estimated from about 2,000 values of each"
@@ -118,18 +151,21 @@ def _heat_map(order: list[int], names: list[str], distances: np.ndarray) -> str:
 def config_text(config: MergeConfig, inputs: Inputs) -> str:
     """Returns mergekit_config.yml, which repeats the merge. Comments say which version of each model was read."""
     keys = {*MergekitConfig.model_fields, *_RECORDED_KEYS}
-    settings = config.model_dump(mode="json", include=keys, exclude_unset=True)
+    names = public_names(inputs)
+    public = map_refs(config, "model", lambda reference: names[inputs.index[reference]])
+    settings = public.model_dump(mode="json", include=keys, exclude_unset=True)
     settings = {"merge_method": config.merge_method} | settings
     revisions = [
         f"# {json.dumps(name, ensure_ascii=False)}: {_revision(model)}\n"
-        for name, model in zip(inputs.names, inputs.models, strict=True)
+        for name, model in zip(names, inputs.models, strict=True)
     ]
     return dump_yaml(settings) + "\n" + "".join(revisions)
 
 
-def model_card(config: MergeConfig, inputs: Inputs, skipped: list[Json]) -> str:
+def model_card(config: MergeConfig, inputs: Inputs, skipped: list[BadTensor]) -> str:
     """Returns README.md, with the metadata that the Hub reads."""
-    pairs = list(zip(inputs.names, inputs.models, strict=True))
+    names = public_names(inputs)
+    pairs = list(zip(names, inputs.models, strict=True))
     on_hub = [model.pinned.partition("@")[0] for model in inputs.models[: inputs.num_merged] if model.snapshot]
     front: Json = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
     if inputs.configs[0]:
@@ -143,13 +179,17 @@ def model_card(config: MergeConfig, inputs: Inputs, skipped: list[Json]) -> str:
     ]
     if skipped:
         lines.append("\nThese tensors were damaged, and were left out:\n")
-        lines += [f"- {_code(each['tensor'])} of {_code(each['model'])} holds {each['problem']}" for each in skipped]
+        lines += [f"- {_code(bad.tensor)} of {_code(names[bad.model])} holds {bad.problem}" for bad in skipped]
     fence = "``" + _longer_backticks(settings)
     return "\n".join([*lines, f"\n## Recipe\n\n{fence}yaml\n{settings}{fence}\n"])
 
 
 def _revision(model: Model) -> str:
-    return model.pinned if model.on_hub else f"fingerprint {model.weights.fingerprint}"
+    if not model.on_hub:
+        return f"fingerprint {model.weights.fingerprint}"
+    return "+".join(
+        part.pinned if part.snapshot else f"fingerprint {part.weights.fingerprint}" for part in _parts(model)
+    )
 
 
 def _code(text: str) -> str:

@@ -4,32 +4,39 @@ The job record remembers `pins` (the model that each reference meant), `fingerpr
 digest of the output's layout) and `graft` (the version that started the merge).
 """
 
-import os
-from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import xxhash
 
 from graft import __version__
 from graft.core.errors import GraftError, InputError
-from graft.core.fingerprint import Change, can_keep_work
+from graft.core.fingerprint import Change, require_unchanged
 from graft.core.output import Output
 from graft.core.progress import note, warn
+from graft.core.storage import Json, is_folder
+from graft.merge.config import MergeConfig
 from graft.merge.engine.state import MergeState
 from graft.merge.engine.tensor_plan import TensorPlan
+from graft.merge.inputs import Inputs
 from graft.merge.plan import MergePlan
 from graft.models.fingerprint import compare_model, fingerprint_model
+from graft.models.folder import Model
 from graft.models.lookup import open_model
+from graft.models.output import ModelOutput
+from graft.weights.hub.snapshot import is_hub_id
 from graft.weights.writer import Writer
 
 
 def remembered_pins(output: Output) -> dict[str, str]:
-    """Returns the model that each reference meant in an earlier attempt. A folder that has moved is looked up again."""
-
-    def has_moved(pinned: str) -> bool:
-        return os.path.isabs(pinned) and not (os.path.exists(pinned) or os.path.exists(pinned.partition("+")[0]))
-
-    return {name: pinned for name, pinned in output.remembered.get("pins", {}).items() if not has_moved(pinned)}
+    """Returns the Hub commit that each reference meant in an earlier attempt. A path is always looked up again."""
+    pins = {}
+    for reference, pinned in output.remembered.get("pins", {}).items():
+        parts, pinned_parts = reference.split("+"), pinned.split("+")
+        if len(parts) == len(pinned_parts) and any(map(is_hub_id, pinned_parts)):
+            pairs = zip(parts, pinned_parts, strict=True)
+            pins[reference] = "+".join(pin if is_hub_id(pin) else part for part, pin in pairs)
+    return pins
 
 
 def start_or_resume(plan: MergePlan, writer: Writer, output: Output) -> MergeState:
@@ -37,51 +44,66 @@ def start_or_resume(plan: MergePlan, writer: Writer, output: Output) -> MergeSta
     inputs = plan.inputs
     state = MergeState(output.private, len(inputs.models))
     if state.done and not writer.can_resume():
-        warn(f"Weights that were written to {output.path} are gone, so the merge starts again.")
+        note(f"Weights that were written to {output.path} are gone, so the merge starts again.")
         state.clear()
 
     fingerprints, digest = [fingerprint_model(model) for model in inputs.models], _plan_digest(plan, writer)
     if state.done:
-        stored = {name: output.remembered["fingerprints"][pinned] for name, pinned in output.remembered["pins"].items()}
+        stored = _stored_fingerprints(output, list(inputs.index))
         changes = {
             name: compare_model(stored[name], fingerprints[i], inputs.models[i]) for name, i in inputs.index.items()
         }
-        if not can_keep_work(changes, output.path, finished=False):
-            state.clear()
-    if state.done:
+        require_unchanged(changes, output.path)
         _check_plan(output, digest)
         note(f"Resuming: {len(state.done):,} of {len(plan.tensors):,} tensors are done.")
     else:
         output.forget()
 
     current = {model.pinned: now.to_json() for model, now in zip(inputs.models, fingerprints, strict=True)}
-    output.replace("fingerprints", output.remembered.get("fingerprints", {}) | current)
+    output.replace("fingerprints", current)
     output.replace("pins", {name: inputs.models[i].pinned for name, i in inputs.index.items()})
     output.replace("plan", digest)
     output.remember("graft", lambda: __version__)
     return state
 
 
-def check_unchanged_while_merging(output: Output) -> None:
+def check_unchanged_while_merging(inputs: Inputs, output: Output) -> None:
     """Refuses to finish a merge if an input may have been written to since this attempt began."""
-    if changed := [pinned for pinned, change in _changes(output) if change is not Change.SAME]:
+
+    def has_changed(model: Model) -> bool:
+        try:
+            return _change(model.pinned, output.remembered["fingerprints"][model.pinned]) is not Change.SAME
+        except InputError:  # it is half written, unless it is gone
+            return is_folder(model.folder)
+
+    pairs = zip(inputs.names, inputs.models, strict=True)
+    if changed := [name for name, model in pairs if not model.snapshot and has_changed(model)]:
         raise InputError(
             f"These models have changed while they were merged into {output.path}: {', '.join(changed)}.",
             "Wait until nothing writes to them. Then run the merge again, or choose another folder.",
         )
 
 
-def check_finished_merge(output: Output) -> None:
+def check_finished_merge(config: MergeConfig, output: ModelOutput) -> None:
     """Refuses to present a finished merge as the result for inputs that have changed since."""
-    can_keep_work(dict(_changes(output)), output.path, finished=True)
+    output.check_inputs()
+    pins, changes = remembered_pins(output), {}
+    for reference, stored in _stored_fingerprints(output, config.references()).items():
+        with suppress(GraftError):  # one that is gone has not changed what was written
+            changes[reference] = _change(pins.get(reference, reference), stored)
+    require_unchanged(changes, output.path)
 
 
-def _changes(output: Output) -> Iterator[tuple[str, Change]]:
-    """Opens the inputs again and compares them with the record. One that is gone has not changed what was written."""
-    for pinned in dict.fromkeys(output.remembered["pins"].values()):
-        with suppress(GraftError):
-            model = open_model(pinned)
-            yield pinned, compare_model(output.remembered["fingerprints"][pinned], fingerprint_model(model), model)
+def _change(reference: str, stored: Any) -> Change:
+    model = open_model(reference)
+    return compare_model(stored, fingerprint_model(model), model)
+
+
+def _stored_fingerprints(output: Output, references: list[str]) -> Json:
+    """Returns each reference's fingerprint. One that names its model by a new path is found by its place."""
+    pins = output.remembered["pins"]
+    by_place = dict(zip(references, pins.values(), strict=False))
+    return {name: output.remembered["fingerprints"].get(pins.get(name) or by_place.get(name)) for name in references}
 
 
 def _check_plan(output: Output, digest: str) -> None:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graft.core.errors import InputError
-from graft.core.progress import warn
+from graft.core.progress import note, warn
 from graft.merge.config import MergekitConfig, ModelEntry, ModuleConfig, SliceConfig
 from graft.merge.inputs import Inputs
 from graft.merge.parameters import Parameters
 from graft.models import tensor_names
+from graft.models.modules import TEXT_DECODER, is_in_decoder, listed_module
+from graft.models.transformers_api import MAX_LAYERS
 
 _NAME_MODULES = "Under `modules`, name each part as its tensors do (as in vision_tower), and the rest `text_decoder`."
 
@@ -23,6 +25,10 @@ class ModelGroup:
     parameters: list[Parameters]  # each one's own
     base: int | None  # its position in `models`
     levels: list[Parameters]  # the slice's parameters, the module's, and the file's
+    is_copied: bool = False  # its one model's tensors do not go through the method
+
+
+_FIRST_MODEL_ALONE = ModelGroup([0], [{}], None, [], is_copied=True)  # for the modules that text models lack
 
 
 @dataclass(frozen=True)
@@ -52,13 +58,13 @@ class Assembly:
 
 def assemble(config: MergekitConfig, inputs: Inputs) -> Assembly:
     """Lists the output's tensors, module by module."""
-    modules = config.modules or {"text_decoder": config}
+    modules = config.modules or {TEXT_DECODER: config}
     names: dict[str, list[str]] = defaultdict(list)
-    all_names = set().union(*inputs.tensors[: inputs.num_merged])
-    decoder = "default" if "default" in modules else "text_decoder"  # mergekit's model cards name a lone module so
-    for name in sorted(all_names, key=tensor_names.natural_order):
-        module_name = tensor_names.module_of(name, modules)
-        names[decoder if module_name == "text_decoder" else module_name].append(name)
+    decoder = "default" if "default" in modules else TEXT_DECODER  # mergekit's model cards name a lone module so
+    is_sliced = decoder in modules and bool(modules[decoder].slices)
+    for name in sorted(_names_to_write(inputs, is_sliced), key=tensor_names.natural_order):
+        module_name = listed_module(name, inputs.configs[0], modules)
+        names[decoder if module_name == TEXT_DECODER else module_name].append(name)
     if unknown := modules.keys() - names.keys():
         raise InputError(f"No tensor belongs to the module `{min(unknown)}`.", _NAME_MODULES)
     if decoder not in modules and (left := names.get(decoder)):
@@ -74,18 +80,42 @@ def assemble(config: MergekitConfig, inputs: Inputs) -> Assembly:
     return assembly
 
 
+def _names_to_write(inputs: Inputs, is_sliced: bool) -> set[str]:
+    """Returns the names of the inputs' tensors, without those for which the output has no place."""
+    drafts_fit = not is_sliced and (not any(inputs.drafts) or inputs.have_one_depth)
+    names: set[str] = set()
+    for model in range(inputs.num_merged):
+        own = set(inputs.tensors[model])
+        if inputs.is_text_only[0] and not inputs.is_text_only[model]:
+            own = {name for name in own if is_in_decoder(name, inputs.configs[model])}
+        if len(own) < len(inputs.tensors[model]):
+            note(f"Only the text decoder of {inputs.names[model]} is merged, since {inputs.names[0]} has nothing else.")
+        names |= own if drafts_fit else own - inputs.drafts[model]
+    if any(inputs.drafts) and not drafts_fit:
+        note("The draft (MTP) layers are left out, since they were trained for another stack of layers.")
+    return names
+
+
 def _whole_module(
     module: ModuleConfig, names: list[str], base: str | None, levels: list[Parameters], inputs: Inputs
 ) -> Iterator[OutputTensor]:
     entries = list(module.models or ())
     if base and inputs.index[base] not in [inputs.index[entry.model] for entry in entries]:
         entries.append(ModelEntry(model=base))
-    group = _group(entries, base, levels, inputs)
-    depths = tensor_names.stacks_of(names)
+    yield from _unsliced(names, _group(entries, base, levels, inputs), inputs)
+
+
+def _unsliced(names: list[str], group: ModelGroup, inputs: Inputs) -> Iterator[OutputTensor]:
+    """A gradient ends at the decoder's last layer, and the draft layers after it take that value too."""
+    depths = tensor_names.stacks_of(names) | tensor_names.stacks_of(set(names) - inputs.output_drafts)
+    is_text_only = all(inputs.is_text_only[model] for model in group.models)
     for name in names:
         place = tensor_names.place_of(name)
-        position = _position(place.layer, depths[place.stack]) if place else 0
-        yield OutputTensor(name, group, [name] * len(entries), position)
+        position = min(1, _position(place.layer, depths[place.stack])) if place else 0
+        if is_text_only and not is_in_decoder(name, inputs.configs[0]):
+            yield OutputTensor(name, _FIRST_MODEL_ALONE, [name], position)
+        else:
+            yield OutputTensor(name, group, [name] * len(group.models), position)
 
 
 def _add_slices(
@@ -96,12 +126,19 @@ def _add_slices(
     levels: list[Parameters],
     inputs: Inputs,
 ) -> None:
-    """Stacks the slices' layers. The first slice gives the tensors before the layers, and the last those after."""
+    """Stacks the slices' layers. The first slice gives the tensors before the layers, and the last those after.
+
+    Beside a decoder, other modules such as a vision tower are not sliced. They come from the first slice too.
+    """
+    others = [name for name in names if not is_in_decoder(name, inputs.configs[0])]
+    if len(others) == len(names):
+        others = []
+    names = sorted(set(names) - set(others), key=tensor_names.natural_order)
     stacks = list(tensor_names.stacks_of(names))
     if len(stacks) != 1:
         raise InputError(f"`slices` needs one stack of layers, but the models have {stacks or 'none'}.", _NAME_MODULES)
     [stack] = stacks
-    layers = [_names_by_layer(tensors, stack) for tensors in inputs.tensors[: inputs.num_merged]]
+    layers = [_names_by_layer(inputs.tensors[i].keys() - inputs.drafts[i], stack) for i in range(inputs.num_merged)]
     _check_ranges(slices, layers, inputs)
     groups = [_group(each.sources, each.base_model or base, [each.parameters, *levels], inputs) for each in slices]
 
@@ -123,14 +160,19 @@ def _add_slices(
                 assembly.tensors.append(OutputTensor(name, group, input_names, _position(step, stop - first)))
             origins.append(taken[group.base or 0])
     assembly.tensors += outside_layers(groups[-1], before=False)
+    assembly.tensors += _unsliced(others, groups[0], inputs)
 
 
 def _check_ranges(slices: list[SliceConfig], layers: list[list[list[str]]], inputs: Inputs) -> None:
     sources = [source for piece in slices for source in piece.sources]
+    if (count := sum(len(range(*piece.sources[0].layer_range)[: MAX_LAYERS + 1]) for piece in slices)) > MAX_LAYERS:
+        raise InputError(f"The slices hold {count:,} layers or more.", f"Give them at most {MAX_LAYERS:,} in all.")
     ends_and_depths = [(source.layer_range[1], len(layers[inputs.index[source.model]])) for source in sources]
     for source, (end, depth) in zip(sources, ends_and_depths, strict=True):
         if end > depth:
             cause = f"{source.model} has {depth} layers, too few for {list(source.layer_range)}."
+            if inputs.drafts[inputs.index[source.model]]:
+                cause += " Its draft (MTP) layers do not count."
             raise InputError(cause, "Shorten the range. Layers count from 0, and a range leaves out its end.")
     if all(source.layer_range[0] == source.layer_range[1] for source in sources):
         raise InputError("The slices hold no layer.", "Give at least one a range that is not empty.")

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from graft.core.errors import InputError
-from graft.core.progress import warn
+from graft.core.progress import note
 from graft.merge.config import EmbeddingSource, TokenizerConfig
 from graft.merge.engine.tensor_plan import EmbeddingOverride, TensorPlan
 from graft.merge.inputs import Inputs
-from graft.models import tensor_names
 from graft.models.tokenizer.compare import TokenizerGroup, Tokens
 from graft.weights.header import Tensor
 
@@ -41,27 +40,40 @@ class Vocabulary:
         self._unpadded = max([len(self.tokens), *map(self._num_embeddings_of, fitting)])
         multiple = settings.pad_to_multiple_of or 1
         self.num_embeddings = math.ceil(self._unpadded / multiple) * multiple
-        self._id_maps: dict[tuple[int, int], np.ndarray | None] = {}
+        self._id_maps: dict[tuple[int, int, int], np.ndarray | None] = {}
+        moved = [i for i in range(inputs.num_merged) if self._id_map(i, self._num_embeddings_of(i)) is not None]
+        self.moves_tokens = bool(moved)  # whether the output's ids, or their number, differ from an input's
+        for model in dict.fromkeys([0, *moved] if moved else ()):
+            inputs.vocabularies[model].require_resizable(inputs.names[model])
 
     def remap(self, plan: TensorPlan) -> TensorPlan:
-        """Returns the plan for an embedding or head, with every input read in the output's token order."""
+        """Returns the plan for a tensor that is indexed by token, with every input read in the output's order."""
         overrides = {
             self.ids[text]: self._override(text, token.source, token.force, plan.output)
             for text, token in self.settings.tokens.items()
             if token.source
         }
+        lengths = {source.tensor.shape[0] for source in plan.sources}
+        if not self.moves_tokens and len(lengths) == 1:
+            return replace(plan, overrides=overrides)
+
+        first = self.inputs.vocabularies[0]
+        own = self.inputs.tensors[0].get(plan.output.name)
+        length = first.new_length(own.shape[0], self.num_embeddings, len(self.tokens)) if own else self.num_embeddings
         plan = replace(
             plan,
-            output=replace(plan.output, shape=(self.num_embeddings, *plan.output.shape[1:])),
-            sources=tuple(replace(s, token_ids=self._id_map(s.model, s.tensor.shape[0])) for s in plan.sources),
+            output=replace(plan.output, shape=(length, *plan.output.shape[1:])),
+            sources=tuple(replace(s, token_ids=self._id_map(s.model, s.tensor.shape[0], length)) for s in plan.sources),
             overrides=overrides,
-            padding=self.num_embeddings - self._unpadded,
+            padding=max(0, length - self._unpadded),
         )
-        if tensor_names.is_embedding(plan.output.name):
-            missing = [self.tokens[i] for i in plan.missing_tokens() if i < len(self.tokens) and i not in overrides]
-            if zeros := [token for token in missing if token]:
-                warn(f"No input has an embedding for {len(zeros):,} tokens, such as {zeros[0]}, so theirs are zeros.")
-        return plan
+        missing = plan.missing_tokens().tolist()
+        new = tuple(i for i in missing if i < len(self.tokens) and self.tokens[i] and i not in overrides)
+        if new and plan.output.name == first.embedding:
+            note(
+                f"No input has an embedding for {len(new):,} tokens, such as {self.tokens[new[0]]}. They get the mean."
+            )
+        return replace(plan, new_tokens=new)
 
     def _num_embeddings_of(self, model: int) -> int:
         embedding = self.inputs.embedding(model)
@@ -77,10 +89,11 @@ class Vocabulary:
                 self.ids[token], self.new_tokens[token] = len(self.tokens), model
                 self.tokens.append(token)
 
-    def _id_map(self, model: int, num_embeddings: int) -> np.ndarray | None:
-        """The model's id for each output id, or -1; None if they are all the same."""
+    def _id_map(self, model: int, num_embeddings: int, length: int | None = None) -> np.ndarray | None:
+        """The model's id for each of the first `length` output ids, or -1; None if they are all the same."""
         theirs = self.group_of[model].tokens
-        key = id(theirs), num_embeddings  # models with one tokenizer share a map
+        length = length or self.num_embeddings
+        key = id(theirs), num_embeddings, length  # models with one tokenizer share a map
         if key not in self._id_maps:
             their_ids = {token: i for i, token in enumerate(theirs[:num_embeddings]) if token is not None}
             found = np.full(self.num_embeddings, -1, np.int32)
@@ -90,6 +103,7 @@ class Vocabulary:
                     found[i] = i
                 elif token is not None:
                     found[i] = their_ids.get(token, -1)
+            found = found[:length]
             self._id_maps[key] = None if np.array_equal(found, np.arange(num_embeddings)) else found
         return self._id_maps[key]
 

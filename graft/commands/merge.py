@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from graft.core.errors import Problems
 from graft.core.hosts import THIS_PROCESS, Hosts
-from graft.core.output import Output, read_record
+from graft.core.output import read_record
 from graft.core.progress import note, warn
 from graft.core.sizes import format_size
 from graft.core.storage import Json, Location, locate, require_room
 from graft.merge.config import SAFE_KEYS, MergeConfig
+from graft.models.output import ModelOutput
+from graft.models.writing.completion import is_complete, mark_complete
 
 if TYPE_CHECKING:
     from graft.merge.plan import MergePlan
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["MergeConfig", "check", "dry_run", "merge", "merge_all", "output"]
 
 FAR_WORSE = 1.25  # times the first input's bits per byte
+_RESULT_KEYS = ("model", "report", "files", "skipped", "distances")  # those that a dry run lacks
 _NOT_FOLDERS = {
     ".gguf": "Then `graft export FOLDER FILE.gguf --format gguf` converts it.",
     ".safetensors": "Then `graft reshard FOLDER FILE.safetensors` makes one file of it.",
@@ -36,9 +39,9 @@ def check(config: MergeConfig, stand_ins: Mapping[str, str] | None = None) -> No
     _plan(config, stand_ins or {})
 
 
-def output(config: MergeConfig, out: Location) -> Output:
+def output(config: MergeConfig, out: Location) -> ModelOutput:
     """Returns the merge's output folder, without reading or writing it."""
-    return Output(out, "merge", config, SAFE_KEYS)
+    return ModelOutput(out, "merge", config, SAFE_KEYS)
 
 
 def dry_run(config: MergeConfig, out: Location) -> Json:
@@ -51,7 +54,14 @@ def dry_run(config: MergeConfig, out: Location) -> Json:
     Raises:
         InputError: With every problem that was found.
     """
-    return _prepare(config, output(config, out))[1]
+    from graft.merge.resume import check_finished_merge
+
+    folder = output(config, out)
+    if is_complete(folder.path):
+        folder.check()
+        check_finished_merge(config, folder)
+        return {key: value for key, value in (folder.result or {}).items() if key not in _RESULT_KEYS}
+    return _prepare(config, folder)[1]
 
 
 def merge(config: MergeConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Json:
@@ -65,19 +75,18 @@ def merge(config: MergeConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Js
     Returns:
         The keys of `dry_run`, and `model` (the folder), `report` (its report.html), `files`, `skipped` (the damaged
         tensors that were left out) and `distances` (each input's distance from the rest). With `config.check`,
-        `check` holds the bits per byte of the result and of the first input.
+        `check` holds the bits per byte of the result and of the first input, and `far_worse`.
 
     Raises:
         InputError: The settings, the models or the folder cannot be used.
         JobError: The work failed, as on a full disk. Call it again to resume.
     """
-    from graft.merge.job import is_finished
     from graft.merge.resume import check_finished_merge
 
     folder = output(config, out)
-    if is_finished(read_record(folder.path), folder.path):
+    if is_complete(folder.path):
         folder.check()
-        check_finished_merge(folder)
+        check_finished_merge(config, folder)
     else:
         _write(config, folder, hosts)
     # Not the recorded paths: the folder may have been renamed since.
@@ -130,21 +139,21 @@ def merge_all(
     return results.pop("", {}) | {"merges": results}
 
 
-def _write(config: MergeConfig, folder: Output, hosts: Hosts) -> None:
-    from graft.merge.job import is_finished, run_merge
+def _write(config: MergeConfig, folder: ModelOutput, hosts: Hosts) -> None:
+    from graft.merge.job import run_merge
 
     plan, estimate = _prepare(config, folder)
     if not folder.record:
         require_room(folder.path, estimate["output_bytes"])
     with folder.claim():
-        if not is_finished(folder.record, folder.path):
+        if not is_complete(folder.path):
             folder.reopen()
             models = "1 model" if plan.inputs.num_merged == 1 else f"{plan.inputs.num_merged} models"
             note(f"Merging {models} ({format_size(estimate['input_bytes'])}) by {config.merge_method}, on the CPU.")
-            folder.finish(run_merge(config, plan, estimate, folder, hosts))
+            mark_complete(folder, run_merge(config, plan, estimate, folder, hosts))
 
 
-def _prepare(config: MergeConfig, folder: Output) -> tuple["MergePlan", Json]:
+def _prepare(config: MergeConfig, folder: ModelOutput) -> tuple["MergePlan", Json]:
     """Checks the folder and the merge, and returns the plan and its estimate."""
     from graft.merge.plan import estimate_merge
     from graft.merge.resume import remembered_pins
@@ -184,6 +193,4 @@ def _score(config: MergeConfig, model: str, hosts: Hosts) -> Json:
     scores = evaluate(EvalConfig(models=[model, first], text={"check": str(config.check)}), hosts)["models"]
     ours, theirs = (each["text"]["check"]["bits_per_byte"] for each in scores)
     far_worse = not ours <= FAR_WORSE * theirs  # a NaN counts too
-    if far_worse:
-        warn(f"The result is far worse than {first} on {config.check}: {ours:.3f} bits per byte against {theirs:.3f}.")
     return {"bits_per_byte": ours, "first_input": first, "first_input_bits_per_byte": theirs, "far_worse": far_worse}

@@ -1,116 +1,144 @@
-"""How a config describes a model's stacks of layers, and how to keep it right when layers are added, dropped or moved.
+"""A model's stacks of layers: which it stores, how many its config states, and which are draft layers.
 
-This works for any model type. transformers is imported only to derive per-layer settings that a config leaves implicit.
+Draft layers serve multi-token prediction (MTP). They are stored after the decoder's layers, as in DeepSeek and GLM, or
+under a name of their own, as in Qwen. The decoder does not run them. Nothing here imports transformers.
 """
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 from graft.models.config import TEXT_SECTION, ModelConfig
+from graft.models.modules import is_in_decoder
+from graft.models.tensor_names import place_of
 
-# For vision towers and for model types that transformers does not know.
-_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth")
-# Lists with one entry for each layer that do not have "layer" in their name.
-_OTHER_PER_LAYER_KEYS = ("intermediate_size", "activation_sparsity_pattern")
-# Which layers of a mixture of experts have a plain MLP: a list of their numbers, or a count from the first.
-_DENSE_LAYERS, _NUM_DENSE_LAYERS = "mlp_only_layers", "first_k_dense_replace"
-_OTHER_MODULES = re.compile(r"(model\.)?\w*(vision|visual|audio|projector|connector)\w*\.")
-
-
-class Layer(NamedTuple):
-    """One layer of the model, or of the section of a model, that `config` describes."""
-
-    config: ModelConfig
-    number: int
-
-
-def is_outside_decoder(config: ModelConfig, tensor_name: str) -> bool:
-    """Whether the tensor belongs to a multimodal wrapper's other modules, such as its vision tower or projector."""
-    return config.is_wrapper and bool(_OTHER_MODULES.match(tensor_name))
-
-
-def with_layers(config: ModelConfig, stack: str, layers: Sequence[Layer]) -> ModelConfig:
-    """Returns the config of a model whose `stack`, such as `model.layers`, consists of these layers of other models.
-
-    Each layer keeps its own settings, such as its attention type.
-    """
-    name = _section_name(stack)
-    layers = [Layer(layer.config.section(name) or layer.config, layer.number) for layer in layers]
-    if section := config.section(name):
-        return config.with_values({name: _restacked(section, layers).values})
-    return _restacked(config, layers)
+_DEPTH_KEYS = (
+    "num_hidden_layers",
+    "n_layer",
+    "num_layers",
+    "n_layers",
+    "num_transformer_layers",
+    "num_blocks",
+    "depth",
+)
+_KEYS_OF_HALVES = {  # of a model that has, or was cut from one that has, an encoder and a decoder
+    "decoder": ("decoder_layers", "num_decoder_layers"),
+    "encoder": ("encoder_layers", "num_encoder_layers"),
+}
+DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_DRAFT_NAME = re.compile(r"(^|\.)mtp\w*\.")
+_DRAFT_PARTS = ("eh_proj.", "enorm.", "hnorm.", "shared_head.")
+_TOWERS = {"vision_config": re.compile("vision|visual"), "audio_config": re.compile("audio")}
 
 
-def _section_name(stack: str) -> str:
-    if "vision" in stack or "visual" in stack:
-        return "vision_config"
-    return "audio_config" if "audio" in stack else TEXT_SECTION
+@dataclass(frozen=True)
+class Stack:
+    """The layers whose tensors are named `NAME.0.`, `NAME.1.` and so on."""
+
+    name: str
+    stored: tuple[int, ...]  # the numbers that have tensors, in order
+    stated: int | None  # the config's count, or None if graft cannot tell which key holds it
+    is_decoder: bool
+    drafts: range = range(0)  # the draft layers that follow the decoder's
+
+    @property
+    def depth(self) -> int:
+        """How many layers are stored, without the draft layers."""
+        return self.drafts.start if self.drafts else self.stored[-1] + 1
 
 
-def _restacked(section: ModelConfig, layers: Sequence[Layer]) -> ModelConfig:
-    changes: dict[str, Any] = {_depth_key(section): len(layers)}
-    if section.get(_DENSE_LAYERS):
-        changes[_DENSE_LAYERS] = [i for i, (source, n) in enumerate(layers) if n in (source.get(_DENSE_LAYERS) or ())]
-    if section.get(_NUM_DENSE_LAYERS):
-        changes[_NUM_DENSE_LAYERS] = sum(n < (source.get(_NUM_DENSE_LAYERS) or 0) for source, n in layers)
-    if _has_same_layers(section, layers):
-        return section.with_values(changes)
+def find_stacks(config: ModelConfig, names: Iterable[str]) -> dict[str, Stack]:
+    """Returns the stacks that these tensors form, by name."""
+    numbers: dict[str, set[int]] = defaultdict(set)
+    with_draft_parts = set()
+    for place in filter(None, map(place_of, names)):
+        numbers[place.stack].add(place.layer)
+        if place.rest.startswith(_DRAFT_PARTS):
+            with_draft_parts.add((place.stack, place.layer))
+    sections = {name: section_name(config, name) for name in numbers if not _DRAFT_NAME.search(f"{name}.")}
 
-    sources = []  # each distinct config once, since deriving its lists is slow
-    for layer in layers:
-        if layer.config not in sources:
-            sources.append(layer.config)
-    lists_of_sources = [_per_layer_lists(source) for source in sources]
-    lists_of_layers = [(lists_of_sources[sources.index(source)], n) for source, n in layers]
-    lists = {
-        key: [source_lists[key][n] for source_lists, n in lists_of_layers]
-        for key in _per_layer_lists(section)
-        if all(key in source_lists for source_lists in lists_of_sources)
-    }
-    stated = {key: values for key, values in lists.items() if key not in section.implied_layer_keys}
-    section = section.with_values(changes | stated)
-    # An implied list is spelled out, unless all layers are alike and transformers will derive just that.
-    derived = _derived_lists(section)
-    return section.with_values(
-        {key: values for key, values in lists.items() if values != derived.get(key) or len(set(map(str, values))) > 1}
-    )
+    stacks = {}
+    for name, held in numbers.items():
+        siblings = [other for other, section in sections.items() if section == sections.get(name)]
+        is_sure = siblings == [name] or (len(siblings) == 2 and {*map(_half, siblings)} == _KEYS_OF_HALVES.keys())
+        stated = _stated_depth(section_of(config, name), name) if is_sure else None
+        is_decoder = is_sure and sections[name] == TEXT_SECTION and (len(siblings) == 1 or _half(name) == "decoder")
+        drafts = range(0)
+        if is_decoder and stated:
+            extra = range(stated, max(held) + 1)
+            if len(extra) <= draft_layers_stated(config) or (name, stated) in with_draft_parts:
+                drafts = extra
+        stacks[name] = Stack(name, tuple(sorted(held)), stated, is_decoder, drafts)
+    return stacks
 
 
-def _has_same_layers(section: ModelConfig, layers: Sequence[Layer]) -> bool:
-    """Whether the layers are the section's own, all of them and in their order."""
-    return list(layers) == [Layer(section, n) for n in range(_depth(section))]
+def layer_count_problems(config: ModelConfig, names: Iterable[str]) -> Iterator[str]:
+    """Yields a sentence if the decoder's stored layers are not those that the config states."""
+    for stack in find_stacks(config, names).values():
+        if not stack.is_decoder or stack.stated is None:
+            continue
+        if stack.depth != stack.stated:
+            yield f"config.json states {stack.stated} layers, but {stack.name} has {stack.depth}."
+        elif gaps := sorted(set(range(stack.depth)) - set(stack.stored)):
+            yield f"config.json states {stack.stated} layers, but {stack.name}.{gaps[0]} has no tensors."
 
 
-def _per_layer_lists(section: ModelConfig) -> dict[str, list[Any]]:
-    """Returns the settings that have one value for each layer, stated or implied."""
-    depth = _depth(section)
-    stated = {
-        key: value
-        for key, value in section.values.items()
-        if isinstance(value, list) and len(value) == depth and key != _DENSE_LAYERS
-        if "layer" in key or key in _OTHER_PER_LAYER_KEYS
-    }
-    return stated | _derived_lists(section)
+def draft_tensors(config: ModelConfig, names: Collection[str]) -> set[str]:
+    """Returns those of the tensors that belong to draft layers."""
+    stacks = find_stacks(config, names).values()
+    prefixes = tuple(f"{stack.name}.{number}." for stack in stacks for number in stack.drafts)
+    return {name for name in names if name.startswith(prefixes) or ("mtp" in name and _DRAFT_NAME.search(name))}
 
 
-def _derived_lists(section: ModelConfig) -> dict[str, list[Any]]:
-    """Returns the per-layer lists that transformers derives from other keys, as `layer_types` for Gemma 2."""
-    if not section.implied_layer_keys:
-        return {}
-    from graft.models.transformers_api import resolve_config
-
-    resolved = resolve_config(section)
-    derived = {key: getattr(resolved, key, None) for key in section.implied_layer_keys}
-    return {key: value for key, value in derived.items() if isinstance(value, list) and len(value) == _depth(section)}
+def draft_layers_stated(config: ModelConfig) -> int:
+    """Returns how many draft layers the config announces. transformers keeps the number, but saves none of them."""
+    counts = [section.values.get(key) for section in (config, config.text) for key in DRAFT_COUNT_KEYS]
+    return max((count for count in counts if type(count) is int), default=0)
 
 
-def _depth_key(section: ModelConfig) -> str:
+def draft_layers_stored(config: ModelConfig, names: Collection[str]) -> int:
+    """Returns how many draft layers these tensors hold."""
+    drafts = draft_tensors(config, names)
+    numbers = {found[1] for name in drafts if (found := re.search(r"\.(\d+)\.", name))}
+    return len(numbers) or min(len(drafts), 1)
+
+
+def section_name(config: ModelConfig, stack: str) -> str:
+    """Names the section of a wrapper's config that describes the stack. Any other config is its own text section."""
+    for name, words in _TOWERS.items():
+        if words.search(stack):
+            return name
+    return TEXT_SECTION if is_in_decoder(f"{stack}.0.", config) else "other"
+
+
+def section_of(config: ModelConfig, stack: str) -> ModelConfig:
+    """Returns the part of the config that describes the stack. It is empty if there is none."""
+    name = section_name(config, stack)
+    return config.text if name == TEXT_SECTION else config.section(name) or ModelConfig({}, config.source)
+
+
+def depth_keys(section: ModelConfig, stack: str) -> list[str]:
+    """Returns the keys that count the stack's layers. The first has the last word."""
+    half = _half(stack)
+    own = [key for key in _KEYS_OF_HALVES.get(half, ()) if type(section.values.get(key)) is int]
+    if own and half == "decoder":
+        return own
     standard = section.stored_key(_DEPTH_KEYS[0])
-    return next((key for key in (standard, *_DEPTH_KEYS) if key in section.values), standard)
+    if section.model_type == "longcat_flash":  # its `num_hidden_layers` counts two for each stored layer
+        standard = "num_layers"
+    stated = [key for key in dict.fromkeys([standard, *_DEPTH_KEYS]) if type(section.values.get(key)) is int]
+    return list(dict.fromkeys(own + stated)) or [standard]
 
 
-def _depth(section: ModelConfig) -> int:
-    key = _depth_key(section)
-    depth = section.get(key if key in section.values else _DEPTH_KEYS[0])
-    return depth if isinstance(depth, int) else 0
+def _stated_depth(section: ModelConfig, stack: str) -> int | None:
+    key = depth_keys(section, stack)[0]
+    depth = section.values.get(key)
+    if depth is None:  # Nemotron-H only lists its layers
+        listed = section.values.get("layers_block_type") or section.values.get("hybrid_override_pattern")
+        depth = len(listed) if isinstance(listed, list | str) else section.get(_DEPTH_KEYS[0])
+    return depth if type(depth) is int else None
+
+
+def _half(stack: str) -> str:
+    return next((part for part in reversed(stack.split(".")) if part in _KEYS_OF_HALVES), "")

@@ -17,7 +17,9 @@ class EmbeddingFiller:
     def __init__(self, plan: TensorPlan, checkpoints: Sequence[Checkpoint]) -> None:
         self.plan, self.checkpoints, self.hidden_size = plan, checkpoints, plan.output.row_size
         self.base = next((i for i, source in enumerate(plan.sources) if source.is_base), None)
-        self.padding: np.ndarray | None = None  # each input's mean embedding, once a pass has found it
+        self.sums: np.ndarray | None = None  # of each input's embeddings, once a pass has found them
+        self.is_new = np.zeros(plan.output.shape[0], bool)
+        self.is_new[list(plan.new_tokens)] = True
         self.num_owners = np.zeros(plan.output.shape[0], np.int32)  # how many inputs have each token
         for source in plan.sources:
             self.num_owners += 1 if source.token_ids is None else source.token_ids >= 0
@@ -43,8 +45,14 @@ class EmbeddingFiller:
             if override.force:
                 has[:, i] = False
         np.copyto(x, filling, where=~has[..., None])
-        if self.padding is not None:
-            x[:, max(0, len(self.num_owners) - self.plan.padding - span.start) :] = self.padding[:, None]
+        if self.sums is not None:
+            unpadded = len(self.num_owners) - self.plan.padding
+            x[:, max(0, unpadded - span.start) :] = (self.sums / unpadded)[:, None]
+            x[:, self.is_new[span]] = (self.sums / max(1, unpadded - len(self.plan.new_tokens)))[:, None]
+
+    def use_sums(self, sums: np.ndarray) -> None:
+        """Takes the totals of `add_embeddings`. From then on, padding and new tokens get each input's mean."""
+        self.sums = sums / FIXED_POINT
 
     def add_embeddings(self, tile: Tile, sums: np.ndarray) -> None:
         """Sums each input's embeddings in fixed point, because float sums would be held until the last part."""

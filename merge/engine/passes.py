@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from graft.core.errors import InputError
-from graft.merge.engine.embeddings import FIXED_POINT, EmbeddingFiller
+from graft.merge.engine.embeddings import EmbeddingFiller
 from graft.merge.engine.floats import F32, KINDS, OVERFLOW, narrow
 from graft.merge.engine.health import InputStats
 from graft.merge.engine.reader import TileReader, buffer
@@ -110,9 +110,10 @@ class Pass:
             return lambda tile: tile.x[0]
         if not self.filler:
             return plan.method.merge(tiles)
-        if plan.padding:
-            sums = tiles.total(self.filler.add_embeddings, (tiles.inputs, plan.output.row_size), np.int64)
-            self.filler.padding = sums / FIXED_POINT / (plan.output.shape[0] - plan.padding)
+        if plan.needs_mean_embedding:
+            self.filler.use_sums(
+                tiles.total(self.filler.add_embeddings, (tiles.inputs, plan.output.row_size), np.int64)
+            )
         return self.filler.keeping_unique_tokens(plan.method.merge(tiles))
 
     def over(self, part: int) -> PassResult:

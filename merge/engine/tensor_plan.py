@@ -43,6 +43,11 @@ class TensorPlan:
     keep_if_equal: bool = False  # skips the method if all sources hold the same bits
     overrides: dict[int, EmbeddingOverride] = field(default_factory=dict)  # by output token id
     padding: int = 0  # embeddings at the end that hold each input's mean embedding
+    new_tokens: tuple[int, ...] = ()  # the ids of tokens that no input has, which get the mean embedding too
+
+    @property
+    def needs_mean_embedding(self) -> bool:
+        return bool(self.padding or self.new_tokens)
 
     @property
     def remaps_tokens(self) -> bool:

@@ -53,11 +53,11 @@ def tiling(plan: TensorPlan) -> Tiling:
 def max_passes(plan: TensorPlan) -> int:
     """Counts the passes that a tensor may need.
 
-    Beyond the method's own, one compares the inputs, one finds the mean embedding for padding, and one shares out
+    Beyond the method's own, one compares the inputs, one finds the mean embedding, and one shares out
     equal values between parts.
     """
     may_tie = plan.method.histograms() > 0 and plan.method.passes() > 2 and tiling(plan).parts > 1
-    return plan.method.passes() + sum([plan.keep_if_equal, plan.padding > 0, may_tie])
+    return plan.method.passes() + sum([plan.keep_if_equal, plan.needs_mean_embedding, may_tie])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The cache notices changes to a kernel's own file only. After changing a kernel t
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numba
@@ -26,7 +27,8 @@ def summing_kernel(function: Function) -> Function:
 
 def _compiled(function: Callable[..., Any], fastmath: Any) -> Any:
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
-    dispatcher._cache = _QuickCache(function)
+    with suppress(RuntimeError):  # numba has no folder that it may write to, so each run compiles
+        dispatcher._cache = _QuickCache(function)
     return dispatcher
 
 
@@ -40,6 +42,10 @@ class _QuickCache(FunctionCache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
         return self._load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk must not stop a merge that writes elsewhere
+            super().save_overload(sig, data)
 
 
 def _bitcast(source: Any, target: Any) -> Any:

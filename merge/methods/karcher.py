@@ -13,6 +13,7 @@ class Karcher(Method):
     Karcher 1977, "Riemannian center of mass and mollifier smoothing".
     """
 
+    limits = (("max_iter", 0, 100_000), ("tol", 0, 1))
     max_iter: int = 10
     tol: float = 1e-5
 

@@ -18,6 +18,7 @@ class Tile(NamedTuple):
 
 
 Combine = Callable[[Tile], np.ndarray]
+Limits = tuple[tuple[str, float, float], ...]  # parameters, each with its lowest and highest value
 
 
 class Tiles(Protocol):
@@ -49,7 +50,7 @@ class Method:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     base: ClassVar[Literal["needed", "optional", "ordinary"]] = "ordinary"
     models: ClassVar[tuple[int, float]] = (1, math.inf)  # fewest and most, beside the base
-    fractions: ClassVar[tuple[str, ...]] = ()  # parameters that cause a warning outside 0 to 1
+    limits: ClassVar[Limits] = ()
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)

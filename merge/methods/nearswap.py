@@ -13,6 +13,7 @@ class NearSwap(Method):
 
     base = "needed"
     models = (1, 1)
+    limits = (("t", 0, 1),)
     t: float
 
     def merge(self, tiles: Tiles) -> Combine:

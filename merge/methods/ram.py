@@ -14,6 +14,7 @@ class Ram(Method):
     """
 
     base = "needed"
+    limits = (("epsilon", 0, 1),)
     epsilon: float = 1e-5
 
     def merge(self, tiles: Tiles) -> Combine:

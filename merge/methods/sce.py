@@ -18,7 +18,7 @@ class Sce(Method):
     """
 
     base = "needed"
-    fractions = ("select_topk",)
+    limits = (("select_topk", 0, 1),)
     select_topk: float = 1.0
     int8_mask: bool = False  # saves memory in mergekit, and changes no value
 

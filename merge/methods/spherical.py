@@ -19,7 +19,7 @@ class Slerp(Method):
 
     base = "needed"
     models = (1, 1)
-    fractions = ("t",)
+    limits = (("t", 0, 1),)
     t: float
 
     def passes(self) -> int:
@@ -89,6 +89,7 @@ class MultiSlerp(Method):
     """
 
     base = "optional"
+    limits = (("eps", 0, 1),)
     weight: np.ndarray = per_model()
     normalize_weights: bool = True
     eps: float = 1e-8

@@ -7,7 +7,7 @@ import numpy as np
 
 from graft.merge.methods.algebra import STRIP, deltas, weighted_sum
 from graft.merge.methods.jit import kernel, summing_kernel
-from graft.merge.methods.method import Combine, Method, Tile, Tiles, per_model
+from graft.merge.methods.method import Combine, Limits, Method, Tile, Tiles, per_model
 
 Prune = Callable[[Tile, np.ndarray], None]  # zeroes entries of the tile's task vectors
 
@@ -41,7 +41,7 @@ class PrunedTaskArithmetic(TaskArithmetic):
     """
 
     votes = False
-    fractions: ClassVar[tuple[str, ...]] = ("density",)
+    limits: ClassVar[Limits] = (("density", 0, 1),)
     density: np.ndarray = per_model(1.0)
     rescale: bool = False
 

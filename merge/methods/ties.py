@@ -42,7 +42,7 @@ class Breadcrumbs(_ByMagnitude):
     Davari and Belilovsky 2024, "Model breadcrumbs", arXiv:2312.06795.
     """
 
-    fractions = ("density", "gamma")
+    limits = (("density", 0, 1), ("gamma", 0, 1))
     gamma: np.ndarray = per_model(0.01)
 
     def pruner(self, tiles: Tiles) -> Prune:

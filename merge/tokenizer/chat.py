@@ -1,10 +1,10 @@
 """Chooses the output's chat template, and with it the tokens that end an answer."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graft.core.errors import InputError
-from graft.core.progress import warn
+from graft.core.progress import note, warn
 from graft.merge.config import MergekitConfig
 from graft.models.tokenizer.compare import TokenizerGroup
 
@@ -96,6 +96,8 @@ def choose_chat(
     """Follows a merge's `chat_template`. `own` is the output's tokenizer; `num_merged` inputs vote on `auto`."""
     setting = merge.chat_template
     if setting is None:
+        return _by_default(groups, num_merged, own)
+    if setting == "none":
         return ChatChoice()
     if setting == "auto":
         return _most_common(groups, num_merged, groups[0].chat_template if merge.base_model else None)
@@ -103,10 +105,28 @@ def choose_chat(
         template, stop = TEMPLATES[setting]
         return ChatChoice({"default": template}, list(dict.fromkeys([stop, *own.stops])) if stop else [])
     if len(setting) < 20 or "{" not in setting:
-        raise InputError(f"There is no chat template `{setting}`.", f"Use auto, {', '.join(TEMPLATES)} or Jinja text.")
+        raise InputError(
+            f"There is no chat template `{setting}`.", f"Use auto, none, {', '.join(TEMPLATES)} or Jinja text."
+        )
     _check_syntax(setting)
     missed = _missed_stops(setting, own, groups)
     return ChatChoice({"default": setting}, [*missed, *own.stops] if missed else [])
+
+
+def _by_default(groups: list[TokenizerGroup], num_merged: int, own: TokenizerGroup) -> ChatChoice:
+    """Keeps a chat model one: the tokenizer's own template stays if it works, and otherwise a chat input gives its."""
+    others = [group for group in groups if group is not own and group.chat_template and min(group.members) < num_merged]
+    if own.chat_template and not _missed_stops(own.chat_template, own, groups):
+        if any(group.chat_template != own.chat_template for group in others):
+            warn("The models have different chat templates. `chat_template: auto` takes the most common.")
+        return ChatChoice()
+    if own.chat_template:  # as some base models carry one that they were never trained on
+        others = [group for group in others if not _missed_stops(group.chat_template, group, groups)]
+    if not others:
+        return ChatChoice()
+    chosen = _most_common(others, num_merged, None)
+    note("The output takes the chat template and the stop tokens of its chat input.")
+    return replace(chosen, stops=list(dict.fromkeys([*chosen.stops, *own.stops])))
 
 
 def _most_common(groups: list[TokenizerGroup], num_merged: int, base_template: str | None) -> ChatChoice:
@@ -118,7 +138,7 @@ def _most_common(groups: list[TokenizerGroup], num_merged: int, base_template: s
 
     candidates = [group for group in groups if group.chat_template and voters(group)]
     if not candidates:
-        warn("`chat_template: auto` has no effect, since no input has a chat template.")
+        note("`chat_template: auto` has no effect, since no input has a chat template.")
         return ChatChoice()
     # Some base models carry a template whose turns they were never trained to end. Chat models take priority.
     candidates = [group for group in candidates if not cannot_stop(group)] or candidates

@@ -1,9 +1,9 @@
 """The tokenizer files and generation_config.json of a merge's output, with every token id right in every file."""
 
+import re
 from collections.abc import Iterator
 
 from graft.core.errors import InputError, Problems
-from graft.core.progress import warn
 from graft.core.storage import Json
 from graft.merge.config import MergeConfig
 from graft.merge.inputs import Inputs
@@ -14,6 +14,8 @@ from graft.models.tokenizer.compare import TokenizerGroup
 from graft.models.tokenizer.editor import TokenizerEditor
 from graft.models.tokenizer.files import GENERATION_CONFIG, TOKENIZER_CONFIG, TokenizerFiles, is_tokenizer_file
 from graft.models.tokenizer.token_ids import NewId, ids_by_key, renumber_config, with_token_ids
+
+_OPTIONAL_IDS = re.compile("bos|eos|pad|sep|unk|mask|cls|suppress|bad_words")  # a config may lack these
 
 
 def merged_tokenizer_files(
@@ -36,9 +38,11 @@ def merged_tokenizer_files(
     ids = vocabulary.ids if vocabulary else own.ids
     if vocabulary and vocabulary.tokens != own.tokens:
         _rebuild_tokenizer(editor, vocabulary, own)
-    chat = choose_chat(merge, groups, inputs.num_merged, own)
+    chat = choose_chat(merge, groups, inputs.num_merged, own) if editor.files else ChatChoice()
+    _check_end_of_turn(chat, ids, groups)
     generation = _generation_source(inputs, [source] if chat.model is None else [chat.model, source])
     editor.take_generation_config(TokenizerFiles(inputs.models[generation]), _following(group_of.get(generation), ids))
+    _check_needed_ids(config, group_of.get(0), ids, inputs.names[0])
     config = renumber_config(config, _following(group_of.get(0), ids))
     if chat.templates:
         editor.set_chat_templates(chat.templates)
@@ -46,11 +50,29 @@ def merged_tokenizer_files(
         config = with_token_ids(config, _set_bos_and_eos(editor, chat, own, ids))
     with Problems() as problems:
         for cause, fix in _ids_without_embeddings(editor, config, ids):
-            if merge.allow_token_clash:
-                warn(cause)
-            else:
-                problems.add(cause, f"{fix} --allow-token-clash keeps things as they are.")
+            problems.add(cause, fix)
     return config, editor.files
+
+
+def _check_end_of_turn(chat: ChatChoice, ids: dict[str, int], groups: list[TokenizerGroup]) -> None:
+    """Refuses a chat template whose answers would never end, since the output lacks the token that ends them."""
+    text = "".join(chat.templates.values())
+    ends = [token for token in chat.stops if token in text] or chat.stops[:1]
+    if not ends or ends[0] in ids:
+        return
+    fix = "Use a template that the models were trained with, as `chat_template: auto` does."
+    if any(ends[0] in group.ids for group in groups):
+        fix = "Keep that token with `tokenizer: {source: union}`. For no chat model, set `chat_template: none`."
+    raise InputError(f"The chat template ends answers with {ends[0]}, which the output's vocabulary lacks.", fix)
+
+
+def _check_needed_ids(config: ModelConfig, group: TokenizerGroup | None, ids: dict[str, int], model: str) -> None:
+    """Refuses a vocabulary without a token that the model itself needs, such as the one that stands for an image."""
+    for key, numbers in ids_by_key(config.implied_token_ids | config.values).items():
+        tokens = [group.token(number) for number in numbers] if group and not _OPTIONAL_IDS.search(key) else []
+        if lost := [token for token in tokens if token is not None and token not in ids]:
+            cause = f"`{key}` in the config.json of {model} is {lost[0]}, which the output's vocabulary lacks."
+            raise InputError(cause, f"Set `tokenizer.source` to union, or to {model}.")
 
 
 def _generation_source(inputs: Inputs, preferred: list[int]) -> int:
@@ -79,11 +101,6 @@ def _rebuild_tokenizer(editor: TokenizerEditor, vocabulary: Vocabulary, own: Tok
 
 def _set_bos_and_eos(editor: TokenizerEditor, chat: ChatChoice, own: TokenizerGroup, ids: dict[str, int]) -> Json:
     """Makes the tokenizer and generation_config.json name the same BOS and EOS. Returns the keys for config.json."""
-    if lacking := [token for token in chat.stops if token not in ids]:
-        warn(
-            f"The chat template ends answers with {lacking[0]}, which the output's vocabulary lacks, so they may"
-            " not stop. Set `tokenizer: {source: union}`, or add it under `tokenizer.tokens`."
-        )
     stops = [token for token in chat.stops if token in ids] or [token for token in own.stops if token in ids]
     bos = chat.bos if chat.bos in ids else own.roles.get("bos")
     token_ids: Json = {}

@@ -3,16 +3,17 @@
 from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.merge.vocabulary import Vocabulary
+from graft.models.tokenizer.definition import TokenizerDefinition
 from graft.models.tokenizer.editor import TokenizerEditor, added_token
-from graft.models.tokenizer.files import TOKENIZER_CONFIG, TokenizerFiles
+from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.reader import read_definition
 
 
 def set_merged_vocabulary(editor: TokenizerEditor, vocabulary: Vocabulary) -> None:
     """Writes the vocabulary. Added tokens stay added tokens, and ordinary ones come with the merges that make them."""
-    definition, ids = editor.definition, vocabulary.ids
-    ordinary = _ordinary_tokens(definition)
-    added = {text: entry for text, entry in _added_tokens(definition).items() if text in ids}
+    definition, ids = TokenizerDefinition(editor.definition), vocabulary.ids
+    ordinary = definition.vocab.keys()
+    added = {text: entry for text, entry in definition.added_tokens.items() if text in ids}
     for token in ids.keys() - vocabulary.new_tokens.keys() - ordinary - added.keys():  # listed only in the configs
         added[token] = _new_entry(token, special=True)
     merges = _usable_merges(definition, ids)
@@ -23,9 +24,9 @@ def set_merged_vocabulary(editor: TokenizerEditor, vocabulary: Vocabulary) -> No
         if giver is None:  # named in `tokenizer.tokens`
             added |= {token: _new_entry(token, special=False) for token in new}
             continue
-        theirs = read_definition(TokenizerFiles(vocabulary.inputs.models[giver]))
-        their_added = _added_tokens(theirs)
-        pieces = (new & _ordinary_tokens(theirs)) - their_added.keys()
+        theirs = TokenizerDefinition(read_definition(TokenizerFiles(vocabulary.inputs.models[giver])))
+        their_added = theirs.added_tokens
+        pieces = (new & theirs.vocab.keys()) - their_added.keys()
         added |= {token: their_added.get(token) or _new_entry(token, special=False) for token in new - pieces}
         if not pieces:
             continue
@@ -40,7 +41,6 @@ def set_merged_vocabulary(editor: TokenizerEditor, vocabulary: Vocabulary) -> No
     vocab = {token: index for token, index in ids.items() if gained_ordinary or token in ordinary}
     entries = [added[text] | {"id": ids[text], "content": text} for text in sorted(added, key=ids.__getitem__)]
     editor.remove_older_formats()
-    editor.update(TOKENIZER_CONFIG, {"added_tokens_decoder": {}})  # so that `set_vocabulary` fills it
     editor.set_vocabulary(vocab, merges, entries, end="")
     editor.forget_missing_tokens(ids)
 
@@ -50,24 +50,11 @@ def _new_entry(token: str, special: bool) -> Json:
     return {key: value for key, value in added_token(token, special).items() if key != "content"}
 
 
-def _added_tokens(definition: Json) -> dict[str, Json]:
-    return {token["content"]: token for token in definition.get("added_tokens") or ()}
+def _usable_merges(definition: TokenizerDefinition, ids: dict[str, int]) -> list[list[str]]:
+    return [[left, right] for left, right in definition.merges if left in ids and right in ids and left + right in ids]
 
 
-def _ordinary_tokens(definition: Json) -> set[str]:
-    return {entry if isinstance(entry, str) else entry[0] for entry in definition["model"]["vocab"]}
-
-
-def _usable_merges(definition: Json, ids: dict[str, int]) -> list[list[str]]:
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in definition["model"].get("merges", ()))
-    return [pair for pair in pairs if pair[0] in ids and pair[1] in ids and "".join(pair) in ids]
-
-
-def _are_compatible(one: Json, other: Json) -> bool:
+def _are_compatible(one: TokenizerDefinition, other: TokenizerDefinition) -> bool:
     """Whether merges carry over between two tokenizers: both are BPE, and write token strings in the same way."""
-
-    def alphabet(definition: Json) -> tuple[bool, bool]:
-        steps = str([definition.get("normalizer"), definition.get("pre_tokenizer")])
-        return "ByteLevel" in steps, "▁" in steps
-
-    return all("merges" in each["model"] for each in (one, other)) and alphabet(one) == alphabet(other)
+    same_alphabet = (one.is_byte_level, one.marks_spaces) == (other.is_byte_level, other.marks_spaces)
+    return one.is_bpe and other.is_bpe and same_alphabet

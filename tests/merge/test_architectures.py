@@ -1,6 +1,7 @@
 """Tensors are listed from the checkpoints, each is accounted for, and config.json describes what was written."""
 
 import tracemalloc
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,19 @@ def stack(*ranges):
 
 def with_tensor(name, value):
     return lambda tensors: tensors.update({name: np.full(3, value, np.float32)})
+
+
+def of_family(folder, model_type, **settings):
+    """A fine-tune with the biases and norms that its family has beyond Llama's."""
+    extra = {"self_attn.q_proj.bias": 32, "self_attn.k_proj.bias": 16, "self_attn.v_proj.bias": 16}
+    if model_type != "qwen2":
+        extra = {f"{place}_feedforward_layernorm.weight": 32 for place in ("pre", "post")}
+    if model_type == "gemma3_text":
+        extra |= {"self_attn.q_norm.weight": 8, "self_attn.k_norm.weight": 8}
+    added = {f"model.layers.{i}.{name}": np.ones(size, np.float32) for i in (0, 1) for name, size in extra.items()}
+    return fine_tune(
+        folder, 1, edit=lambda tensors: tensors.update(added), model_type=model_type, head_dim=8, **settings
+    )
 
 
 def test_float16_ties_with_rescale_stays_finite(tmp_path):
@@ -76,7 +90,9 @@ def test_the_tied_flag_follows_what_is_written(tmp_path):
 
 def test_slices_take_each_layers_type_and_tensors_from_its_source(tmp_path):
     kinds = ["sliding_attention", "full_attention"]
-    model = fine_tune(tmp_path / "m", 1, edit=with_tensor("model.layers.1.conv.weight", 7), layer_types=kinds)
+    model = fine_tune(
+        tmp_path / "m", 1, edit=with_tensor("model.layers.1.conv.weight", 7), layer_types=kinds, model_type="new"
+    )
     out = merged(stack((model, 1, 2), (model, 0, 2)), tmp_path / "out")
     config = read_json(tmp_path / "out" / "config.json")
     assert (config["num_hidden_layers"], config["layer_types"]) == (3, [kinds[1], *kinds])
@@ -87,7 +103,7 @@ def test_slices_take_each_layers_type_and_tensors_from_its_source(tmp_path):
 
 
 def test_slices_spell_out_a_sliding_pattern_that_the_config_only_implies(tmp_path):
-    model = fine_tune(tmp_path / "m", 1, model_type="gemma2")
+    model = of_family(tmp_path / "m", "gemma2")
     run(stack((model, 1, 2), (model, 1, 2)), tmp_path / "out")
     assert read_json(tmp_path / "out" / "config.json")["layer_types"] == ["full_attention"] * 2
 
@@ -113,8 +129,6 @@ def test_modules_are_sliced_and_merged_each_in_its_own_way(tmp_path):
     config = read_json(tmp_path / "out" / "config.json")
     assert [config[section]["num_hidden_layers"] for section in sections] == [3, 3]
     assert read_json(tmp_path / "out" / "preprocessor_config.json") == {"size": 7}
-    with pytest.raises(InputError, match="needs one stack of layers"):
-        run(stack((a, 0, 1)), tmp_path / "refused")
     with pytest.raises(InputError, match="belong to no listed module"):
         run(settings | {"modules": {"vision_tower": modules["vision_tower"]}}, tmp_path / "refused")
 
@@ -202,14 +216,15 @@ def without_key(folder, key):
 
 def test_a_config_that_is_silent_about_tying_has_its_familys_default(tmp_path):
     def model(name, model_type, tied):
-        folder = fine_tune(tmp_path / name, 1, model_type=model_type, tie_word_embeddings=tied)
+        write = partial(fine_tune, seed=1) if model_type == "llama" else of_family
+        folder = write(tmp_path / name, model_type=model_type, tie_word_embeddings=tied)
         return without_key(folder, "tie_word_embeddings")
 
     tied, own_head = model("tied", "gemma2", True), model("own", "gemma2", False)
     assert HEAD in merged(average(tied, own_head), tmp_path / "gemma")
     assert read_json(tmp_path / "gemma" / "config.json")["tie_word_embeddings"] is False
 
-    untied = fine_tune(tmp_path / "untied", 2, model_type="gemma2")
+    untied = of_family(tmp_path / "untied", "gemma2")
     assert HEAD not in merged(stack((tied, 0, 2)) | {"base_model": untied}, tmp_path / "headless")
     assert read_json(tmp_path / "headless" / "config.json")["tie_word_embeddings"] is True
 
@@ -229,7 +244,7 @@ def test_a_config_that_is_silent_about_tying_has_its_familys_default(tmp_path):
     ],
 )
 def test_slices_keep_the_attention_types_that_transformers_derives(settings, expected, tmp_path):
-    model = fine_tune(tmp_path / "m", 1, **settings)
+    model = of_family(tmp_path / "m", **settings)
     run(stack((model, 1, 2), (model, 0, 2)), tmp_path / "out")
     names = {"S": "sliding_attention", "F": "full_attention"}
     config = read_json(tmp_path / "out" / "config.json")
@@ -242,3 +257,68 @@ def test_slices_keep_which_layers_are_dense_under_any_name_for_the_depth(tmp_pat
     config = read_json(tmp_path / "out" / "config.json")
     assert (config["n_layer"], config["mlp_only_layers"], config["first_k_dense_replace"]) == (3, [0, 1], 2)
     assert "num_hidden_layers" not in config
+
+
+def with_bias(tensors):
+    tensors |= {f"model.layers.{i}.self_attn.q_proj.bias": np.ones(32, np.float32) for i in (0, 1)}
+
+
+def test_only_a_policy_that_gives_a_whole_model_is_suggested_or_accepted(tmp_path):
+    plain = fine_tune(tmp_path / "plain", 1, model_type="new")
+    biased = fine_tune(tmp_path / "biased", 2, model_type="new", edit=with_bias)
+    for models, sound, unsound in [((biased, plain), "keep", "drop"), ((plain, biased), "drop", "keep")]:
+        for policy in ("refuse", unsound):
+            with pytest.raises(InputError, match=rf"(?s)q_proj\.bias.*Set `unshared_tensors` to {sound}\."):
+                run(average(*models, unshared_tensors=policy), tmp_path / "refused")
+        out = merged(average(*models, unshared_tensors=sound), tmp_path / sound)
+        assert out.keys() == load_tensors(models[0]).keys()
+
+
+@pytest.mark.parametrize("policy", ["refuse", "keep", "drop"])
+def test_models_that_share_no_tensor_are_refused(policy, tmp_path):
+    files = [bare(tmp_path / f"{name}.safetensors", **{name: np.float32([1])}) for name in "ab"]
+    with pytest.raises(InputError, match="nothing would be merged") as raised:
+        run(average(*files, unshared_tensors=policy), tmp_path / "out")
+    assert "unshared_tensors" not in str(raised.value)
+
+
+def test_slices_of_different_sizes_are_refused(tmp_path):
+    a, wide = fine_tune(tmp_path / "a", 1, model_type="new"), fine_tune(tmp_path / "wide", 1, intermediate_size=80)
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.down_proj\.weight would be \[32, 80\]"):
+        run(stack((a, 0, 1), (wide, 1, 2)) | {"allow_mixed_architectures": True}, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("other", "suggested"), [("mistral", True), ("granite", False), ("gemma", False)])
+def test_mixing_architectures_is_suggested_only_where_they_compute_alike(other, suggested, tmp_path):
+    settings = average(fine_tune(tmp_path / "a", 1), fine_tune(tmp_path / "b", 2, model_type=other))
+    with pytest.raises(InputError, match="architectures differ") as raised:
+        run(settings | {"allow_mixed_architectures": other == "gemma"}, tmp_path / "out")
+    assert ("--allow-crimes" in str(raised.value)) == suggested
+
+
+def with_draft(folder, seed, prefix):
+    """A model of two layers that announces a draft layer, and stores it under `prefix` if that is given."""
+    edit = with_tensor(f"{prefix}.eh_proj.weight", seed) if prefix else None
+    return fine_tune(folder, seed, edit=edit, model_type="new", num_nextn_predict_layers=1)
+
+
+@pytest.mark.parametrize("prefix", ["model.layers.2", "mtp.layers.0"])
+def test_the_config_announces_only_the_draft_layers_that_are_written(prefix, tmp_path):
+    base, tuned = with_draft(tmp_path / "base", 1, prefix), with_draft(tmp_path / "tuned", 2, None)
+    for name, (settings, layers, drafts) in {
+        "kept": (average(tuned, base, unshared_tensors="keep"), 2, 1),
+        "dropped": (average(base, tuned, unshared_tensors="drop"), 2, 0),
+        "sliced": (stack((base, 0, 2), (base, 1, 2)), 3, 0),
+    }.items():
+        stored = sum("eh_proj" in each for each in merged(settings, tmp_path / name))
+        config = read_json(tmp_path / name / "config.json")
+        assert (config["num_hidden_layers"], config["num_nextn_predict_layers"], stored) == (layers, drafts, drafts)
+    with pytest.raises(InputError, match="layers do not count"):
+        run(stack((base, 0, 3)), tmp_path / "refused")
+
+
+def test_a_gradient_ends_at_the_last_decoder_layer(tmp_path):
+    a, b = (with_draft(tmp_path / str(seed), seed, "model.layers.2") for seed in (1, 2))
+    out = merged(recipe("slerp", a, [b], t=[0, 1]), tmp_path / "out")
+    np.testing.assert_allclose(out[MLP], load_tensors(b)[MLP], atol=1e-6)
+    assert out["model.layers.2.eh_proj.weight"].tolist() == [2, 2, 2]

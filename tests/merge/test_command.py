@@ -68,25 +68,63 @@ def test_the_stored_config_makes_the_same_model_again(command, tmp_path):
     assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "again")
 
 
-def test_unknown_keys_are_warnings_in_mergekit_files_and_errors_elsewhere(command, tmp_path):
-    models = [
-        {"model": "tune1", "wieght": 2, "parameters": {"density": 0.5, "normalize": False}},
-        {"model": "tune2", "parameters": {"weight": [{"filtre": "mlp", "value": 1}]}},
-    ]
-    settings = average() | {"models": models, "dtpye": "float16"}
+def test_keys_that_change_nothing_are_ignored_in_mergekit_files_and_errors_elsewhere(command, tmp_path):
+    plain = recipe("ties", "base", ["tune1", "tune2"])
+    models = [{"model": "tune1", "name": "Korean", "parameters": {"normalize": True}}, {"model": "tune2"}]
+    parameters = plain["parameters"] | {"creativity": 2, "t": 0.5}
+    parameters["weight"] = [{"filter": "block_sparse_moe", "value": 1}, {"value": 0.4}]
+    idle = {"licence": "mit", "random_seed": 0, "int8_mask": True, "normalize": True}
+    settings = plain | idle | {"models": models, "parameters": parameters}
     warnings = command(write_yaml(tmp_path / "m.yml", settings), "out").err
-    for text in (
-        "`models.0.wieght` is ignored",
-        "Did you mean `dtype`?",
-        "`density` is not a",
-        "`normalize` is shared",
-    ):
-        assert text in warnings
-    assert "`models.1.parameters.weight.0.filtre` is ignored. Did you mean `filter`?" in warnings
-    assert "unknown key `dtpye`" in command("m.yml", "other", "--set", "dtpye=float16", code=2).err
-    assert "`parameters.weigth`" in command("m.yml", "other", "--set", "parameters.weigth=2", code=2).err
-    with pytest.raises(InputError, match="unknown key `dtpye`"):
+    assert all(f"`{key}`" in warnings for key in [*idle, "models.0.name", "creativity", "t", "block_sparse_moe"])
+    run(plain, tmp_path / "plain")
+    assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "plain")
+    assert "unknown key `licence`" in command("m.yml", "other", "--set", "licence=mit", code=2).err
+    assert "`parameters.boost`" in command("m.yml", "other", "--set", "parameters.boost=2", code=2).err
+    with pytest.raises(InputError, match="unknown key `licence`"):
         run(settings, tmp_path / "other")
+
+
+def ties(entry=(), **settings):
+    return recipe("ties", "base", []) | {"models": [{"model": "tune1", **dict(entry)}]} | settings
+
+
+def by_filter(text):
+    return recipe("slerp", "base", ["tune1"], t=[{"filter": text, "value": 0.9}, {"value": 0.1}])
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        (ties(dtpye="float16"), "Did you mean `dtype`?"),
+        (ties(random_seed=1), "Did you mean `seed`?"),
+        (ties(normalize=False), "Put it under `parameters`."),
+        (ties({"wieght": 2}), "Did you mean `weight`, under `parameters`?"),
+        (ties({"paramaters": {"density": 0.1}}), "Did you mean `parameters`?"),
+        (ties({"layer_range": [0, 1]}), "Move it to an entry of a slice's `sources`"),
+        (ties({"dtype": "float16"}), "Move it to the top level"),
+        (ties({"parameters": {"Desnity": 0.1}}), "Did you mean `density`?"),
+        (ties({"parameters": {"normalize": False}}), "is shared by all models"),
+        (ties({"parameters": {"weight": [{"filtre": "mlp", "value": 1}]}}), "Did you mean `filter`?"),
+        (recipe("ties", "base", ["tune1"], tokenizer_source="union"), "outside `parameters`"),
+        ({"merge_mehtod": "linear", "models": ["tune1"]}, "Did you mean `merge_method`?"),
+        (by_filter("self_atn"), "Did you mean `self_attn`?"),
+        (by_filter("MLP"), "Did you mean `mlp`?"),
+        (by_filter("*.mlp.*"), "A filter is plain text"),
+        (by_filter("layers.7."), "`layers.7.` matches no tensor"),
+        (recipe("ties", "base", ["tune1"], density=53), "`density` cannot be 53"),
+        (recipe("slerp", "base", ["tune1"], t=[0, 50]), "`t` cannot be 50"),
+        (recipe("karcher", None, ["tune1", "tune2"], max_iter=1e12), "`max_iter` cannot be"),
+        (average("tune1", tokenizer={"pad_to_multiple_of": 10**12}), "pad_to_multiple_of"),
+        (
+            average(models=None, slices=[{"sources": [{"model": "tune1", "layer_range": [0, 2]}]}] * 501),
+            "at most 1,000",
+        ),
+    ],
+)
+def test_a_slip_is_refused_with_what_was_meant(settings, text, command, tmp_path):
+    assert text in command(write_yaml(tmp_path / "m.yml", settings), "out", code=2).err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -124,18 +162,9 @@ def test_the_forms_that_model_cards_print_give_the_same_model(command, tmp_path)
     np.testing.assert_equal(load_tensors(tmp_path / "card"), load_tensors(tmp_path / "plain"))
 
 
-@pytest.mark.parametrize(
-    ("settings", "warning"),
-    [
-        (recipe("ties", "base", ["tune1"], density=53), "`density` is 53, but"),
-        (recipe("slerp", "base", ["tune1"], t=[0, 50]), "`t` is 50, but"),
-        (average("tune1", normalize=False), "`normalize` is ignored. Put it under `parameters`."),
-        (average("tune1", random_seed=1), "Did you mean `seed`?"),
-        (average(models=None, slices=[{"sources": [{"model": "tune1", "layer_range": [0, 1]}]}]), "last 1 of 2 layers"),
-    ],
-)
-def test_likely_mistakes_cause_a_warning(settings, warning, command, tmp_path):
-    assert warning in command(write_yaml(tmp_path / "m.yml", settings), "out", "--dry-run").err
+def test_ranges_that_leave_out_the_last_layers_cause_a_warning(command, tmp_path):
+    settings = average(models=None, slices=[{"sources": [{"model": "tune1", "layer_range": [0, 1]}]}])
+    assert "last 1 of 2 layers" in command(write_yaml(tmp_path / "m.yml", settings), "out", "--dry-run").err
 
 
 def test_an_output_among_the_inputs_is_no_match_and_can_be_renamed(command, tmp_path):
@@ -197,9 +226,9 @@ def test_check_scores_the_result_beside_its_first_input(weight, far_worse, comma
     config = write_yaml(
         tmp_path / "m.yml", average("tune1", "tune2", parameters={"weight": weight, "normalize": False})
     )
-    printed = command(config, "out", "--check", "text.txt", "--json")
+    printed = command(config, "out", "--check", "text.txt", "--json", code=int(far_worse))
     check = json.loads(printed.out)["check"]
-    assert (check["first_input"], check["far_worse"], "far worse" in printed.err) == ("tune1", far_worse, far_worse)
+    assert (check["first_input"], check["far_worse"]) == ("tune1", far_worse)
 
 
 @pytest.mark.parametrize("form", ["models", "whole slices", "wrappers"])
@@ -207,7 +236,7 @@ def test_a_merge_imports_no_jax_ray_or_transformers(form, tmp_path):
     if form == "wrappers":
         models = [tiny_wrapper(tmp_path / layout, "gemma3", layout=layout) for layout in LAYOUTS]
     else:
-        models = family(tmp_path, 2, model_type="gemma2")[1]
+        models = family(tmp_path, 2, model_type="gpt_oss", _name_or_path="org/base")[1]
     settings = average(*models, tokenizer_source="union", chat_template="chatml")
     if form == "whole slices":
         settings |= {"models": None, "slices": [{"sources": [{"model": m, "layer_range": [0, 2]} for m in models]}]}

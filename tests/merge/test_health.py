@@ -172,7 +172,7 @@ def test_names_stay_text_in_the_report_and_the_card(tmp_path):
     edit_json(odd / "config.json", _name_or_path="/somewhere/private")
     run(average(odd, fine_tune(tmp_path / "plain", 2)), tmp_path / "out")
     assert "<script>" not in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
-    assert f"- `` {odd} ``: " in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    assert f"- `` {odd.name} ``: " in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
     assert "_name_or_path" not in read_json(tmp_path / "out" / "config.json")
 
 
@@ -187,3 +187,9 @@ def test_the_base_still_fills_embeddings_when_skipping_leaves_one_model(tmp_path
     settings = recipe("model_stock", base, [survivor, fine_tune(tmp_path / "bad", 2, edit=spoil(HEAD, np.nan))])
     out = merged(settings | {"tokenizer_source": "base", "on_bad_donor": "skip"}, tmp_path / "out")[HEAD]
     np.testing.assert_array_equal(out[1:3], [load_tensors(base)[HEAD][1], load_tensors(survivor)[HEAD][2]])
+
+
+def test_two_unrelated_models_are_remarked_on(tmp_path, said):
+    files = [bare(tmp_path / f"{i}.safetensors", w=np.random.default_rng(i).normal(size=999)) for i in (1, 2)]
+    assert all(each["outlier"] for each in run(average(*files), tmp_path / "out")["distances"])
+    assert any("look unrelated" in text for text in said)

@@ -5,6 +5,10 @@ import os
 import subprocess
 import sys
 
+from numba.core.caching import CacheImpl
+
+from graft.merge.methods.jit import kernel
+
 SCRIPT = """
 import json, sys
 import numba, numpy as np
@@ -35,3 +39,8 @@ def test_a_cached_kernel_runs_without_importing_the_compiler(tmp_path):
 def test_numbas_public_cache_still_imports_the_compiler(tmp_path):
     _, second = first_and_second_run("numba.njit(cache=True)", tmp_path)
     assert second == {"hits": 1, "compiler": True}, "Use `cache=True` in merge/methods/jit.py."
+
+
+def test_a_kernel_runs_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setattr(CacheImpl, "_locator_classes", [])
+    assert kernel(lambda x: x + 1)(1) == 2

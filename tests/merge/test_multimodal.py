@@ -18,10 +18,11 @@ from tests.merge.support import (
     merged,
     model_bytes,
     recipe,
+    rename_token,
     run,
 )
 from tests.support.multimodal import LAYOUTS, PROCESSOR_FILES, WRAPPER_TYPES, tiny_wrapper, vision_tensors
-from tests.support.tiny import VOCABULARY, load_tensors, read_json, write_json
+from tests.support.tiny import VOCABULARY, load_tensors, read_json, tiny_model, write_json
 
 EMBEDDING = "language_model.model.embed_tokens.weight"
 PROJECTOR = "multi_modal_projector.mm_input_projection_weight"
@@ -131,3 +132,38 @@ def test_slices_of_a_wrappers_decoder_keep_each_layers_attention_type(tmp_path):
     run({"merge_method": "passthrough", "modules": modules}, tmp_path / "out")
     layers = open_decoder(open_model(tmp_path / "out")).architecture.layers
     assert [layer.sliding_window for layer in layers] == [None, 5, None]
+
+
+def test_slices_need_no_modules_and_leave_the_vision_tower_whole(tmp_path):
+    a, b = (tiny_wrapper(tmp_path / str(seed), "gemma3", seed) for seed in (1, 2))
+    whole = recipe("slerp", a, [b], t=[0, 1])
+    slices = [{"sources": [{"model": model, "layer_range": [0, 2]} for model in (a, b)]}]
+    out = merged(whole | {"models": None, "slices": slices}, tmp_path / "sliced")
+    np.testing.assert_equal(out, merged(whole, tmp_path / "whole"))
+
+
+def text_twin(folder, wrapper):
+    """The wrapper's decoder as a model of its own."""
+    tensors = {n.removeprefix("language_model."): v for n, v in load_tensors(wrapper).items() if "language_" in n}
+    tiny_model(folder, tensors=tensors)
+    write_json(folder / "config.json", read_json(wrapper / "config.json")["text_config"])
+    return folder
+
+
+@pytest.mark.parametrize("model_type", WRAPPER_TYPES)
+def test_a_text_model_and_its_multimodal_twin_merge_as_one_model(model_type, tmp_path):
+    a, b = (tiny_wrapper(tmp_path / str(seed), model_type, seed) for seed in (1, 2))
+    text = text_twin(tmp_path / "text", b)
+    expected = merged(average(a, b), tmp_path / "wrappers")
+    np.testing.assert_equal(merged(average(a, text), tmp_path / "with vision"), expected)
+    without = merged(average(text, a), tmp_path / "without")
+    np.testing.assert_equal(without, load_tensors(text_twin(tmp_path / "expected", tmp_path / "wrappers")))
+    slices = [{"sources": [{"model": text, "layer_range": [0, 2]}]}]
+    out = merged({"merge_method": "passthrough", "base_model": a, "slices": slices}, tmp_path / "replaced")
+    np.testing.assert_equal(out, load_tensors(b))
+
+
+def test_a_tokenizer_without_the_image_token_is_refused(tmp_path):
+    text = rename_token(tiny_model(tmp_path / "text"), "<|im_start|>", "<other>")
+    with pytest.raises(InputError, match="`image_token_index`"):
+        run(average(tiny_wrapper(tmp_path / "m", "mistral3"), tokenizer_source=text), tmp_path / "out")

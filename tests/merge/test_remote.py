@@ -1,13 +1,16 @@
 """Models read by range from stand-ins for the Hub and buckets, and output sent to a bucket."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import save_file
 
 from graft.core.errors import InputError
 from graft.weights.remote import scratch
 from tests.merge.support import MLP, PretendHosts, average, family, fine_tune, model_bytes, recipe, run, spoil
+from tests.support.tiny import load_tensors
 
 
 def upload(folder, place):
@@ -33,12 +36,16 @@ def test_hub_models_are_fetched_once_and_never_stored(hub, models, tmp_path, sma
         assert f"org/tune2@{commits[2]}" in (tmp_path / "out" / name).read_text(encoding="utf-8")
 
 
-def test_a_copy_beside_its_hub_original_draws_a_warning(hub, models, tmp_path, capsys):
+def test_a_copy_of_the_hubs_base_is_that_base_and_a_near_copy_is_not(hub, models, tmp_path):
     hub.publish("org/base", models[0])
-    run(recipe("task_arithmetic", "org/base", models[1:]), tmp_path / "meant")
-    assert "warning" not in capsys.readouterr().err
-    run(recipe("task_arithmetic", "org/base", models), tmp_path / "slip")
-    assert f"{models[0]} and org/base are merged as two models" in capsys.readouterr().err
+    settings = recipe("model_stock", "org/base", models[1:3])
+    run(settings, tmp_path / "meant")
+    run(settings | {"models": [models[0], *models[1:3]]}, tmp_path / "slip")
+    assert model_bytes(tmp_path / "slip") == model_bytes(tmp_path / "meant")
+    tensors = {name: values.copy() for name, values in load_tensors(models[0]).items()}
+    spoil(MLP, 0.5)(tensors)
+    save_file(tensors, (near := shutil.copytree(models[0], tmp_path / "near")) / "model.safetensors")
+    assert len(run(settings | {"models": [near, *models[1:3]]}, tmp_path / "other")["inputs"]) == 4
 
 
 def test_dropped_connections_and_little_scratch_change_nothing(hub, models, tmp_path, monkeypatch):

@@ -20,9 +20,9 @@ from tests.merge.support import (
     PretendHosts,
     add_tokens,
     average,
-    edit_json,
     family,
     fine_tune,
+    make_chatty,
     model_bytes,
     recipe,
     rename_token,
@@ -133,11 +133,28 @@ def test_a_finished_merge_is_not_redone_and_outlives_its_inputs(tmp_path):
     models = family(tmp_path, 2)[1]
     result = run(average(*models), tmp_path / "out")
     shutil.rmtree(models[0])
-    edit_json(models[1] / "config.json", note="changes no weight")
     assert run(average(*models), tmp_path / "out", hosts=None) == result
-    fine_tune(models[1], 7)
-    with pytest.raises(InputError, match="tune2 has changed"):
-        run(average(*models), tmp_path / "out")
+    for change in (make_chatty, lambda model: fine_tune(model, 7)):
+        change(models[1])
+        with pytest.raises(InputError, match="tune2 has changed"):
+            run(average(*models), tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
+def test_a_finished_file_that_was_cut_is_written_again(name, tmp_path):
+    settings = average(*family(tmp_path, 2)[1])
+    run(settings, tmp_path / "out")
+    whole = model_bytes(tmp_path / "out")
+    os.truncate(tmp_path / "out" / name, 1000)
+    run(settings, tmp_path / "out")
+    assert model_bytes(tmp_path / "out") == whole
+
+
+def test_a_merge_resumes_with_an_input_under_a_new_name(stopped, tmp_path):
+    moved = (tmp_path / "good").rename(tmp_path / "renamed")
+    settings = stopped | {"models": [moved, tmp_path / "bad"]}
+    assert HEAD not in merged_again(settings, tmp_path / "out")
+    assert merged_again(settings, tmp_path / "out") == set()
 
 
 def test_work_whose_files_were_deleted_is_done_again(stopped, tmp_path, said):
@@ -181,15 +198,13 @@ def test_a_merge_resumes_after_its_whole_project_has_moved(tmp_path, monkeypatch
 
 def test_an_edit_that_samples_miss_is_never_mixed_with_earlier_work(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(fingerprint, "_hash_samples", lambda path, size: "the same")
+    monkeypatch.setattr(fingerprint, "_hash_samples", lambda *_: "samples:the same")
     models = [fine_tune(tmp_path / "good", 1), fine_tune(tmp_path / "bad", 2, edit=spoil(MLP, float("nan")))]
     with pytest.raises(InputError, match="NaN"):
         run(average(*models), tmp_path / "out")
     fine_tune(tmp_path / "good", 3)
-    settings = average(*models, on_bad_donor="skip")
-    run(settings, tmp_path / "out")
-    run(settings, tmp_path / "undisturbed")
-    assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "undisturbed")
+    with pytest.raises(InputError, match="good may have changed"):
+        run(average(*models, on_bad_donor="skip"), tmp_path / "out")
 
 
 def test_the_plan_digest_is_the_one_that_format_1_records_hold(tmp_path, monkeypatch):

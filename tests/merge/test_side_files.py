@@ -1,7 +1,11 @@
 """The files beside the merged weights."""
 
+import pytest
+
+from graft.commands.merge import MergeConfig, check
+from graft.core.errors import InputError
 from tests.merge.support import average, edit_json, family, fine_tune, run
-from tests.support.tiny import read_json
+from tests.support.tiny import read_json, write_json
 
 
 def write_texts(folder, texts):
@@ -43,3 +47,31 @@ def test_a_variant_of_the_usual_weights_file_brings_its_folders_files(tmp_path):
     run(average(*files), tmp_path / "out")
     assert read_json(tmp_path / "out" / "config.json")["model_type"] == "llama"
     assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (folders[0] / "tokenizer.json").read_bytes()
+
+
+def test_no_file_names_a_local_path(tmp_path):
+    a, b = (fine_tune(tmp_path / "private" / name / "model", 1, _name_or_path="/private/base") for name in "ab")
+    run(average(a, b, tokenizer_source=b), tmp_path / "out")
+    assert not [file.name for file in (tmp_path / "out").glob("[!.]*") if b"private" in file.read_bytes()]
+    assert "tokenizer_source: model-2" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+
+
+def test_files_left_behind_are_listed_by_the_merge_and_not_by_its_check(tmp_path, said):
+    write_texts(model := fine_tune(tmp_path / "m", 1), {"notes.txt": ""})
+    check(MergeConfig(**average(model)))
+    assert said == []
+    run(average(model), tmp_path / "out")
+    assert sum("notes.txt" in text for text in said) == 1
+
+
+def test_a_modules_own_weights_are_copied_if_equal_and_refused_if_not(tmp_path):
+    models = family(tmp_path, 2)[1]
+    for model in models:
+        write_json(model / "modules.json", [{"path": "2_Dense"}])
+        (model / "2_Dense").mkdir()
+        write_texts(model, {"2_Dense/model.safetensors": "the same"})
+    run(average(*models), tmp_path / "out")
+    assert (tmp_path / "out" / "2_Dense" / "model.safetensors").read_bytes() == b"the same"
+    write_texts(models[1], {"2_Dense/model.safetensors": "trained"})
+    with pytest.raises(InputError, match=r"2_Dense/model\.safetensors differs"):
+        run(average(*models), tmp_path / "refused")

@@ -59,10 +59,55 @@ def test_clashing_ids_are_refused_unless_allowed_or_matched_by_token(tmp_path, s
     np.testing.assert_allclose(out[HEAD][-2:], (rows_a + rows_b[::-1]) / 2, atol=1e-7)
 
 
-def test_differing_stop_tokens_and_templates_are_warned_of(tmp_path, said):
+def test_the_first_models_working_template_stays_and_another_is_warned_of(tmp_path, said):
     a = make_chatty(fine_tune(tmp_path / "a", 1))
     run(average(a, make_chatty(fine_tune(tmp_path / "b", 2), "<|im_start|>", 1, "{{ other }}")), tmp_path / "out")
-    assert any("stop at different tokens" in t for t in said) and any("different chat templates" in t for t in said)
+    assert TokenizerFiles(open_model(tmp_path / "out")).chat_templates == {"default": TEMPLATE}
+    assert any("different chat templates" in text for text in said)
+
+
+@pytest.mark.parametrize("base_has_template", [False, True])
+def test_a_chat_model_stays_one_by_default(base_has_template, tmp_path):
+    base, chat = fine_tune(tmp_path / "base", 0), make_chatty(fine_tune(tmp_path / "chat", 1))
+    if base_has_template:  # but does not stop at its end of turn
+        edit_json(base / "tokenizer_config.json", chat_template=TEMPLATE)
+    run(average(base, chat), tmp_path / "out")
+    files = TokenizerFiles(open_model(tmp_path / "out"))
+    assert (files.chat_templates, files.generation_config["eos_token_id"]) == ({"default": TEMPLATE}, [2, 0])
+    for name, settings in {"declined": average(base, chat, chat_template="none"), "alone": average(base)}.items():
+        run(settings, tmp_path / name)
+        assert TokenizerFiles(open_model(tmp_path / name)).stop_ids == [0]
+
+
+def test_a_new_token_gets_the_mean_embedding_unless_zeros_are_asked_for(tmp_path, small_tiles):
+    a, b = fine_tune(tmp_path / "a", 1), fine_tune(tmp_path / "b", 2)
+    tokenizer = {"tokens": {"<new>": {}, "<zero>": {"source": {"kind": "zero"}}}, "pad_to_multiple_of": 8}
+    out = merged(average(a, b, tokenizer=tokenizer), tmp_path / "out")
+    for name in (EMBEDDING, HEAD):
+        np.testing.assert_allclose(out[name][VOCABULARY], out[name][:VOCABULARY].mean(axis=0), rtol=0.01, atol=1e-7)
+        assert not out[name][VOCABULARY + 1].any()
+
+
+def test_every_tensor_and_size_follows_the_tokenizer(tmp_path):
+    def model(name, *tokens):
+        size = VOCABULARY + len(tokens)
+        tables = {"model.embed_tokens_per_layer.weight": (size, 2), "lm_head.bias": (size,)}
+        tables = {key: np.indices(shape)[0].astype(np.float32) for key, shape in tables.items()}
+        changes = {"model_type": "new", "vocab_size": size, "vocab_size_per_layer_input": size}
+        return add_tokens(fine_tune(tmp_path / name, 1, edit=lambda t: t.update(tables), **changes), *tokens)
+
+    out = merged(average(model("a", "<x>"), model("b", "<y>", "<x>"), tokenizer_source="union"), tmp_path / "out")
+    expected = [VOCABULARY + 0.5, VOCABULARY]
+    assert out["lm_head.bias"][-2:].tolist() == out["model.embed_tokens_per_layer.weight"][-2:, 0].tolist() == expected
+    assert read_json(tmp_path / "out" / "config.json")["vocab_size_per_layer_input"] == VOCABULARY + 2
+
+
+def test_a_table_that_cannot_follow_the_tokenizer_is_refused_by_name(tmp_path):
+    table = {"model.token_table": np.zeros((2, VOCABULARY), np.float32)}
+    model = fine_tune(tmp_path / "m", 1, edit=lambda tensors: tensors.update(table))
+    run(average(model, tokenizer_source="union"), tmp_path / "same")
+    with pytest.raises(InputError, match="token_table"):
+        run(average(model, tokenizer={"tokens": {"<x>": {}}}), tmp_path / "out")
 
 
 @pytest.mark.parametrize("source", ["base", "union"])
@@ -122,9 +167,9 @@ def test_no_id_in_any_file_is_beyond_the_embeddings(tmp_path, said):
     assert "<unembedded>" not in "".join(f.read_text(encoding="utf-8") for f in (tmp_path / "cut").glob("*.json"))
     assert read_json(tmp_path / "cut" / "generation_config.json")["pad_token_id"] is None
     assert len(merged(average(model, tokenizer_source=model), tmp_path / "grown")[HEAD]) == VOCABULARY + 1
-    assert any("<unembedded>, so theirs are zeros" in text for text in said)
-    run(average(model, allow_token_clash=True), tmp_path / "as it is")
-    assert any("ids beyond the 384 embeddings" in text for text in said)
+    assert any("<unembedded>. They get the mean" in text for text in said)
+    with pytest.raises(InputError, match="ids beyond the 384 embeddings"):
+        run(average(model, allow_token_clash=True), tmp_path / "as it is")
 
     edit_json(fine_tune(model, 0) / "generation_config.json", eos_token_id=[0, 999])
     with pytest.raises(InputError, match=r"`eos_token_id` in the output's generation_config.json would be 999"):
@@ -138,7 +183,7 @@ def test_embeddings_of_different_lengths_can_be_cut_on_request(tmp_path):
     assert read_json(tmp_path / "out" / "config.json")["vocab_size"] == VOCABULARY
 
 
-def test_auto_takes_the_most_common_template_and_warns_if_it_cannot_stop(tmp_path, said):
+def test_auto_takes_the_most_common_template_and_is_refused_if_it_cannot_stop(tmp_path):
     odd = make_chatty(fine_tune(tmp_path / "odd", 1), template="{{ messages }} and nothing else")
     template = TEMPLATE.replace("<|im_end|>", "<eot>")
     usual = [rename_token(fine_tune(tmp_path / f"u{i}", i), "<|im_end|>", "<eot>") for i in (2, 3)]
@@ -146,15 +191,15 @@ def test_auto_takes_the_most_common_template_and_warns_if_it_cannot_stop(tmp_pat
     run(average(*models, tokenizer_source="union", chat_template="auto"), tmp_path / "out")
     assert (tmp_path / "out" / "chat_template.jinja").read_text(encoding="utf-8") == template
     assert read_json(tmp_path / "out" / "config.json")["eos_token_id"] == VOCABULARY
-    assert not any("may not stop" in text for text in said)
-    run(average(*models, tokenizer_source="base", chat_template="auto"), tmp_path / "base")
-    assert any("<eot>" in text and "may not stop" in text for text in said)
+    with pytest.raises(InputError, match="ends answers with <eot>"):
+        run(average(*models, tokenizer_source="base", chat_template="auto"), tmp_path / "base")
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"chat_template": "chatlm"}, "no chat template `chatlm`"),
+        ({"chat_template": "llama3"}, "which the output's vocabulary lacks"),
         ({"chat_template": "{% for message in messages %}"}, "is not Jinja"),
         ({"tokenizer": {}, "tokenizer_source": "base"}, "not both"),
         ({"tokenizer": {"tokens": {"<x>": {"source": "model"}}}}, "has no embedding for the token '<x>'"),
@@ -182,11 +227,17 @@ def test_transformers_loads_a_sliced_union_and_stops_where_its_template_does(tmp
     assert (seen["prompt"][0], seen["prompt"][-1], seen["answer"]) == (1, VOCABULARY, [VOCABULARY])
 
 
-def test_a_first_model_with_no_tokenizer_borrows_one_with_a_warning(tmp_path, said):
-    (fine_tune(tmp_path / "mute", 1) / "tokenizer.json").unlink()
-    run(average(tmp_path / "mute", fine_tune(tmp_path / "other", 2)), tmp_path / "out")
+def test_a_model_with_no_tokenizer_borrows_one_only_if_its_embeddings_agree(tmp_path):
+    def shift_ids(tensors):
+        tensors[EMBEDDING][300:] = np.roll(tensors[EMBEDDING][300:], 1, axis=0)
+
+    other = fine_tune(tmp_path / "other", 2)
+    for name, edit in {"related": None, "shifted": shift_ids}.items():
+        (fine_tune(tmp_path / name, 1, edit=edit) / "tokenizer.json").unlink()
+    run(average(tmp_path / "related", other), tmp_path / "out")
     assert tokenizer_of(tmp_path / "out").get_vocab_size() == VOCABULARY
-    assert any("no tokenizer in" in text and "mute" in text for text in said)
+    with pytest.raises(InputError, match=r"no tokenizer in \S+shifted"):
+        run(average(tmp_path / "shifted", other), tmp_path / "refused")
 
 
 def test_the_unembedded_image_token_of_a_text_only_model_is_no_fault(tmp_path):
