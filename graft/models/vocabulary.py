@@ -4,7 +4,7 @@ Every tensor with a dimension as long as the vocabulary is followed, known to be
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -31,7 +31,7 @@ _COMPUTED_INDEX = re.compile(
     r"(^|[._])e?ngram|hash_tok|(additional|new)_embedding|embed_(vision|audio)\.embedding\.weight"
 )
 
-_OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|speech|codec|talker|qformer|projector|connector|^vq")
+_OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|speech|codec|talker|protein|qformer|projector|connector")
 _NEVER_BY_TOKEN = re.compile(r"norm|(^|\.)ln|position|wpe|token_type|lm_head\.dense|_projection\.weight$")
 _SOUNDS_BY_TOKEN = re.compile(r"tok|embed|vocab|table|lookup|logit|head\.")
 _PROJECTION = re.compile(r"(attn|attention|mlp|ffn|feed_forward|mixer|moe).*(proj|dense|fc|linear|conv|c_attn|\.w\d)")
@@ -64,7 +64,7 @@ class VocabularyLayout:
 
     def __init__(self, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
         self.config, self._all_tensors = config, tensors
-        self._settings = dict(_text_settings(config.values))
+        self._settings = dict(_settings(config.values, self._is_text_section))
         stated = (value for key, value in self._settings.items() if _last_part(key) in _SIZE_KEYS)
         self.sizes: set[int] = {size for size in (config.vocab_size, *stated) if type(size) is int and size > 0}
         found = filter(None, map(self._as_token_tensor, tensors.values()))
@@ -104,7 +104,7 @@ class VocabularyLayout:
         def resized(values: Json) -> Json:
             changed = dict(values)
             for key, value in values.items():
-                if _is_text_section(key, value):
+                if isinstance(value, dict) and self._is_text_section(key, value):
                     changed[key] = resized(value)
                 elif key in _SIZE_KEYS and type(value) is int and value > 0:
                     changed[key] = self.new_length(value, vocab_size, num_tokens)
@@ -115,6 +115,11 @@ class VocabularyLayout:
         if is_per_layer and "vocab_size_per_layer_input" not in config.text.values:
             config = config.with_text_values({"vocab_size_per_layer_input": vocab_size})
         return config
+
+    def _is_text_section(self, key: str, section: Json) -> bool:
+        """Whether a section of the config is about the text's vocabulary, and not about one of its own."""
+        has_same_size = section.get("vocab_size") in (None, self.config.vocab_size)
+        return has_same_size and key not in ("quantization_config", "vocabulary_map") and not is_other_modality(key)
 
     def _as_token_tensor(self, tensor: Tensor) -> TokenTensor | None:
         name = tensor.name
@@ -135,12 +140,13 @@ class VocabularyLayout:
             for name, each in self.tensors.items()
             if each.is_output == is_output and len(each.tensor.shape) == 2 and not each.is_routing_table
         ]
-        return next((name for name in names if not place_of(name) and not re.search("mtp|per_layer", name)), None)
+        own = [name for name in names if not place_of(name) and not re.search("mtp|per_layer", name)]
+        return max(own, key=lambda name: self.tensors[name].tensor.shape[0], default=None)
 
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         """Yields a cause and a fix for each thing that cannot follow the vocabulary."""
         keep = "Keep the model's vocabulary as it is, or choose another model."
-        for key, value in _all_settings(self.config.values):
+        for key, value in _settings(self.config.values, lambda key, section: key != "vocabulary_map"):
             if value and _COMPUTED_ID_KEY.search(_last_part(key)):
                 yield f"`{key}` in its config.json fixes where some token ids lie", keep
         for key, value in self._settings.items():
@@ -194,22 +200,12 @@ def missing_embeddings(
     )
 
 
-def _is_text_section(key: str, value: Any) -> bool:
-    return isinstance(value, dict) and key != "quantization_config" and not is_other_modality(key)
-
-
-def _text_settings(values: Json) -> Iterator[tuple[str, Any]]:
-    """Yields a config's settings at any depth by their dotted keys, without the sections for images and sound."""
-    for key, value in _all_settings(values):
-        if not is_other_modality(key.rpartition(".")[0]):
-            yield key, value
-
-
-def _all_settings(values: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _settings(values: Json, enters: Callable[[str, Json], bool], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields a config's settings by their dotted keys, with those of each section that `enters` accepts."""
     for key, value in values.items():
         yield prefix + key, value
-        if isinstance(value, dict) and key not in ("quantization_config", "vocabulary_map"):
-            yield from _all_settings(value, f"{prefix}{key}.")
+        if isinstance(value, dict) and enters(key, value):
+            yield from _settings(value, enters, f"{prefix}{key}.")
 
 
 def _last_part(key: str) -> str:

@@ -41,6 +41,7 @@ def test_tensors_under_any_known_name_follow_a_pruned_vocabulary(tmp_path):
     renamed = {EMBEDDING: "backbone.embeddings.weight", HEAD: "head.weight"}
     sizes = {"vocab_size_per_layer_input": VOCABULARY, "padded_vocab_size": VOCABULARY}
     others = {"mtp_config": {"vocab_size": VOCABULARY}, "vision_config": {"vocab_size": VOCABULARY}}
+    others |= {"encoder_config": {"vocab_size": 33}}
     base, out = base_with(tmp_path / "base", extra, renamed, **sizes, **others), tmp_path / "out"
     size = expanded(base, out, CORPUS, 200, prune=True)["vocab_size"]
 
@@ -53,7 +54,7 @@ def test_tensors_under_any_known_name_follow_a_pruned_vocabulary(tmp_path):
     routes = new["model.layers.0.mlp.gate.tid2eid"]
     assert ((routes[:, 0] + 1) % 7 == routes[:, 1]).all()
     assert [config[key] for key in sizes] == [size, size] == [config["vocab_size"], config["mtp_config"]["vocab_size"]]
-    assert config["vision_config"] == others["vision_config"]
+    assert [config["vision_config"], config["encoder_config"]] == [others["vision_config"], others["encoder_config"]]
 
 
 @pytest.mark.parametrize(("head", "new_head"), [(VOCABULARY, VOCABULARY + 1), (512, 512)])
