@@ -27,6 +27,8 @@ COMMANDS = {
     "joined.safetensors": ("reshard resharded {}", "--dtype f32"),
     "healed": ("heal damaged {} --reference base", "--reference first"),
     "exported": ("export base {} --format hf --dtype bf16", "--dtype f16"),
+    "newer-resharded": ("reshard newer {}", "--shards 2"),
+    "newer-exported": ("export newer {} --format hf", "--dtype f16"),
     "gguf": ("export base {} --format gguf --dtype q8_0", "--dtype f16"),
     "exported.gguf": ("export base {} --format gguf --dtype q8_0", "--dtype f16"),
 }
@@ -36,6 +38,10 @@ COMMANDS = {
 def old(release, tmp_path_factory):
     folder = write_inputs(tmp_path_factory.mktemp("outputs"))
     write_yaml(folder / "merge.yaml", {"merge_method": "linear", "models": weighted("first", "second")})
+    # The release spelled these settings otherwise, and its records hold hashes of what it wrote.
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    newer = tiny_model(folder / "newer", rope_parameters=rope, _name_or_path="/home/me/base")
+    amend(newer / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
     commands = {out: command.format(out) for out, (command, _) in COMMANDS.items()}
     stopped = Snapshot(folder / "stopped", ".graft/written.json", count=3)
     results = release.run(folder, commands | {"stopped": "reshard base stopped"}, [stopped])

@@ -178,4 +178,4 @@ def test_sentencepiece_that_normalizes_is_refused(tmp_path):
 
 def test_ids_beyond_the_embeddings_are_refused(tiny, tmp_path):
     model = with_tokenizer(tiny, lambda tokenizer: tokenizer.add_tokens(["<new>"]))
-    assert "385 token ids but 384 embeddings" in refusal(model, tmp_path / "model.gguf")
+    assert "first '<new>': the model has only 384 embeddings" in refusal(model, tmp_path / "model.gguf")
