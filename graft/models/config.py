@@ -97,6 +97,8 @@ class ModelConfig:
 
         A wrapper's own default comes last: Mistral 3 is published with that default, and with a head of its own.
         """
+        if self._defaults.get("ties_with_decoder") and self.text.get(_TIED):
+            return True
         answers = (self.values.get(_TIED), self.text.get(_TIED), self.get(_TIED))
         return next((bool(tied) for tied in answers if tied is not None), None)
 
@@ -155,6 +157,11 @@ class ModelConfig:
 
     def without(self, *keys: str) -> "ModelConfig":
         return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
+
+    def without_paths(self) -> "ModelConfig":
+        """Drops the local path that transformers records of where it loaded the model, in every section."""
+        sections = {name: section.without_paths().values for name in self.values if (section := self.section(name))}
+        return self.with_values(sections).without("_name_or_path")
 
     def with_text_values(self, changes: Json) -> "ModelConfig":
         """Changes keys of the text decoder, inside the wrapper if there is one, and the wrapper's copies of them."""

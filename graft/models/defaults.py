@@ -39,9 +39,20 @@ def _describe(config_class: Any) -> Json:
         "values": {key: value for key, value in values.items() if isinstance(value, int | list)},
         "aliases": aliases,
         "sections": {name: sections[name].model_type for name in sorted(sections)},
+        "ties_with_decoder": TEXT_SECTION in sections and _ties_with_decoder(config_class),
         "per_layer": _derived_layer_lists(config_class, values["num_hidden_layers"]),
     }
     return {key: value for key, value in entry.items() if value or key == "values"}
+
+
+def _ties_with_decoder(config_class: Any) -> bool:
+    """Whether a wrapper is tied whenever its decoder's section says so, as LLaVA is."""
+    try:
+        return bool(
+            config_class(tie_word_embeddings=False, text_config={"tie_word_embeddings": True}).tie_word_embeddings
+        )
+    except Exception:  # some types have no default config, or need another library
+        return False
 
 
 def _derived_layer_lists(config_class: Any, num_layers: object) -> list[str]:

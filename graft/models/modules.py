@@ -11,9 +11,9 @@ VISION_TOWER = "vision_tower"
 AUDIO_TOWER = "audio_tower"
 PROJECTOR = "multi_modal_projector"
 
-# For model types that transformers does not know.
-_OTHER_MODULES = re.compile(r"vision|visual|audio|projector|connector")
-_VISION = re.compile(r"vision|visual|image_(tower|encoder)|video_tower|^vit$")
+# For the model types whose modules the table does not list.
+_OTHER_MODULES = re.compile(r"vision|visual|image|audio|projector|connector")
+_VISION = re.compile(r"vision|visual|image_(tower|encoder|embed)|video_tower|^vit$")
 _AUDIO = re.compile(r"audio|speech|^encoder$")
 _PROJECTOR = re.compile(r"project|connector|merger|adapter|aligner|resampler|^embed_|_embedder$")
 
@@ -23,7 +23,8 @@ def module_of(name: str, config: ModelConfig) -> str:
     if not is_multimodal(config):
         return TEXT_DECODER
     conversions = conversions_of(config)
-    first, _, rest = conversions.load(name).parameter.partition(".")
+    parameter = conversions.load(name).parameter.removeprefix("embed_tokens_extend.")  # where Phi-4 has its towers
+    first, _, rest = parameter.partition(".")
     if first not in conversions.other_modules and not _OTHER_MODULES.search(first):
         return TEXT_DECODER
     if _PROJECTOR.search(first) or rest.startswith(("merger.", "deepstack_merger_list.")):  # Qwen's is in its tower

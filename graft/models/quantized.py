@@ -17,11 +17,10 @@ from graft.weights.reader import Checkpoint, Derived
 # A stored value is multiplied by its scale, even where the name says "inv".
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _COMFY_SCALE = "scale_weight"
-# What only an FP8 kernel needs: the scales of activations and of the KV cache, and ComfyUI's markers.
-_FOR_KERNELS = re.compile(
-    r"(^|\.)((input|output|activation|[qkv]|kv|prob)_scale|input_scale_ub|scale_input|scaled_fp8|comfy_quant)$"
-    r"|_proj_activation_scale$"
-)
+# What only an FP8 kernel needs. Beside a weight: the scales of its activations, and ComfyUI's note of its format.
+_FOR_KERNELS = re.compile(r"((input|output|activation)_scale(_ub)?|scale_input|comfy_quant)$")
+_KV_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")
+_COMFY_MARKER = "scaled_fp8"
 # The last part of the name of a tensor that holds weights, or the codes that stand for them.
 _WEIGHTS = re.compile(r"(^|\.)(\w*weight\w*|\w+_proj(_blocks)?|codes|trellis|W_q|_data)$")
 _BITSANDBYTES = re.compile(r"\.(absmax|quant_state\.\w+|SCB)$")  # its codes may be stored under a float type
@@ -60,11 +59,11 @@ class Fp8Weights(Derived):
         self.scales, self.computed = scales, set(scales)
         self.fingerprint = digest(stored.fingerprint, str(block), dtype)
         self.metadata = {key: value for key, value in stored.metadata.items() if key != "_quantization_metadata"}
-        applied = {each.name for each in scales.values()}
+        dropped = _only_for_fp8(stored.tensors, scales)
         self.tensors = {
             name: replace(tensor, dtype=dtype) if name in scales else tensor
             for name, tensor in stored.tensors.items()
-            if name not in applied and not _FOR_KERNELS.search(name)
+            if name not in dropped
         }
 
     def row_size(self, name: str) -> int:
@@ -149,15 +148,27 @@ def _block_of(tensor: Tensor, scales: Tensor, config: ModelConfig) -> tuple[int,
     return None
 
 
+def _only_for_fp8(tensors: dict[str, Tensor], scales: dict[str, Scales]) -> set[str]:
+    """Returns the tensors that have no meaning once the scales are applied."""
+    modules = {name.rpartition(".")[0] for name in scales}
+    return {each.name for each in scales.values()} | {
+        name
+        for name, tensor in tensors.items()
+        if (name.rpartition(".")[0] in modules and _FOR_KERNELS.search(name))
+        or (tensor.size == 1 and _KV_CACHE_SCALE.search(name))
+        or name.endswith(_COMFY_MARKER)
+    }
+
+
 def _check_accounted_for(tensors: dict[str, Tensor], scales: dict[str, Scales], model: str) -> None:
     """Refuses a tensor beside FP8 weights that graft does not know, and that may be needed to read them."""
     fp8 = [name for name, tensor in tensors.items() if _is_fp8(tensor) and _WEIGHTS.search(name)]
     modules = {name.rpartition(".")[0]: name for name in fp8}
-    applied = {each.name for each in scales.values()}
-    for name in tensors if modules else ():
+    if not modules:
+        return
+    for name in sorted(tensors.keys() - _only_for_fp8(tensors, scales)):
         module, _, last = name.rpartition(".")
-        is_suspect = module in modules and re.search("scale|zero|offset|g_idx", last)
-        if is_suspect and name not in applied and not _FOR_KERNELS.search(name):
+        if module in modules and re.search("scale|zero|offset|g_idx", last):
             cause = f"{model}: {modules[module]} is FP8, and graft does not know how to apply {name} to it."
             raise Quantized(cause, _USE_UNQUANTIZED)
 

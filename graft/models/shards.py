@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath, PureWindowsPath
 
@@ -57,6 +58,14 @@ def named_shards(folder: UPath, name: str, names: Collection[str]) -> Shards:
     """Returns the files that a named file or index stands for. One shard stands for its whole set."""
     if name.endswith(".json"):
         return indexed_shards(folder / name, names)
+    for index in sorted(other for other in names if other.endswith(".json") and is_usual(other)):
+        listed = Shards([])
+        with suppress(InputError):  # a damaged index says nothing about this file
+            listed = indexed_shards(folder / index, names)
+        if name in listed.names and len(listed.names) > 1:
+            if not is_usual(name):
+                raise InputError(f"{folder / name} is only one part of a model.", f"Name its index, {folder / index}.")
+            return listed
     if match := _NUMBERED.fullmatch(name):
         count = int(match[3])
         found = _numbered_sets(joined_name(name), names)[count]

@@ -44,9 +44,6 @@ def is_indexed_by_token(name: str) -> bool:
     return is_embedding(name) or is_head(name) or bool(_OTHERS_BY_TOKEN.search(name))
 
 
-has_token_rows = is_indexed_by_token
-
-
 def shapes_agree(name: str, one: tuple[int, ...], other: tuple[int, ...]) -> bool:
     """Whether relatives could hold the tensor in these two shapes: only their vocabularies may differ."""
     return one[1:] == other[1:] if is_indexed_by_token(name) else one == other
@@ -64,12 +61,6 @@ def is_recomputed(name: str) -> bool:
 def is_mask_value(name: str) -> bool:
     """Whether this is the attention mask's constant of -1e9 or -inf, which older checkpoints store."""
     return name.endswith(".masked_bias")
-
-
-def module_of(name: str, modules: Iterable[str]) -> str:
-    """Returns the module, such as vision_tower, that is a part of the tensor's name, or else text_decoder."""
-    parts = name.split(".")
-    return next((module for module in modules if module in parts), "text_decoder")
 
 
 def natural_order(name: str) -> list[str | int]:

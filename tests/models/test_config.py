@@ -22,6 +22,7 @@ def test_the_table_of_defaults_is_that_of_the_installed_transformers():
         {"model_type": "gpt2", "n_layer": 3, "n_embd": 24, "tie_word_embeddings": False},
         {"model_type": "gemma3", "text_config": {"hidden_size": 3840, "num_hidden_layers": 48}},
         wrapper_config("mistral3"),
+        {"model_type": "llava", "tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}},
     ],
 )
 def test_silent_keys_have_transformers_defaults(values):
@@ -43,6 +44,11 @@ def test_a_stated_tie_wins_over_a_wrappers_default(own, decoders, tied):
 def test_a_wrappers_null_does_not_hide_its_decoders_id():
     config = ModelConfig({"eos_token_id": None, "bos_token_id": 1, "text_config": {"eos_token_id": [0, 2]}})
     assert (config.stated_values["bos_token_id"], config.stated_values["eos_token_id"]) == (1, [0, 2])
+
+
+def test_local_paths_are_dropped_from_every_section():
+    config = ModelConfig({"_name_or_path": "/home/a", "text_config": {"_name_or_path": "/home/b", "vocab_size": 7}})
+    assert config.without_paths().values == {"text_config": {"vocab_size": 7}}
 
 
 def test_an_unknown_type_has_no_defaults():

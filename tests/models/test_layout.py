@@ -183,6 +183,8 @@ def test_a_decoder_saved_on_its_own_gets_its_prefix(tmp_path):
         ("qwen3_5", "mtp.fc.weight", "text_decoder"),
         ("gemma3", "language_model.lm_head.weight", "text_decoder"),
         ("llava_next", "image_newline", "multi_modal_projector"),
+        ("git", "git.image_encoder.vision_model.encoder.layers.0.mlp.fc1.weight", "vision_tower"),
+        ("phi4_multimodal", "model.embed_tokens_extend.audio_embed.encoder.encoders.0.weight", "audio_tower"),
         ("next_month", "model.audio_tower.layers.0.weight", "audio_tower"),
     ],
 )

@@ -82,6 +82,14 @@ def test_one_shard_stands_for_its_whole_set(tmp_path):
         _ = open_model(tmp_path / "model-00001-of-00003.safetensors").weights
 
 
+def test_a_file_that_an_index_lists_is_not_read_alone(tmp_path):
+    files = [ONE, TWO, "mtp.safetensors"]
+    make(tmp_path, files, {INDEX: files})
+    assert list(open_model(tmp_path / ONE).weights.tensors) == files
+    with pytest.raises(InputError, match="only one part"):
+        _ = open_model(tmp_path / "mtp.safetensors").weights
+
+
 @pytest.mark.parametrize(
     ("single", "shards", "first"), [(SINGLE, [ONE, TWO], SINGLE), (DIFFUSERS, DIFFUSERS_SET, DIFFUSERS_SET[0])]
 )
