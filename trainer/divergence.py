@@ -14,6 +14,7 @@ from graft.trainer.config import TrainConfig
 
 WINDOW = 10  # steps
 NORMAL_MARGIN = 0.2  # nats above the baseline
+EXPLOSION_MARGIN = 50  # nats above the baseline, which no spike that recovers reaches
 MAX_NON_FINITE_SHARE = 0.1
 
 _LOWER_THE_RATE = "start a new run with a lower learning rate"
@@ -49,6 +50,11 @@ class Health:
         streak = (*self.non_finite_streak, step)
         return replace(self, non_finite_steps=self.non_finite_steps + 1, non_finite_streak=streak)
 
+    @property
+    def has_exploded(self) -> bool:
+        """Whether the last loss is so high that waiting is no use. Huge weights may soon give a flat, harmless loss."""
+        return self.baseline is not None and self.recent[-1].loss > self.baseline.loss + EXPLOSION_MARGIN
+
     def is_normal(self, loss: float) -> bool:
         return self.baseline is not None and loss <= self.baseline.loss + NORMAL_MARGIN
 
@@ -78,7 +84,7 @@ class DivergenceDetector:
         if step == self.last_step:
             return self._check_end(step, health)
         patience = self.config.max_high_loss_steps or min(max(30, self.last_step // 50), 200)
-        if health.high_loss_steps < patience:
+        if health.high_loss_steps < patience and not health.has_exploded:
             return health
         if health.is_normal(self._score_baseline(step, health)):  # so the data has become harder
             health = replace(health, healthy_step=step, baseline=max(health.recent, key=_by_loss))
@@ -118,6 +124,6 @@ class DivergenceDetector:
         cause = f"The run has diverged: a batch that had a loss of {health.baseline.loss:.3g} has {loss:.3g} after step"
         skip = f"`skip_steps: [[{health.healthy_step + 1}, {step}]]`"
         fix = f"{_LOWER_THE_RATE.capitalize()}. If the data is at fault, add a part of {skip} and run again."
-        if step < self.last_step:
+        if step < self.last_step and not health.has_exploded:
             fix += " To wait longer for the loss to recover, raise `max_high_loss_steps`."
         raise Diverged(f"{cause} {step}.", fix, health.healthy_step)

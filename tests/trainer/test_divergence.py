@@ -54,7 +54,8 @@ def test_a_healthy_run_ends(name):
     ("loss_of", "said", "healthy_step"),
     [
         (lambda batch, step: 2 if step <= 100 else 7, "has 7 after step 130", 99),
-        (lambda batch, step: 11 if step == 1 else 80, "has 80 after step 31", 0),
+        (lambda batch, step: 11 if step == 1 else 30, "has 30 after step 31", 0),
+        (lambda batch, step: 800 if 10 < step < 14 else 6, "has 800 after step 11", 9),
         (lambda batch, step: 2 if step <= 398 else 7, "has 7 after step 400", 397),
         (lambda batch, step: 2 + max(0, step - 100) / 64, "after step 232", 111),
         (lambda batch, step: 2 if step <= 100 else math.nan, "Steps 101 to 105 were all non-finite", 99),
@@ -76,15 +77,14 @@ def test_a_long_spike_can_be_waited_out():
     assert simulate(loss_of, max_high_loss_steps=60).step == STEPS
 
 
-@pytest.mark.parametrize("every_steps", [None, 2])
-def test_the_last_healthy_state_is_saved_and_named(tiny, tmp_path, every_steps):
+def test_the_last_healthy_state_is_saved_and_named(tiny, tmp_path):
     healthy = {"steps": 11, "learning_rate": 0.01}
-    settings = {"steps": None, "checkpoint": {"every_steps": every_steps, "keep": 1}, "max_high_loss_steps": 6}
+    settings = {"steps": None, "checkpoint": {"every_steps": 3, "keep": 1}}
     with pytest.raises(JobError, match="has diverged") as stop:
         train_here(tiny, tmp_path / "out", **settings, stages=[healthy, {"steps": 50, "learning_rate": 50}])
     named = tmp_path / "out" / "checkpoints" / "11"
     assert re.search(r"healthy state is (.*)\.$", stop.value.cause)[1] == str(named)
-    assert len(metrics(tmp_path / "out")) == 18 and not (tmp_path / "out" / "model").exists()
+    assert len(metrics(tmp_path / "out")) == 13 and not (tmp_path / "out" / "model").exists()
     assert max(int(folder.name) for folder in named.parent.iterdir() if folder.name.isdecimal()) == 11
 
     train_here(tiny, tmp_path / "calm", **settings, stages=[healthy])

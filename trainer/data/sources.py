@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from os.path import basename
+from typing import Annotated
 
-from pydantic import PositiveFloat
+from pydantic import Field
 from upath import UPath
 
 from graft.core.config import Config, TextRef
@@ -25,7 +26,7 @@ SourceContent = Sequence[tuple[int, str]]  # the size and the checksum of each f
 
 class DataSource(Config):
     path: TextRef  # a file or a glob
-    weight: PositiveFloat = 1.0  # a share of the tokens
+    weight: Annotated[float, Field(ge=1e-12, le=1e15)] = 1.0  # a share of the tokens
     text_field: str = "text"
 
 
