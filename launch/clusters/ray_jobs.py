@@ -102,7 +102,7 @@ class RayJobs(Backend):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "secrets.json").write_text(json.dumps(secrets), encoding="utf-8")
             # Ray reuses a folder that has the same content, and the driver deletes secrets.json from it.
-            Path(folder, "nonce").write_text(uuid.uuid4().hex, encoding="utf-8")
+            Path(folder, "nonce.json").write_text(json.dumps({"nonce": uuid.uuid4().hex}), encoding="utf-8")
             try:
                 self._call(lambda client: client.submit_job(**self._submission(driver, folder)))
             except RequestFailed as error:

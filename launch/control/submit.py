@@ -9,6 +9,7 @@ from functools import partial
 from upath import UPath
 
 from graft.core.errors import GraftError, InputError, JobError, Problems
+from graft.core.hosts import usable_cores
 from graft.core.lease import hold
 from graft.core.output import PRIVATE
 from graft.core.progress import Message, emit, note, warn
@@ -39,6 +40,8 @@ from graft.launch.polling import PollInterval
 from graft.pipeline.commands import TrainCommand
 from graft.pipeline.events import each_warning_once
 
+MAX_LOCAL_HOSTS = 64  # or one for each core, if that is more
+
 
 @dataclass(frozen=True)
 class Access:
@@ -60,6 +63,7 @@ def run_here(job: Job) -> Json:
         _require_fork("`--hosts`" if job.hosts else "`graft run`")
     if unfinished_controller(job.path):
         raise other_job_error(job.path)
+    _check_host_count(job, None)
     check_storage_cost(job)
     if uploads := _uploads(job, None):
         if uploads.pending():
@@ -205,16 +209,22 @@ def _check(job: Job, uploads: Inputs | None, cluster: ClusterFile | None, contac
     Sources are checked before they are uploaded, so that a changed one is refused before it replaces its copy.
     """
     with Problems() as problems:
+        with problems.checking():
+            _check_host_count(job, cluster)
         if cluster:
-            backend, nodes = cluster.backend, cluster.backend.host_count()
-            if nodes and job.hosts and job.hosts > nodes:
-                problems.add(f"--hosts is {job.hosts}, and the cluster has {nodes}.", "Lower it, or leave it out.")
             with problems.checking():
-                check = backend.check if contact_cluster else backend.check_places
+                check = cluster.backend.check if contact_cluster else cluster.backend.check_places
                 check([job.path, *(uploads or Inputs(job)).used_in_place])
         with problems.checking():
             check_storage_cost(job)
         return (uploads.job_before_upload if uploads else job).command.dry_run(job.out)
+
+
+def _check_host_count(job: Job, cluster: ClusterFile | None) -> None:
+    most = cluster.backend.host_count() if cluster else max(MAX_LOCAL_HOSTS, usable_cores())
+    if most and job.hosts and job.hosts > most:
+        limit = f"the cluster has {most}" if cluster else f"this machine can run at most {most}"
+        raise InputError(f"--hosts is {job.hosts}, and {limit}.", "Lower it, or leave it out.")
 
 
 def _check_devices_here(job: Job, plan: Json) -> None:

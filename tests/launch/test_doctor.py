@@ -134,7 +134,7 @@ def test_a_bucket_is_written_to_and_left_empty(healthy, gcs, gcs_server, monkeyp
 
 
 def test_a_bucket_in_another_region_is_a_finding_and_stops_a_launch(healthy, gcs, gcs_server, tiny, tmp_path):
-    grant = {"backend": "tpu", "project": "my-project", "accelerator": "v4-16", "controller": "ssh://small"}
+    grant = {"backend": "tpu", "project": "a", "accelerator": "v4-16", "spot": True, "controller": "ssh://small"}
     cluster = write_yaml(tmp_path / "trc.yaml", grant | {"zones": ["us-central2-b", "europe-west4-a"]})
     merge = {"merge_method": "linear", "models": [{"model": str(tiny), "parameters": {"weight": 1}}] * 2}
     refused = graft("merge", write_yaml(tmp_path / "merge.yaml", merge), gcs / "out", "--cluster", cluster, code=2)

@@ -245,6 +245,13 @@ def test_a_dry_run_refuses_an_output_that_a_launch_would_refuse(home, gcs, gcs_s
         dry_run("merge", "merge.yaml", out, cluster=RAY.replace("ray.yaml", f"{backend}.yaml"))
 
 
+def test_more_hosts_than_a_machine_can_run_are_refused(home):
+    job = Job(job_of("train", TRAIN).command, "out", hosts=100_000)
+    for start in (run_here, lambda job: submit.dry_run(job, None)):
+        with pytest.raises(InputError, match="--hosts is 100000, and this machine can run at most"):
+            start(job)
+
+
 def test_a_new_tpu_job_must_say_whether_it_is_spot_and_a_stored_one_need_not(home, gcs):
     write_json(home / "merge.yaml", merge := {"merge_method": "karcher", "models": ["c++ 모델"] * 2})
     write_json(
