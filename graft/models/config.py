@@ -205,7 +205,7 @@ class ModelConfig:
         """Returns the file to write, spelled so that transformers 4 and 5 read the same model."""
         self.check_spellings()
         values = self.without("transformers_weights").values  # it names the files of the source
-        values = spellings.with_older_rope_keys(values, self.model_type)
+        values = spellings.for_both_versions(values, self.model_type)
         values |= {name: section.to_json() for name, section in self._sections().items()}
         if self.is_wrapper and (tied := self.stated_values.get(_TIED)) is not None:
             for section in (values, values[TEXT_SECTION]):  # each version reads it in one of the two
@@ -217,7 +217,7 @@ class ModelConfig:
         return {name: section for name in names if (section := self.section(name))}
 
     def _conflicts(self) -> Iterator[spellings.Conflict]:
-        yield from spellings.rope_conflicts(self.values, self.model_type)
+        yield from spellings.conflicts(self.values, self.model_type)
         if self.is_wrapper:
             yield from spellings.wrapper_conflicts(self.values, self.text.values, TEXT_SECTION)
         for name, section in self._sections().items():

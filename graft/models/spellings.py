@@ -1,4 +1,4 @@
-"""RoPE settings have two spellings: transformers 5 reads `rope_parameters`, and transformers 4 several older keys.
+"""Settings that transformers 4 and 5 spell differently, such as `rope_theta` and `rope_parameters`.
 
 graft writes both. A user who then edits one of them must not have that edit ignored.
 """
@@ -26,6 +26,20 @@ _OLDER_KEYS: dict[str | None, Any] = {
     "modernbert-decoder": _MODERNBERT_KEYS,
     "olmo3": {THETA: (_FULL, THETA)},
 }
+_MOE_KEYS = {"num_experts": "num_local_experts"}
+# Each older key, with the key that transformers 5 saves in its place.
+_RENAMED_KEYS: dict[str | None, dict[str, str]] = {
+    "qwen3_moe": _MOE_KEYS,
+    "qwen3_vl_moe_text": _MOE_KEYS,
+    "qwen3_omni_moe_talker_text": _MOE_KEYS,
+}
+# The lists in which transformers 4 knows only the older names of layer types. Version 5 reads both.
+_HYBRID_LAYER_KEYS: dict[str | None, str] = {
+    "granitemoehybrid": "layer_types",
+    "zamba": "layers_block_type",
+    "zamba2": "layers_block_type",
+}
+_OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 # What a multimodal model's config may repeat from its text decoder's. transformers reads only the decoder's.
 _REPEATED_KEYS = (THETA, SCALING, PARAMETERS, "max_position_embeddings")
 
@@ -39,7 +53,59 @@ class Conflict(NamedTuple):
     other_value: Any
 
 
-def with_older_rope_keys(values: Json, model_type: str | None) -> Json:
+def for_both_versions(values: Json, model_type: str | None) -> Json:
+    """Spells one section of a config so that transformers 4 and 5 read it alike."""
+    values = {key: _with_plain_floats(value) for key, value in values.items()}
+    values |= {older: values[newer] for older, newer in _RENAMED_KEYS.get(model_type, {}).items() if newer in values}
+    key = _HYBRID_LAYER_KEYS.get(model_type)
+    if key and isinstance(values.get(key), list):
+        values[key] = [_OLDER_LAYER_TYPES.get(str(kind), kind) for kind in values[key]]
+    return _with_older_rope_keys(values, model_type)
+
+
+def conflicts(values: Json, model_type: str | None) -> Iterator[Conflict]:
+    """Yields the settings that one section of a config states twice, differently."""
+    for older, newer in _RENAMED_KEYS.get(model_type, {}).items():
+        if older in values and newer in values and values[older] != values[newer]:
+            yield Conflict(older, values[older], newer, values[newer])
+    yield from _rope_conflicts(values, model_type)
+
+
+def wrapper_conflicts(wrapper: Json, decoder: Json, section: str) -> Iterator[Conflict]:
+    """Yields the settings of positions that a multimodal model's config and its decoder's both state, differently."""
+    for key in _REPEATED_KEYS:
+        outer, inner = wrapper.get(key), decoder.get(key)
+        if outer is None or key not in decoder or outer == inner:
+            continue
+        if key == PARAMETERS and not _main_parameters(wrapper).get(THETA):  # they are for the wrapper's own modules
+            continue
+        if key != SCALING or not _is_same(outer, inner):
+            yield Conflict(key, outer, f"{section}.{key}", inner)
+
+
+def without_rope_conflicts(values: Json, model_type: str | None) -> Json:
+    """Makes the two spellings agree on what transformers 5 reads."""
+    if not any(_rope_conflicts(values, model_type)):
+        return values
+    values = _with_older_rope_keys(values, model_type)
+    return {key: value for key, value in values.items() if key != PARAMETERS}
+
+
+def without_repeated_keys(wrapper: Json) -> Json:
+    return {key: value for key, value in wrapper.items() if key not in _REPEATED_KEYS}
+
+
+def _with_plain_floats(value: Any) -> Any:
+    """Unwraps the infinities that transformers 5 saves as {"__float__": "Infinity"}. Both versions read `Infinity`."""
+    match value:
+        case {"__float__": "Infinity" | "-Infinity" | "NaN" as text}:
+            return float(text)
+        case list():
+            return [_with_plain_floats(item) for item in value]
+    return value
+
+
+def _with_older_rope_keys(values: Json, model_type: str | None) -> Json:
     """Spells `rope_parameters` the older way too. A `rope_scaling` that the file has wins, as in both versions."""
     older = {key: value for key, (_, value) in _older_values(values, model_type).items()}
     if not older:
@@ -56,7 +122,7 @@ def with_older_rope_keys(values: Json, model_type: str | None) -> Json:
     return values | older | {SCALING: values.get(SCALING) or (None if is_plain else stated)}
 
 
-def rope_conflicts(values: Json, model_type: str | None) -> Iterator[Conflict]:
+def _rope_conflicts(values: Json, model_type: str | None) -> Iterator[Conflict]:
     """Yields the older keys that disagree with `rope_parameters`.
 
     A `rope_scaling` beside unscaled parameters is no conflict: model cards tell users to add one.
@@ -68,28 +134,6 @@ def rope_conflicts(values: Json, model_type: str | None) -> Iterator[Conflict]:
     scaling = _scaling(_main_parameters(values))
     if older and SCALING in values and scaling["rope_type"] != "default" and not _is_same(values[SCALING], scaling):
         yield Conflict(SCALING, values[SCALING], PARAMETERS, scaling)
-
-
-def wrapper_conflicts(wrapper: Json, decoder: Json, section: str) -> Iterator[Conflict]:
-    """Yields the settings of positions that a multimodal model's config and its decoder's both state, differently."""
-    for key in _REPEATED_KEYS:
-        outer, inner = wrapper.get(key), decoder.get(key)
-        if outer is None or key not in decoder or outer == inner:
-            continue
-        if key not in (SCALING, PARAMETERS) or not _is_same(outer, inner):
-            yield Conflict(key, outer, f"{section}.{key}", inner)
-
-
-def without_rope_conflicts(values: Json, model_type: str | None) -> Json:
-    """Makes the two spellings agree on what transformers 5 reads."""
-    if not any(rope_conflicts(values, model_type)):
-        return values
-    values = with_older_rope_keys(values, model_type)
-    return {key: value for key, value in values.items() if key != PARAMETERS}
-
-
-def without_repeated_keys(wrapper: Json) -> Json:
-    return {key: value for key, value in wrapper.items() if key not in _REPEATED_KEYS}
 
 
 def _older_values(values: Json, model_type: str | None) -> dict[str, tuple[str, Any]]:

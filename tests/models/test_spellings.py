@@ -1,5 +1,7 @@
 """Settings that have two spellings are written in both, and refused if the two disagree."""
 
+from math import inf
+
 import pytest
 
 from graft.core.errors import InputError
@@ -57,6 +59,31 @@ def test_each_model_type_gets_its_own_older_keys(model_type, rope, older):
     assert older.items() <= written.items()
     assert ModelConfig(written).to_json() == written
     assert rope.items() <= resolve_config(config).rope_parameters.items()
+
+
+@pytest.mark.parametrize(
+    ("values", "older"),
+    [
+        ({"model_type": "qwen3_moe", "num_local_experts": 4}, {"num_experts": 4}),
+        ({"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, {"time_step_limit": [0, inf]}),
+        (
+            {
+                "model_type": "granitemoehybrid",
+                "num_hidden_layers": 2,
+                "layer_types": ["linear_attention", "full_attention"],
+            },
+            {"layer_types": ["mamba", "attention"]},
+        ),
+    ],
+)
+def test_what_only_transformers_5_reads_is_spelled_for_both(values, older):
+    assert ModelConfig(values).to_json() == values | older
+    assert resolve_config(ModelConfig(values))
+
+
+def test_two_counts_of_experts_are_refused():
+    with pytest.raises(InputError, match="`num_experts` is 8"):
+        ModelConfig({"model_type": "qwen3_moe", "num_experts": 8, "num_local_experts": 4}).check_spellings()
 
 
 @pytest.mark.parametrize(
