@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import xxhash
@@ -91,7 +92,7 @@ class FileFingerprint:
     def _checksum_by(self, method: str) -> str | None:
         if method == self.method:
             return self.checksum
-        return _checksum(locate(self.path), self.size, method, self.tensors) if self.path else None
+        return _rehash(self, self.path, method) if self.path else None
 
 
 @dataclass(frozen=True)
@@ -225,10 +226,12 @@ def _fingerprint_samples(path: UPath, info: Json, tensors: Sequence[range]) -> F
     return FileFingerprint(size, checksum, str(status.st_mtime_ns), place, socket.gethostname(), status.st_ino, tensors)
 
 
-def _checksum(path: UPath, size: int, method: str, tensors: Sequence[range]) -> str | None:
+@lru_cache(4096)  # a job checks its inputs several times
+def _rehash(file: FileFingerprint, location: str, method: str) -> str | None:
     """Hashes a file as it was hashed in another place. Returns None if only that place's store can."""
+    path = locate(location)
     if method in ("samples", "ends"):
-        return _hash_samples(path, method, size, tensors)
+        return _hash_samples(path, method, file.size, file.tensors)
     if method == "crc32c":
         with suppress(ImportError):  # it comes with gcsfs
             import google_crc32c

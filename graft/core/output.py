@@ -16,7 +16,17 @@ from graft.core.lease import hold
 from graft.core.records import RecordFormat
 from graft.core.redaction import redact_json
 from graft.core.storage import PRIVATE as PRIVATE
-from graft.core.storage import Json, Location, bucket_exists, is_bucket, is_file, is_local, list_names, locate
+from graft.core.storage import (
+    Json,
+    Location,
+    bucket_exists,
+    is_bucket,
+    is_file,
+    is_local,
+    list_names,
+    locate,
+    refuse_link,
+)
 
 ALL_KEYS = ("",)  # as `safe`, it lets any setting change
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -61,9 +71,8 @@ class Output:
 
     def check(self) -> None:
         """Reads the record, and refuses a folder that holds other people's files or another job. Writes nothing."""
-        if is_local(writable(self.path)) and self.private.is_symlink():
-            raise InputError(f"{self.private} is a link, and graft writes through none.", "Replace it with a copy.")
-        self.record = read_record(self.path)
+        refuse_link(self.private)
+        self.record = read_record(writable(self.path))
         if not self.record:
             _check_unused(self.path, self.adopts)
             return

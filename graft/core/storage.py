@@ -239,19 +239,27 @@ def write_whole(path: UPath, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def refuse_link(path: UPath) -> None:
+    """Refuses a place in an output folder that graft must write to, if it is a symbolic link."""
+    if is_local(path) and path.is_symlink():
+        raise InputError(
+            f"{path} is a link, and graft writes and deletes through none.",
+            "Replace it with a copy, or remove it. To use another disk, move the whole output folder there.",
+        )
+
+
 def refuse_linked_folders(path: UPath) -> None:
     """Refuses to change a local file if a folder between it and its job's output folder is a link.
 
     What a link leads to may be another job's. The output folder itself may be a link, or lie under one.
     """
+    if not is_local(path):
+        return
     link = None
     for folder in Path(path.path).parents:
         if os.path.isfile(folder / PRIVATE / "job.json"):
             if link:
-                raise InputError(
-                    f"{link} is a link, and graft writes and deletes through none.",
-                    "Replace it with a copy, or remove it. To use another disk, move the whole output folder there.",
-                )
+                refuse_link(locate(link))
             return
         if os.path.islink(folder):
             link = folder

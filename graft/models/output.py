@@ -63,12 +63,6 @@ class ModelOutput(Output):
                 changes[reference] = Change.SAME if _is_gone(now, stored[key]) else compare(stored[key], now)
         require_unchanged(changes, self.path)
 
-    def has_lost_inputs(self) -> bool:
-        """Tells whether an input that the work was done from is gone."""
-        stored = self._stored()
-        references = ((each, stored[key]) for key, each in self._references().items() if key in stored)
-        return any(_is_gone(_fingerprint(*each, earlier), earlier) for each, earlier in references)
-
     def input_files(self) -> list[str]:
         """Lists the files that the work was done from."""
         return [file["path"] for each in self._stored().values() for file in each["files"].values() if file["path"]]

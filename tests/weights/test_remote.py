@@ -188,6 +188,16 @@ def test_when_the_hub_is_down_the_cache_serves_and_says_so(hub, tiny, monkeypatc
         _ = open_model("org/name").weights
 
 
+def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(hub, tiny, monkeypatch):
+    hub.publish("org/cached", tiny)
+    hub.publish("org/new", tiny)
+    pinned = open_model("org/cached").pinned
+    monkeypatch.setattr("os.access", lambda path, mode: mode != os.W_OK)
+    assert open_model("org/cached").pinned == pinned
+    with pytest.raises(InputError, match="Set HF_HUB_CACHE"):
+        open_model("org/new")
+
+
 def test_a_fresh_host_outlasts_an_outage_or_reports_it_as_transient(hub, tiny, monkeypatch):
     pinned, answer = f"org/name@{hub.publish('org/name', tiny)}", hub.answer
     outage = [Reply(503)] * (hub_file.BACKOFF.attempts + 3)

@@ -98,7 +98,9 @@ class RunFolder:
 
     def record_inputs(self, stage: AnyStage) -> None:
         """Stores which finish of each earlier stage `stage` reads."""
-        STAGE_INPUTS.write(self._inputs_file(stage), {"finish_ids": self._input_ids(stage)})
+        file, finish_ids = self._inputs_file(stage), self._input_ids(stage)
+        if STAGE_INPUTS.read(file).get("finish_ids", {}) != finish_ids:
+            STAGE_INPUTS.write(file, {"finish_ids": finish_ids})
 
     def move_aside(self, stage: AnyStage) -> UPath:
         """Moves the stage's folder to the first free `NAME.old-N`, and returns that."""

@@ -84,11 +84,12 @@ def load_recipe(
             file = corpus
         return _unbundled(file)
 
-    outputs = [] if out is None else [locate(out)]
-    stages = {name: _read_stage(name, body, outputs) for name, body in bodies.items()}
-    loaded = Recipe(locate(path).stem, stages).map_inputs(text=rename_text)
+    title = locate(path).stem
+    out = Recipe(title, {}).default_out if out is None else out
+    stages = {name: _read_stage(name, body, [locate(out)]) for name, body in bodies.items()}
+    loaded = Recipe(title, stages).map_inputs(text=rename_text)
     if any(isinstance(stage, _InvalidStage) for stage in stages.values()):
-        preflight(RunFolder(loaded, loaded.default_out if out is None else out))  # raises
+        preflight(RunFolder(loaded, out))  # raises
     return loaded
 
 

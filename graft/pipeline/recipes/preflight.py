@@ -5,10 +5,12 @@ from itertools import takewhile
 from typing import Literal
 
 from graft.core.errors import InputError, Problems
-from graft.models.lookup import open_adapters
+from graft.core.storage import refuse_link
+from graft.models.lookup import open_adapters, open_model
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import AnyStage, MergeStage, StandIn, adapters_of, stage_named
+from graft.pipeline.recipes.stages import AnyStage, MergeStage, StandIn, TrainStage, adapters_of, stage_named
+from graft.trainer.resume import RunHistory
 
 Action = Literal["run", "resume", "update", "redo", "skip"]
 FINISHED: tuple[Action, ...] = ("skip", "update")  # the stage's model exists, and will keep its shape
@@ -53,8 +55,12 @@ def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Actio
     with Problems() as problems:
         with problems.checking():
             action = _choose_action(folder, stage, actions)
+        if action not in ("skip", "redo"):
+            refuse_link(folder.out(stage))
         if action == "skip" and not stage.rereads_inputs:
             return action
+        if action in ("resume", "update") and isinstance(stage, TrainStage) and _has_final_inputs(stage, actions):
+            return action  # `check_inputs` has checked all, and knows that a started run can do without its model
         with problems.checking():
             stand_ins = {
                 model: _stand_in(folder, stage, model, actions) for model in stage.models if stage_named(model)
@@ -84,7 +90,7 @@ def _stand_in(folder: RunFolder, stage: AnyStage, model: str, actions: Mapping[s
     pending = tuple(takewhile(lambda ancestor: actions[ancestor.name] not in FINISHED, ancestors))
     if not pending:
         return StandIn(folder.resolve(model), pending)
-    existing = folder.resolve(pending[-1].parent)
+    existing = _model_before(folder, pending[-1], actions)
     if adapters_of(model):
         adapters = folder.resolve_adapters(adapters_of(model))
         if not any(ancestor.adds_tokens or isinstance(ancestor, MergeStage) for ancestor in pending):
@@ -92,6 +98,17 @@ def _stand_in(folder: RunFolder, stage: AnyStage, model: str, actions: Mapping[s
         for adapter in open_adapters(adapters):  # its shapes may fit only the real model, so it is checked alone
             _ = adapter.weights
     return StandIn(existing, pending)
+
+
+def _model_before(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action]) -> str:
+    """Returns the model that an unfinished stage starts from. If that is gone, a checkpoint of the stage does too."""
+    model = folder.resolve(stage.parent)
+    if isinstance(stage, TrainStage) and actions[stage.name] == "resume":
+        try:
+            open_model(model)
+        except InputError:
+            return str(RunHistory(folder.out(stage)).newest_checkpoint or model)
+    return model
 
 
 def _check_vocabularies(recipe: Recipe, stage: MergeStage) -> None:
@@ -111,6 +128,10 @@ def _check_vocabularies(recipe: Recipe, stage: MergeStage) -> None:
         )
 
 
+def _has_final_inputs(stage: AnyStage, actions: Mapping[str, Action]) -> bool:
+    return all(actions[name] == "skip" for name in stage.reads)
+
+
 def _choose_action(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action]) -> Action:
     """Also refuses an output folder that the stage cannot resume."""
     record, out = folder.record(stage), folder.out(stage)
@@ -119,7 +140,7 @@ def _choose_action(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Act
     resolved = folder.resolved(stage)
     output = resolved.output(out)
     output.check()
-    inputs_are_final = all(actions[name] == "skip" for name in stage.reads)
+    inputs_are_final = _has_final_inputs(stage, actions)
     if record and inputs_are_final:
         resolved.check_inputs(output)
     if not output.result or not stage.is_complete(out):
