@@ -12,7 +12,7 @@ from graft.core.errors import InputError, Problems
 from graft.core.storage import Json
 from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, check_tensors, find_layout
-from graft.models.families import WRAPPERS, read_architecture
+from graft.models.families import decoder_type, read_architecture
 from graft.models.folder import Model
 from graft.models.params import HEAD, PLAIN_LAYOUT, Role
 from graft.models.rope import Rope
@@ -52,8 +52,7 @@ def read_exportable(model: Model) -> Architecture:
     config = model.config
     if not config:
         _ = model.stored  # if this is no model at all, the reader's error says best what it is
-    decoder_type = config.text.model_type if config.model_type in WRAPPERS else config.model_type
-    if decoder_type not in ARCHITECTURES:
+    if decoder_type(config) not in ARCHITECTURES:
         what = f"is of the type `{config.model_type}`" if config.model_type else "has no config.json with a model_type"
         cause = f"{model.name} {what}, and graft writes GGUF only for {', '.join(ARCHITECTURES)}."
         raise InputError(cause, "Export it with --format hf, and try llama.cpp's convert_hf_to_gguf.py on that.")

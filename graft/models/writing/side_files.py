@@ -145,8 +145,8 @@ def _loader_files(model: Model, tree: Collection[str], prefix: str = "") -> set[
             classes.append(str(module.get("type")))
             if folder := PurePosixPath(str(module.get("path") or "")).parts:
                 found |= _module_files(model, tree, f"{prefix}{'/'.join(folder)}/")
-    for folder in {name.partition("/")[0] for name in here if re.match(r"\w+_tokenizer/", name)}:  # of a processor
-        found |= _loader_files(model, tree, f"{prefix}{folder}/")
+    for inner in {name.partition("/")[0] for name in here if re.match(r"\w+_tokenizer/", name)}:  # of a processor
+        found |= _loader_files(model, tree, f"{prefix}{inner}/")
     # "org/name--file.Class" is code in another repository, and matches no file here.
     sources = (prefix + name.rpartition(".")[0].replace(".", "/") + ".py" for name in classes)
     code = _with_relative_imports(model, tree, sources)
