@@ -16,6 +16,9 @@ os.environ |= {
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+if os.environ["JAX_PLATFORMS"] == "cpu":  # graft uses a GPU that it sees, and stops if one that it holds is unseen
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.pop("SLURM_GPUS_ON_NODE", None)
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # compiles several times as fast
 
