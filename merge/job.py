@@ -11,7 +11,7 @@ from graft.merge.engine.schedule import run_plan
 from graft.merge.engine.state import MergeState
 from graft.merge.engine.worker import MergeWorker
 from graft.merge.plan import MergePlan
-from graft.merge.report import config_text, model_card, public_names, ranking, report_page
+from graft.merge.report import UNRELATED, config_text, model_card, public_names, ranking, report_page
 from graft.merge.resume import check_unchanged_while_merging, start_or_resume
 from graft.models.config import CONFIG_FILE
 from graft.models.writing.folder import finish_folder, start_folder
@@ -30,9 +30,9 @@ def run_merge(config: MergeConfig, plan: MergePlan, estimate: Json, output: Outp
 
     skipped = [{"model": names[bad.model], "tensor": bad.tensor, "problem": bad.problem} for bad in state.skipped]
     ranked = ranking(names, state.distances())
-    if outliers := [each["model"] for each in ranked if each["outlier"]]:
-        how = "look unrelated to each other" if len(outliers) == len(ranked) else "are far from the rest"
-        warn(f"These models {how}: {', '.join(outliers)}. See report.html.")
+    if far := [each["model"] for each in ranked if each["outlier"] or each["distance"] > UNRELATED]:
+        how = "look unrelated to each other" if len(far) == len(ranked) else "are far from the rest"
+        warn(f"These models {how}: {', '.join(far)}. See report.html.")
     result = {"model": str(out), **estimate, "skipped": skipped, "distances": ranked}
     result["report"] = str(out / "report.html")
     result["files"] = [*writer.shards, CONFIG_FILE] if plan.config else list(writer.shards)

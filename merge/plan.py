@@ -89,7 +89,7 @@ def _with_output_tensors(
     config: ModelConfig, inputs: Inputs, tensors: list[TensorPlan], vocabulary: Vocabulary | None
 ) -> ModelConfig:
     """Sets the vocabulary sizes, the tying of the head and the dtype, and removes the path of the first input."""
-    config = _without_paths(config)
+    config = config.without_paths()
     first = inputs.vocabularies[0]
     if embedding := next((t for t in tensors if t.output.name == first.embedding), None):
         size = embedding.output.shape[0]
@@ -104,12 +104,6 @@ def _with_output_tensors(
     for tensor in tensors:
         parameters_by_dtype[tensor.output.dtype] += tensor.output.size
     return config.with_dtype(parameters_by_dtype.most_common(1)[0][0])
-
-
-def _without_paths(config: ModelConfig) -> ModelConfig:
-    sections = {name: section for name in config.values if (section := config.section(name))}
-    cleaned = {name: _without_paths(section).values for name, section in sections.items()}
-    return config.with_values(cleaned).without("_name_or_path")
 
 
 def _resized_stacks(inputs: Inputs, tensors: list[TensorPlan]) -> dict[str, list[LayerOrigin]]:

@@ -59,8 +59,7 @@ def ranking(names: list[str], distances: np.ndarray) -> list[Json]:
         others = np.delete(row, i)
         if np.isfinite(others).any():
             typical[i] = float(np.median(others[np.isfinite(others)]))
-    limit = OUTLIER_RATIO * float(np.median(list(typical.values()))) if len(typical) > 3 else np.inf
-    limit = min(limit, UNRELATED)
+    limit = OUTLIER_RATIO * float(np.median(list(typical.values()))) if len(typical) > 3 else UNRELATED
     return [
         {"model": names[i], "distance": round(typical[i], 6), "outlier": bool(typical[i] > limit)}
         for i in sorted(typical, key=lambda i: -typical[i])

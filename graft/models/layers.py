@@ -26,6 +26,8 @@ _KEYS_OF_HALVES = {  # of a model that has, or was cut from one that has, an enc
     "decoder": ("decoder_layers", "num_decoder_layers"),
     "encoder": ("encoder_layers", "num_encoder_layers"),
 }
+_DEPTH_KEY_BY_TYPE = {"longcat_flash": "num_layers", "xlstm": "num_blocks"}  # not `num_hidden_layers`
+_COUNTS_HALF_LAYERS = ("dory",)  # in some of its files, so graft cannot tell its depth
 DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _DRAFT_NAME = re.compile(r"(^|\.)mtp\w*\.")
 _DRAFT_PARTS = ("eh_proj.", "enorm.", "hnorm.", "shared_head.")
@@ -124,14 +126,14 @@ def depth_keys(section: ModelConfig, stack: str) -> list[str]:
     own = [key for key in _KEYS_OF_HALVES.get(half, ()) if type(section.values.get(key)) is int]
     if own and half == "decoder":
         return own
-    standard = section.stored_key(_DEPTH_KEYS[0])
-    if section.model_type == "longcat_flash":  # its `num_hidden_layers` counts two for each stored layer
-        standard = "num_layers"
+    standard = _DEPTH_KEY_BY_TYPE.get(section.model_type or "") or section.stored_key(_DEPTH_KEYS[0])
     stated = [key for key in dict.fromkeys([standard, *_DEPTH_KEYS]) if type(section.values.get(key)) is int]
     return list(dict.fromkeys(own + stated)) or [standard]
 
 
 def _stated_depth(section: ModelConfig, stack: str) -> int | None:
+    if section.model_type in _COUNTS_HALF_LAYERS:
+        return None
     key = depth_keys(section, stack)[0]
     depth = section.values.get(key)
     if depth is None:  # Nemotron-H only lists its layers
