@@ -182,7 +182,7 @@ def write(model: Model, out: UPath, expansion: Expansion, init: Init, untie: boo
         files[ID_MAP_RECORD] = id_map_record([None if index == NEW else index for index in mapping.source.tolist()])
     note_left_behind(model, files)
     model.download()
-    writer, config = write_weights(model, out, mapping, init, untie, expansion.config.without("_name_or_path"))
+    writer, config = write_weights(model, out, mapping, init, untie, expansion.config.without_paths())
     finish_folder(out, [writer], files, config)
     return config
 

@@ -75,7 +75,7 @@ def test_one_nan_embedding_is_refused(tiny, tmp_path, name):
 
 
 def test_the_output_names_no_local_folder(tiny, tmp_path):
-    amend(tiny / "config.json", _name_or_path=str(tiny))
+    amend(tiny / "config.json", _name_or_path=str(tiny), vision_config={"_name_or_path": str(tiny)})
     amend(tiny / "tokenizer_config.json", name_or_path=str(tiny), tokenizer_file=str(tiny / "tokenizer.json"))
     expanded(tiny, tmp_path / "out", [], None, special="<|tool|>")
     assert [

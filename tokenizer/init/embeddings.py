@@ -120,8 +120,9 @@ def vocab_size_of(model: Model) -> int:
 def resizable_layout(model: Model) -> VocabularyLayout:
     """Finds what follows the model's vocabulary. Refuses a model in which anything cannot."""
     layout = VocabularyLayout(model.config, model.copyable.tensors)
-    # A bare `tok_embeddings` is in Meta's and Mistral's own layout, which transformers does not load.
-    if not layout.sizes or layout.embedding in (None, "tok_embeddings.weight") or model.config.is_encoder_decoder:
+    # This is Meta's and Mistral's own layout, which transformers loads only for Ergo.
+    is_native = layout.embedding == "tok_embeddings.weight" and model.config.model_type != "ergo"
+    if not layout.sizes or not layout.embedding or is_native or model.config.is_encoder_decoder:
         raise _cannot_expand(model)
     layout.require_resizable(model.name)
     if not may_be_tied(model.config) and not layout.head:
