@@ -1,9 +1,12 @@
 """The kinds of failure of a worker or a driver, and which of them are retried."""
 
 import errno
+import inspect
+import os
 import re
 import signal
 import sys
+import threading
 import traceback
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -12,6 +15,7 @@ from typing import Literal
 
 from graft.core.errors import CheckFailed, GraftError, InputError, Interrupted, JobError, Stopped, TransientError
 
+IMPORT_POLL_SECONDS = 0.1
 RESUME = "Run the same command to resume."
 
 # What JAX and its collectives print on a healthy host when another host has gone.
@@ -147,7 +151,24 @@ def follows_interruption(error: BaseException | None) -> bool:
     return error is not None
 
 
+def send_sigterm() -> None:
+    """Sends SIGTERM to this process."""
+    if sys.platform == "win32":  # where os.kill ends a process without calling its handler
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def raise_on_sigterm(*_: object) -> None:
-    """A SIGTERM handler that raises Interrupted, unless the cleanup for an earlier SIGTERM is under way."""
-    if not follows_interruption(sys.exception()):
+    """A SIGTERM handler that raises Interrupted, unless the cleanup for an earlier SIGTERM is under way.
+
+    It waits for an import to end, since a native module that is left half initialized may crash the process.
+    """
+    if follows_interruption(sys.exception()):
+        return
+    frames = traceback.walk_stack(inspect.currentframe())
+    if not any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in frames):
         raise sigterm_error()
+    again = threading.Timer(IMPORT_POLL_SECONDS, send_sigterm)
+    again.daemon = True
+    again.start()

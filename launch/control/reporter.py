@@ -1,9 +1,7 @@
 """Reports a running job's progress in OUT, so that it can be watched, and stopped, from any machine."""
 
 import math
-import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +23,7 @@ from graft.launch.control.job_state import (
     is_stop_requested,
 )
 from graft.launch.control.log import LogLine, LogWriter
-from graft.launch.failures import follows_interruption, raise_on_sigterm
+from graft.launch.failures import follows_interruption, raise_on_sigterm, send_sigterm
 from graft.pipeline.events import StageBegins
 
 
@@ -78,10 +76,7 @@ class StatusReporter:
             exit_on_lost_lease(self.out)
         if self.stopping or is_stop_requested(self.out):
             self.stopping = True  # the signal is repeated, since a library or a finalizer may swallow the exception
-            if sys.platform == "win32":  # where os.kill ends a process without calling its handler
-                signal.raise_signal(signal.SIGTERM)
-            else:
-                os.kill(os.getpid(), signal.SIGTERM)
+            send_sigterm()
 
     def _end(self, outcome: Outcome) -> None:
         if self.writer.started:

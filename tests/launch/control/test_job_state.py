@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from graft.core.errors import CheckFailed, InputError, InputErrors, JobError, Stopped
+from graft.core.errors import CheckFailed, InputError, InputErrors, Interrupted, JobError, Stopped
 from graft.core.output import Output
 from graft.core.progress import Position, Restart, note, progress
 from graft.core.storage import list_names, locate
@@ -119,6 +119,20 @@ def test_a_stop_that_a_library_swallows_comes_again_and_spares_the_cleaning_up(t
     with pytest.raises(Stopped, match="graft stop"):
         StatusReporter(out).run(work)
     assert cleaned and [line.kind for line in LogReader(out).new_lines()] == ["note"]
+
+
+def test_sigterm_waits_for_an_import_to_end(tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_bytes(b"import signal; signal.raise_signal(signal.SIGTERM); whole = True")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def work():
+        import slow_module  # noqa: F401
+
+        time.sleep(30)
+
+    with pytest.raises(Interrupted):
+        StatusReporter(locate(tmp_path)).run(work)
+    assert sys.modules.pop("slow_module").whole
 
 
 def test_a_log_that_cannot_be_written_stops_neither_the_job_nor_its_heartbeat(tmp_path, monkeypatch):
