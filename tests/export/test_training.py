@@ -70,7 +70,7 @@ def test_training_restarts_from_an_export_bit_for_bit(run, tmp_path):
     result = exported(run / "checkpoints" / "4", tmp_path / "export", "hf", optimizer=True)
     assert {"optimizer/model.safetensors", "graft_optimizer.json"} < set(result["files"])
     assert "/" not in (tmp_path / "export" / "graft_optimizer.json").read_text(encoding="utf-8")
-    with pytest.raises(InputError, match=r'data\.0\.path: "digest:\w+" -> ".*ko\.valid'):
+    with pytest.raises(InputError, match=r"data\.0\.path: .*ko\.valid\.jsonl holds other text"):
         train_here(tmp_path / "export", tmp_path / "other", data=[{"path": str(SAMPLE / "ko.valid.jsonl")}])
     train_here(tmp_path / "export", tmp_path / "again")
     assert weight_bytes(tmp_path / "again") == weight_bytes(run)
@@ -109,7 +109,9 @@ def test_a_recipe_ends_in_exports_and_sends_them_again_when_it_trains_on(run, ti
     assert (result["model"], result["verdict"]["model"]) == (str(out / "trained" / "model"), "@trained")
     gguf, repository = out / "gguf" / "gguf-Q8_0.gguf", writable_hub.repositories["org/korean"]
     assert repository.files[gguf.name] == gguf.read_bytes() and "optimizer/model.safetensors" in repository.files
-    assert f"<code>{gguf}</code> and hf://org/korean." in (out / "report.html").read_text(encoding="utf-8")
+    assert f"<code>{gguf.relative_to(out)}</code> and hf://org/korean." in (out / "report.html").read_text(
+        encoding="utf-8"
+    )
 
     commits = len(repository.commits)
     assert f"Export: {gguf} and hf://org/korean" in graft("run", file, "-o", out).stdout
