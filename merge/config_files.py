@@ -98,7 +98,7 @@ def _unknown_keys(settings: Json, source: str) -> list[KeyPath]:
 
 
 def _check_unknown_keys(
-    document: Json, paths: list[KeyPath], merge: MergeConfig | None, source: str, problems: Problems
+    document: Any, paths: list[KeyPath], merge: MergeConfig | None, source: str, problems: Problems
 ) -> None:
     """Refuses each key that is a slip for a real one, unless it would change nothing. Warns of the others."""
     keys = list(dict.fromkeys(key for level in _PLACES.values() for key in level.model_fields if key != "name"))

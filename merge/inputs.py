@@ -105,7 +105,8 @@ def open_inputs(config: MergekitConfig, pins: Mapping[str, str]) -> Inputs:
         return model
 
     models: list[Model] = []
-    names, configs, index, seen = [], [], {}, {}
+    names: list[str] = []
+    configs, index, seen = [], {}, {}
     with ThreadPoolExecutor(OPENED_AT_ONCE) as pool, Problems() as problems:
         futures = {reference: pool.submit(open_with_headers, reference) for reference in config.references()}
         for reference, future in futures.items():

@@ -110,7 +110,8 @@ _NAMES_A_LAYER = re.compile(r"\b(layers|h|blocks)\\?\.\d")
 
 def per_layer_values(settings: LayerSettings, key: str) -> list[Any] | None:
     """Returns what the setting says of each layer, or None if it has no form that graft knows."""
-    value, layers = settings.values.get(key), range(settings.depth)
+    value: Any = settings.values.get(key)
+    layers = range(settings.depth)
     if key in NUMBER_LISTS and isinstance(value, list | str | None):
         numbers = [int(each) for each in re.findall(r"\d+", value)] if isinstance(value, str) else value or ()
         return [layer + NUMBER_LISTS[key] in numbers for layer in layers]
