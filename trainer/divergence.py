@@ -42,7 +42,8 @@ class Health:
         if len(recent) == WINDOW:
             baseline = min(baseline, max(recent, key=_by_loss), key=_by_loss)
         health = replace(self, baseline=baseline, recent=recent, non_finite_streak=())
-        if health.is_normal(batch.loss):
+        # The losses of a run that has blown up swing widely, and may touch a normal value by chance.
+        if health.is_normal(batch.loss) and not health.has_recent_spike:
             return replace(health, healthy_step=step - 1, high_loss_steps=0)
         return replace(health, high_loss_steps=self.high_loss_steps + 1)
 
@@ -54,6 +55,10 @@ class Health:
     def has_exploded(self) -> bool:
         """Whether the last loss is so high that waiting is no use. Huge weights may soon give a flat, harmless loss."""
         return self.baseline is not None and self.recent[-1].loss > self.baseline.loss + EXPLOSION_MARGIN
+
+    @property
+    def has_recent_spike(self) -> bool:
+        return any(self.is_far_worse(batch.loss) for batch in self.recent)
 
     def is_normal(self, loss: float) -> bool:
         return self.baseline is not None and loss <= self.baseline.loss + NORMAL_MARGIN
@@ -108,7 +113,7 @@ class DivergenceDetector:
         raise Diverged(cause, f"Check the model with `graft inspect`, and {_LOWER_THE_RATE}.", health.healthy_step)
 
     def _check_end(self, step: int, health: Health) -> Health:
-        if health.recent and (health.non_finite_streak or health.is_far_worse(health.recent[-1].loss)):
+        if health.has_recent_spike or (health.baseline and health.non_finite_streak):
             self._score_baseline(step, health)
         if not self.has_finite_weights():
             cause = f"The weights are not finite after step {step}."

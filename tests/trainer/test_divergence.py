@@ -56,6 +56,7 @@ def test_a_healthy_run_ends(name):
         (lambda batch, step: 2 if step <= 100 else 7, "has 7 after step 130", 99),
         (lambda batch, step: 11 if step == 1 else 30, "has 30 after step 31", 0),
         (lambda batch, step: 800 if 10 < step < 14 else 6, "has 800 after step 11", 9),
+        (lambda batch, step: 2 if step <= 100 or step % 7 == 0 else 7, "has 7 after step 130", 99),
         (lambda batch, step: 2 if step <= 398 else 7, "has 7 after step 400", 397),
         (lambda batch, step: 2 + max(0, step - 100) / 64, "after step 232", 111),
         (lambda batch, step: 2 if step <= 100 else math.nan, "Steps 101 to 105 were all non-finite", 99),
