@@ -29,7 +29,7 @@ DATA_FILES = {
     "configs/sample": "README.md en.train.jsonl en.valid.jsonl ko.train.jsonl ko.valid.jsonl",
     "configs/schemas": "cluster.json merge.json recipe.json train.json",
     "configs/train": "eeve.yaml train.yaml",
-    "models": "defaults.json",
+    "models": "conversions.json defaults.json",
     "models/tokenizer": "class_defaults.json",
     "pipeline/report": "page.html.jinja",
     "pipeline/schemas": "descriptions.yaml",

@@ -43,6 +43,7 @@ def site(tmp_path_factory):
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
     nodes = plain_environment(folder) | quiet | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": RAY_TOKEN}
     nodes["PATH"] = manifests.PATH.replace(manifests.ENVIRONMENT, sys.prefix)  # as in a pod
+    nodes["CUDA_VISIBLE_DEVICES"] = "0,1"  # Ray declares no more GPUs than this names
     command = isolated("unshare", "--mount", sys.executable, Path(__file__).with_name("ray_site.py"), folder)
     with ExitStack() as stack:
         for _ in range(3):  # Ray gives its own processes a fixed time to start, which a busy machine can miss
