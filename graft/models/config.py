@@ -124,7 +124,10 @@ class ModelConfig:
 
     @property
     def quantization(self) -> Any:
-        return self.values.get("quantization_config")
+        """The quantization settings, from any of the three places in which loaders look for them."""
+        older = self.values.get("compression_config")  # of compressed-tensors. It may describe only sparsity
+        older = older if isinstance(older, dict) and older.keys() & {"format", "config_groups"} else None
+        return self.values.get("quantization_config") or self.text.values.get("quantization_config") or older
 
     @property
     def is_fp8(self) -> bool:
@@ -134,6 +137,8 @@ class ModelConfig:
                 return True
             case {"quant_method": "compressed-tensors", "format": "float-quantized"}:
                 return not self.quantization.get("transform_config")  # rotations, which the loader has to undo
+            case {"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": dict(groups)}:
+                return all(map(_is_fp8_group, groups.values())) and not self.quantization.get("transform_config")
         return False
 
     @property
@@ -157,6 +162,12 @@ class ModelConfig:
 
     def without(self, *keys: str) -> "ModelConfig":
         return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
+
+    def without_quantization(self) -> "ModelConfig":
+        config = self.without("quantization_config", "compression_config")
+        if not self.is_wrapper:
+            return config
+        return config.with_values({TEXT_SECTION: self.text.without("quantization_config").values})
 
     def without_paths(self) -> "ModelConfig":
         """Drops the local path that transformers records of where it loaded the model, in every section."""
@@ -235,6 +246,13 @@ class ModelConfig:
 
 def is_token_id_key(key: str) -> bool:
     return key.endswith(("_token_id", "_token_index"))
+
+
+def _is_fp8_group(group: Any) -> bool:
+    match group:
+        case {"weights": {"type": "float", "num_bits": 8}}:
+            return True
+    return False
 
 
 @cache

@@ -50,7 +50,8 @@ def find_mismatches(tensors: Tensors, config: ModelConfig, tokenizer: TokenizerF
     """Returns every mismatch of a model. Without `tokenizer`, only the tensors and the config are compared."""
     vocabulary = _Vocabulary(config, tensors)
     sizes = list(_vocab_sizes(vocabulary))
-    found = [*sizes, *_missing_head(vocabulary, tensors)]
+    is_embedder = tokenizer is not None and tokenizer.has("modules.json")  # sentence-transformers loads no head
+    found = [*sizes, *(() if is_embedder else _missing_head(vocabulary, tensors))]
     if table := vocabulary.table_for_ids:
         found += _tokenizer_ids(table, tokenizer) if tokenizer else ()
         found += _config_ids(table, vocabulary, tokenizer)

@@ -14,6 +14,7 @@ from graft.models.params import EMBEDDING, HEAD, PLAIN_LAYOUTS, ParamTensor, Ten
 from graft.models.tensor_names import is_recomputed
 from graft.models.tokenizer.reader import Tokenizer, load_tokenizer
 from graft.models.tying import is_tied
+from graft.models.vocabulary import missing_embeddings
 from graft.weights.dtypes import CONFIG_NAMES
 
 
@@ -60,9 +61,8 @@ def open_decoder(model: Model, architecture: Architecture | None = None) -> Stor
         architecture = replace(architecture, tie_word_embeddings=tied)
         decoder = StoredDecoder(model, architecture, find_layout(model))
         with problems.checking():
-            if (size := decoder.tokenizer.size) > architecture.vocab_size:
-                cause = f"{model.name} has {size:,} token ids but {architecture.vocab_size:,} embeddings."
-                problems.add(cause, "Use the tokenizer that belongs to these weights, or add tokens by `graft expand`.")
+            if error := missing_embeddings(model.name, decoder.tokenizer.backend.get_vocab(), architecture.vocab_size):
+                raise error
         check_tensors(decoder)
     return decoder
 

@@ -10,7 +10,7 @@ from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json, is_file, list_names, list_tree, read_json
 from graft.models.config import CONFIG_FILE, ModelConfig
-from graft.models.quantized import Quantized, dequantized
+from graft.models.quantized import Quantized, dequantized, promises_codes
 from graft.models.shards import (
     PIPELINE_INDEX,
     NoModel,
@@ -44,7 +44,8 @@ class Model:
     def config(self) -> ModelConfig:
         """The config that describes `weights`. It is empty if the model has none."""
         config = self.config_as_stored
-        return config.without("quantization_config") if config.is_fp8 else config
+        is_plain = config.is_fp8 or (promises_codes(config) and self.has_plain_weights)
+        return config.without_quantization() if is_plain else config
 
     @property
     def config_as_stored(self) -> ModelConfig:
@@ -84,6 +85,15 @@ class Model:
         if "weights" not in self._opened:
             self._opened["weights"] = dequantized(self.stored, self.config_as_stored, self.name)
         return self._opened["weights"]
+
+    @property
+    def has_plain_weights(self) -> bool:
+        """Whether `weights` opens: the model is not quantized, or only to FP8."""
+        try:
+            _ = self.weights
+        except InputError:
+            return False
+        return True
 
     @property
     def copyable(self) -> Checkpoint:

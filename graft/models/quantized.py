@@ -24,6 +24,8 @@ _COMFY_MARKER = "scaled_fp8"
 # The last part of the name of a tensor that holds weights, or the codes that stand for them.
 _WEIGHTS = re.compile(r"(^|\.)(\w*weight\w*|\w+_proj(_blocks)?|codes|trellis|W_q|_data)$")
 _BITSANDBYTES = re.compile(r"\.(absmax|quant_state\.\w+|SCB)$")  # its codes may be stored under a float type
+# Methods that always store codes. Others, such as BitNet, may quantize plain weights each time they are loaded.
+_STORE_CODES = ("gptq", "awq", "bitsandbytes", "mxfp4", "exl2", "exl3", "hqq", "aqlm", "eetq", "auto-round", "modelopt")
 _USE_UNQUANTIZED = "Use the unquantized model."
 
 
@@ -49,6 +51,12 @@ def dequantized(stored: Checkpoint, config: ModelConfig, model: str, dtype: str 
     if not scales:
         return stored
     return Fp8Weights(stored, scales, parse_dtype(dtype or config.dtype or "bfloat16"), config.fp8_block)
+
+
+def promises_codes(config: ModelConfig) -> bool:
+    """Whether the config's quantization settings would be untrue beside plain weights."""
+    settings = config.quantization
+    return config.is_fp8 or (isinstance(settings, dict) and settings.get("quant_method") in _STORE_CODES)
 
 
 class Fp8Weights(Derived):

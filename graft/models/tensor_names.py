@@ -9,7 +9,9 @@ _LAYER = re.compile(r"((?:.*?\.)??(?:h|\w*layers?|\w*blocks?))\.(\d+)\.(.+)")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
 _HEAD = re.compile(r"((^|\.)(lm_head|embed_out)|^output)\.weight$")
 _OTHERS_BY_TOKEN = re.compile(r"(^|\.)(lm_head\.bias|embed_tokens_per_layer\.weight)$")
-_RECOMPUTED = re.compile(r"(rotary_emb\.inv_freq|\.(attn|attention)\.bias|\.masked_bias|\.position_ids)$")
+_RECOMPUTED = re.compile(
+    r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|\.(attn|attention)\.bias|\.masked_bias|\.position_ids)$"
+)
 
 
 class Place(NamedTuple):

@@ -18,7 +18,7 @@ from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.portable import require_one_spelling
 from graft.models.tying import is_falsely_tied
 from graft.models.writing.self_check import check_output, model_in
-from graft.models.writing.side_files import Files, json_file, side_files
+from graft.models.writing.side_files import Files, for_plain_weights, json_file, side_files
 from graft.weights.dtypes import NUMPY, is_float
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
@@ -120,6 +120,8 @@ def plan_folder(
                 if not weights_only:
                     config = _config_of(part, weights, dtype)
                     files = _files_of(part, config)
+                    if not _keeps_codes(part, weights, dtype):
+                        files = for_plain_weights(part, files)
                     if config is not None:
                         whole.configs[folder] = config
                     whole.files |= {path_in(folder, name): files[name] for name in sorted(files)}
@@ -152,12 +154,18 @@ def path_in(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
+def _keeps_codes(model: Model, weights: Checkpoint, dtype: str | None) -> bool:
+    """Whether the output holds the model's FP8 values, or its other codes, with their scales not applied."""
+    if dtype or weights.tensors.keys() != model.stored.tensors.keys():
+        return False
+    return not model.has_plain_weights or any(tensor.dtype.startswith("F8") for tensor in weights.tensors.values())
+
+
 def _config_of(model: Model, weights: Checkpoint, dtype: str | None) -> ModelConfig | None:
     """Returns the config that describes the output, or None if the model has none."""
     if not model.owns_folder or not is_file(model.file(CONFIG_FILE)):
         return None
-    scales_applied = dtype or weights.tensors.keys() != model.stored.tensors.keys()
-    config = model.config if scales_applied else model.config_as_stored
+    config = model.config_as_stored if _keeps_codes(model, weights, dtype) else model.config
     if is_falsely_tied(config, weights):
         note(f"{model.name} ties its head to its embedding, but they differ. Writing `tie_word_embeddings: false`.")
         config = config.with_tied(False)

@@ -28,9 +28,10 @@ Files = dict[str, UPath | bytes]  # a file to copy or its contents, by its path 
 CARD, MODULES = "README.md", "modules.json"
 NAMES_SHOWN = 12
 
+_QUANTIZATION = re.compile(r"(quant|quantize|quantization|hf_quant)_config\.json")
 _SETTINGS = re.compile(
     r"(generation|processor|preprocessor|video_preprocessor|audio_tokenizer|scheduler|sentence_\w+)_config\.json"
-    r"|(quant|quantize|quantization|hf_quant)_config\.json|config_sentence_transformers\.json|modules\.json"
+    rf"|{_QUANTIZATION.pattern}|config_sentence_transformers\.json|modules\.json"
     r"|spk_dict\.pt"  # the voices of Qwen Omni, which does not load without them
 )
 # Only well-known names, so that no private document passes as one. What follows the name may be in any script.
@@ -53,7 +54,7 @@ def side_files(model: Model, *, unchanged: bool = False, tokenizer: bool = True)
     config.json is never among them, nor are a pipeline's parts that hold weights, which are models of their own.
 
     Args:
-        unchanged: The output is the same model, so its model card is copied too.
+        unchanged: The output is the same model, so its model card and quantization settings are copied too.
         tokenizer: False leaves out the tokenizer's files, for a caller that supplies its own.
     """
     if not model.owns_folder:
@@ -74,7 +75,14 @@ def side_files(model: Model, *, unchanged: bool = False, tokenizer: bool = True)
     with suppress(JobError):  # a model that is in the Hub cache but for its card needs no network
         _fetch(model, descriptions)
     described = {name: model.file(name) for name in descriptions if is_file(model.file(name))}
-    return dict(sorted((_required(model, needed) | described).items()))
+    files: Files = dict(sorted((_required(model, needed) | described).items()))
+    return files if unchanged else for_plain_weights(model, files)
+
+
+def for_plain_weights(model: Model, files: Files) -> Files:
+    """Leaves out the files of quantization settings, unless `model.copyable` still needs them."""
+    plain = {name: file for name, file in files.items() if not _QUANTIZATION.fullmatch(name)}
+    return files if len(plain) == len(files) or model.config.quantization or not model.has_plain_weights else plain
 
 
 def note_left_behind(model: Model, copied: Collection[str]) -> None:
