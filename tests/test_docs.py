@@ -1,4 +1,4 @@
-"""The manual's links and source paths exist, its commands parse, and its guides run."""
+"""The manual's links and source paths exist, its commands and cluster files parse, and its guides run."""
 
 import glob
 import gzip
@@ -11,6 +11,7 @@ import typer
 
 from graft.cli import build_app
 from graft.export.diffusion.flux import FLUX
+from graft.launch.clusters import ClusterFile
 from tests.export.test_single_file import denoiser, saved
 from tests.support.command import graft
 from tests.support.outside import ROOT
@@ -45,7 +46,8 @@ def test_source_paths_and_modules_exist():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
     paths = re.findall(r"`((?:graft|launch|trainer|merge|tokenizer|configs|tests|benchmarks|\.ci)/[\w./-]*)`", text)
     modules = re.findall(r"python -m ([\w.]+)", text)
-    paths += [module.replace(".", "/") + ".py" for module in modules]
+    stems = [module.replace(".", "/") for module in modules]
+    paths += [f"{stem}/__main__.py" if (ROOT / stem).is_dir() else f"{stem}.py" for stem in stems]
     assert len(paths) > 20
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
@@ -64,6 +66,15 @@ def test_every_command_shown_parses():
         while hasattr(command, "commands"):
             command, words = command.commands[words[0]], words[1:]
         command.make_context("graft", words)
+
+
+@pytest.mark.parametrize("backend", ["tpu", "ssh", "ray", "slurm", "kubernetes"])
+def test_the_cluster_file_of_each_back_end_is_accepted(backend, tmp_path):
+    file = tmp_path / "cluster.yaml"
+    file.write_text(blocks(f"{backend}.md", "yaml")[0], encoding="utf-8")
+    cluster = ClusterFile.read(str(file))
+    cluster.backend.check_places([])
+    assert cluster.settings["backend"] == backend
 
 
 def follow(name, unless=lambda words: False):
