@@ -68,7 +68,7 @@ def export(config: ExportConfig, out: Location) -> Json:
     if str(out).startswith("hf://"):
         config = config.model_copy(update={"hub": str(out)})
         plan = check(config)
-        return reserve_repository(config).export_directly(plan)
+        return reserve_repository(config, plan).export_directly(plan)
     destination = output(config, out)
     if not config.hub and (result := result_without_inputs(destination)):
         return result | {"hub": None}
@@ -77,7 +77,7 @@ def export(config: ExportConfig, out: Location) -> Json:
             _check_name(config, destination)
         plan = check(config, open_input(config.model, destination, problems))
     if config.hub:
-        return reserve_repository(config).export_through(destination, plan)
+        return reserve_repository(config, plan).export_through(destination, plan)
     return plan.write(destination) | {"hub": None}
 
 
@@ -98,14 +98,14 @@ def check_access(config: ExportConfig) -> None:
         check_repository(repository_name(config.hub))
 
 
-def reserve_repository(config: ExportConfig) -> Upload:
+def reserve_repository(config: ExportConfig, plan: ExportPlan | None = None) -> Upload:
     """Creates the config's repository. The model need not exist yet."""
     assert config.hub
     label = f"gguf-{config.dtype.lower()}" if config.format == "gguf" and config.dtype else config.format
     settings = canonical_settings(config.model_copy(update={"hub": None}), _ALWAYS_HASHED)
     job = digest(json.dumps(settings, separators=(",", ":"), ensure_ascii=False))
     upload = Upload(repository_name(config.hub), label, job)
-    upload.reserve()
+    upload.reserve(lambda: plan or _plan(config, open_model(config.model)))
     return upload
 
 

@@ -49,7 +49,7 @@ def plan_hf(model: Model, dtype: str | None, with_optimizer: bool) -> ExportPlan
         return write_folder(output, folder, hub_pins(model), details)
 
     source = source_with(folder.files | folder.cleaned)
-    return ExportPlan(source, largest_file(folder.plans), write, folder.files.keys(), is_same_as)
+    return ExportPlan(source, details["dtype"], largest_file(folder.plans), write, folder.files.keys(), is_same_as)
 
 
 def _last_checkpoint(model: Model) -> Model | None:

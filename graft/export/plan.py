@@ -26,6 +26,7 @@ class ExportPlan:
     """An export that has passed every check that needs no values."""
 
     source: str  # a digest that changes when anything that is exported does. The Hub's record stores it
+    dtype: str  # of most values. `source` may not cover it
     largest_file: int  # in bytes
     write: Callable[[Output], Json]  # returns `model`, `files` and `bytes`, with the `export_details`
     side_files: Collection[str] = ()  # the paths of what it writes beside the weights

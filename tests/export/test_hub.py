@@ -7,6 +7,7 @@ import threading
 import pytest
 from huggingface_hub import constants, get_session, hf_api
 
+from graft.commands.export import ExportConfig, reserve_repository
 from graft.core.errors import InputError, JobError
 from graft.core.retry import Backoff
 from graft.export.hub import repository as hub_repository
@@ -79,6 +80,17 @@ def test_formats_lie_side_by_side_and_a_changed_model_replaces_its_own_files(tin
     assert json.loads(files(hub)["config.json"])["max_position_embeddings"] == 512 and "NOTICE" not in files(hub)
     assert files(hub)["korean-Q8_0.gguf"] == local.read_bytes()
     assert "another model" in refused(tiny_model(tmp_path / "other", seed=1))
+
+
+def test_a_moved_model_is_the_same_export(tiny, hub, tmp_path):
+    first = exported(tiny, OUT, "hf")
+    before = dict(files(hub))
+    moved = tiny.rename(tmp_path / "moved")
+    reserve_repository(ExportConfig(model=str(moved), format="hf", hub=OUT))
+    assert exported(moved, OUT, "hf") == first and files(hub) == before
+    assert "other settings" in refused(moved, dtype="f16")
+    with pytest.raises(InputError, match="another model"):
+        reserve_repository(ExportConfig(model=str(tmp_path / "not yet trained"), format="hf", hub=OUT))
 
 
 def test_an_output_folder_in_any_place_can_also_go_to_the_hub(tiny, hub, place):

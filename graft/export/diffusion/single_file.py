@@ -50,7 +50,7 @@ def plan_single_file(model: Model, dtype: str | None) -> ExportPlan:
         return {"model": str(output.path if len(paths) == 1 else output.path.parent), **sizes, **details}
 
     source = digest(*(plan.weights.fingerprint for plan in plans.values()))
-    return ExportPlan(source, largest_file(plans.values()), write)
+    return ExportPlan(source, written, largest_file(plans.values()), write)
 
 
 def _denoisers(model: Model) -> dict[str, Model]:

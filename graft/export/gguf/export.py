@@ -78,7 +78,8 @@ def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
             return result
         return _write_in_folder(output, path, named, model, settings, result)
 
-    return ExportPlan(digest(model.weights.fingerprint, settings), file.tensor_bytes, write, is_same_as=is_same_as)
+    source = digest(model.weights.fingerprint, settings)
+    return ExportPlan(source, encoding.name, file.tensor_bytes, write, is_same_as=is_same_as)
 
 
 def _named(file: GgufFile, name: str) -> GgufFile:

@@ -2,7 +2,8 @@
 
 import io
 import json
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -53,13 +54,19 @@ class Upload:
     label: str
     job: str
 
-    def reserve(self) -> None:
-        """Creates the repository, which is the only sure test of the right to."""
+    def reserve(self, make_plan: Callable[[], ExportPlan]) -> None:
+        """Creates the repository, which is the only sure test of the right to.
+
+        `job` covers the model's path. If it differs, the plan tells whether the same model has only been moved.
+        """
         if (contents := check_repository(self.repository)) is None:
             with translate_hub_errors(self.repository):
                 with_retries(lambda: HfApi().create_repo(self.repository, private=True, exist_ok=True))
             contents = check_repository(self.repository)
         if contents and contents.exports.get(self.label, {}).get("job", self.job) != self.job:
+            with suppress(InputError):  # a model that does not exist yet is not the one that was exported
+                if self._holds(contents, make_plan()):
+                    return
             cause = f"hf://{self.repository} holds an export ({self.label}) of another model, or with other settings."
             raise InputError(cause, "Undo the change, or choose a new repository.")
 
@@ -92,12 +99,18 @@ class Upload:
             contents = read_contents(self.repository)
         earlier = contents.exports.get(self.label)
         names = earlier["files"] if earlier else []
-        if earlier and contents.by_graft.keys() >= set(names):
-            uploaded = Uploaded(earlier["source"], {name: contents.sha256.get(name) for name in names})
-            if uploaded.source == plan.source or plan.is_same_as(uploaded):
-                return {key: earlier[key] for key in (*_RECORDED_KEYS, "files")}
+        if earlier and contents.by_graft.keys() >= set(names) and self._holds(contents, plan):
+            return {key: earlier[key] for key in (*_RECORDED_KEYS, "files")}
         self._writable(contents, names)
         return None
+
+    def _holds(self, contents: Contents, plan: ExportPlan) -> bool:
+        """Whether the export that is recorded under this label is the planned one."""
+        earlier = contents.exports[self.label]
+        if earlier["job"] != self.job and earlier["dtype"] != plan.dtype:
+            return False
+        uploaded = Uploaded(earlier["source"], {name: contents.sha256.get(name) for name in earlier["files"]})
+        return uploaded.source == plan.source or plan.is_same_as(uploaded)
 
     def _send(self, folder: UPath, plan: ExportPlan, result: Json) -> Json:
         """Uploads the export's own files, and a model card. The library retries each transfer, but not the commit."""
