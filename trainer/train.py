@@ -95,6 +95,11 @@ def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, Step
 class Trainer:
     """A run on this host. It starts from the newest good checkpoint, or else from the model."""
 
+    run: RunState
+    state: TrainState
+    stages: list[TrainStage]
+    last_step: int
+
     def __init__(self, job: TrainJob, topology: Topology, plan: StepPlan) -> None:
         self.job, self.config, self.topology, self.plan = job, job.config, topology, plan
         self.decoder = open_decoder(open_model(self.config.model), job.architecture)

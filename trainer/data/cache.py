@@ -205,7 +205,7 @@ def _read_index(group: _Group, version_1: bool = False) -> Json:
     """Returns what the cache holds of a group. If its index or a part is lost or cut short, that is nothing."""
     path = group.cache / (group.version_1_name if version_1 else group.name) / _INDEX
     try:
-        index = _empty_index() | {"in_version_1": version_1} | (read_json(path) if is_file(path) else {})
+        index: Json = _empty_index() | {"in_version_1": version_1} | (read_json(path) if is_file(path) else {})
     except InputError:
         return _empty_index()
     if parts := group.parts(index):
