@@ -16,7 +16,7 @@ from tests.support.tiny import VOCABULARY, load_tensors, read_json, write_yaml
 
 SAMPLED = {method: recipe(method, "base", ["tune1", "tune2"], weight=1, density=0.6) for method in RANDOM}
 SAMPLED |= {f"{method}-alone": recipe(method, "base", ["tune1"], weight=1, density=0.6) for method in RANDOM}
-CHATS = {name: recipe("passthrough", None, ["base"]) | {"chat_template": name} for name in TEMPLATES}
+CHATS = {name: recipe("passthrough", None, ["chat"]) | {"chat_template": name} for name in TEMPLATES}
 CASES = {name: {"dtype": "float32"} | settings for name, settings in (EXACT | SAMPLED | CHATS).items()}
 
 
@@ -30,6 +30,7 @@ def folder(tmp_path_factory):
     for seed, name in enumerate(["xy", "yx"], start=7):
         model = fine_tune(folder / name, seed, num_hidden_layers=LAYERS, vocab_size=VOCABULARY + 2)
         add_tokens(model, *(f"<{letter}>" for letter in name))
+    add_tokens(fine_tune(folder / "chat", 9, vocab_size=VOCABULARY + 2), "<|eot_id|>", "[|endofturn|]")
     for name, settings in CASES.items():
         write_yaml(folder / f"{name}.yml", settings)
     with pytest.MonkeyPatch.context() as patch:
