@@ -34,12 +34,12 @@ class Verifier:
 
     def check_tokens(self, tokens: list[NewToken]) -> None:
         """Checks that old tokens are at their ids, and that the merges alone turn each new token into its id."""
-        old, new = self.base.tokenizer.backend, self.tokenizer.backend
+        old, new = self.base.tokenizer, self.tokenizer.backend
         vocabulary = new.get_vocab()
         for string, index in self.base.vocabulary.items():
             if vocabulary.get(string) != self.new_ids.get(index):
                 raise self._failure(f"move the token {string!r} from id {index}")
-        if new.encode("").ids != [self.new_ids.get(index) for index in old.encode("").ids]:
+        if new.encode("").ids != [self.new_ids.get(index) for index in old.framing]:
             raise self._failure("put other tokens around a text")
         # Without `ignore_merges`, which would hide a token that no merge makes.
         bpe = models.BPE(self.definition.vocab, self.definition.merges)

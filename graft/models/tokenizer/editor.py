@@ -25,7 +25,7 @@ from graft.models.tokenizer.files import (
     is_other_format,
     token_text,
 )
-from graft.models.tokenizer.portable import GENERIC_CLASS, MODEL_INPUT_NAMES, require_one_spelling
+from graft.models.tokenizer.portable import GENERIC_CLASS, MODEL_INPUT_NAMES, add_stated_framing, require_one_spelling
 from graft.models.tokenizer.token_ids import NewId, id_changes
 
 _OLDER_FORMATS = (SENTENCEPIECE_MODEL, VOCAB_JSON, MERGES_TXT, ADDED_TOKENS)  # they repeat parts of tokenizer.json
@@ -52,7 +52,10 @@ class TokenizerEditor:
         """The content of tokenizer.json, which `set_vocabulary` writes."""
         from graft.models.tokenizer.reader import read_definition  # most merges never need the tokenizers library
 
-        return read_definition(self.source)
+        definition = read_definition(self.source)
+        # The generic class, which the output gets, ignores `add_bos_token` and `add_eos_token`.
+        add_stated_framing(definition, self.source.tokenizer_config | self.source.special_tokens)
+        return definition
 
     def json(self, name: str) -> Json:
         """The present content of a JSON file, or {} if there is none."""

@@ -72,6 +72,31 @@ def require_one_spelling(files: TokenizerFiles) -> None:
                     problems.add(cause, "Write the token that the model was trained with in both files.")
 
 
+def stated_framing(settings: Json) -> dict[str, str]:
+    """The tokens, by role, that `add_bos_token` and `add_eos_token` put around a text, beside a tokenizer.json.
+
+    They count only for a class that reads them, for one that is not named, and for a model's own code.
+    """
+    name = _class_name(settings)
+    if name not in _FRAMES_BY_CONFIG and settings.get("tokenizer_class") and not settings.get("auto_map"):
+        return {}
+    # transformers 5, which writes `backend`, saves neither key: there, silence does not mean the class's default.
+    defaults = {"bos": _FRAMES_BY_CONFIG.get(name, False) and "backend" not in settings, "eos": False}
+    roles = (role for role, default in defaults.items() if settings.get(f"add_{role}_token", default))
+    return {role: token for role in roles if (token := token_text(settings.get(f"{role}_token")))}
+
+
+def add_stated_framing(values: Json, settings: Json) -> None:
+    """Puts the tokens of `stated_framing` into the post-processor of a parsed tokenizer.json, if they are missing."""
+    definition = TokenizerDefinition(values)
+    for role, token in stated_framing(settings).items():
+        processor = values.get("post_processor")
+        if not _Framing(processor, None).adds(role):
+            added = definition.added_tokens.get(token)
+            if (index := added["id"] if added else definition.vocab.get(token)) is not None:
+                values["post_processor"] = _with_token(processor, role, token, index)
+
+
 class _Framing(NamedTuple):
     """The post-processor of a tokenizer.json, found without parsing the vocabulary."""
 
@@ -102,6 +127,7 @@ def _portable_tokenizer(folder: str, names: Collection[str], read: Callable[[str
     settings = spelled[TOKENIZER_CONFIG] = _without_paths(spelled[TOKENIZER_CONFIG])
     changed = {}
     if folder + TOKENIZER_JSON in names:
+        stated = spelled.get(SPECIAL_TOKENS_MAP, {}) | settings  # before the class changes
         # With `add_prefix_space`, transformers 4 builds Llama's tokenizer from tokenizer.model, and fails without it.
         needs_sentencepiece = _class_name(settings) == "LlamaTokenizer" and settings.get("add_prefix_space") is not None
         if needs_sentencepiece and folder + SENTENCEPIECE_MODEL not in names:
@@ -109,9 +135,9 @@ def _portable_tokenizer(folder: str, names: Collection[str], read: Callable[[str
         if settings.get("tokenizer_class") == "TokenizersBackend":
             settings["tokenizer_class"] = GENERIC_CLASS
             settings.setdefault("model_input_names", MODEL_INPUT_NAMES)
-        if settings.get("add_bos_token") or _class_name(settings) in _FRAMES_BY_CONFIG:
+        if stated_framing(stated) or _class_name(settings) in _FRAMES_BY_CONFIG:
             data = read(folder + TOKENIZER_JSON)
-            framed = _with_bos(data, spelled.get(SPECIAL_TOKENS_MAP, {}) | settings)
+            framed = _with_stated_framing(data, stated)
             settings |= _framing_for_version_4(_Framing.of(framed), settings)
             if framed != data:
                 changed[folder + TOKENIZER_JSON] = framed
@@ -147,16 +173,23 @@ def _without_paths(settings: Json) -> Json:
     }
 
 
-def _with_bos(data: bytes, settings: Json) -> bytes:
-    """A tokenizer.json that starts each text with BOS, if only `add_bos_token` says so. The rest keeps its bytes."""
-    framing, bos = _Framing.of(data), token_text(settings.get("bos_token"))
-    if not settings.get("add_bos_token") or not bos or framing.adds("bos"):
+def _with_stated_framing(data: bytes, settings: Json) -> bytes:
+    """A tokenizer.json that adds the BOS and EOS that only the settings ask for. The rest keeps its bytes."""
+    framing = _Framing.of(data)
+    if all(map(framing.adds, stated_framing(settings))):
         return data
-    definition = TokenizerDefinition(json.loads(data))
-    index = definition.added_tokens[bos]["id"] if bos in definition.added_tokens else definition.vocab.get(bos)
-    if index is None:
+    definition = json.loads(data)
+    add_stated_framing(definition, settings)
+    if (processor := definition.get("post_processor")) == framing.processor:
         return data
-    steps = list(flattened(framing.processor))
+    if framing.span is None:
+        return json.dumps(definition, ensure_ascii=False).encode()
+    return data[: framing.span.start] + json.dumps(processor, ensure_ascii=False).encode() + data[framing.span.stop :]
+
+
+def _with_token(processor: Json | None, role: str, token: str, index: int) -> Json:
+    """A post-processor that also puts the token before each text (bos), or after it (eos)."""
+    steps = list(flattened(processor))
     template = next((step for step in steps if step["type"] == "TemplateProcessing"), None)
     if template is None:
         first, second = ({"Sequence": {"id": name, "type_id": type_id}} for type_id, name in enumerate("AB"))
@@ -166,14 +199,13 @@ def _with_bos(data: bytes, settings: Json) -> bytes:
         pieces = []
         for piece in template[key]:
             if "Sequence" in piece:
-                pieces.append({"SpecialToken": {"id": bos, "type_id": piece["Sequence"]["type_id"]}})
-            pieces.append(piece)
+                special = {"SpecialToken": {"id": token, "type_id": piece["Sequence"]["type_id"]}}
+                pieces += [special, piece] if role == "bos" else [piece, special]
+            else:
+                pieces.append(piece)
         template[key] = pieces
-    template["special_tokens"][bos] = {"id": bos, "ids": [index], "tokens": [bos]}
-    processor = template if len(steps) == 1 else {"type": "Sequence", "processors": steps}
-    if framing.span is None:
-        return json.dumps(definition.values | {"post_processor": processor}, ensure_ascii=False).encode()
-    return data[: framing.span.start] + json.dumps(processor, ensure_ascii=False).encode() + data[framing.span.stop :]
+    template["special_tokens"][token] = {"id": token, "ids": [index], "tokens": [token]}
+    return template if len(steps) == 1 else {"type": "Sequence", "processors": steps}
 
 
 def _framing_for_version_4(framing: _Framing, settings: Json) -> Json:

@@ -10,6 +10,7 @@ from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.folder import Model
 from graft.models.tokenizer.files import SENTENCEPIECE_MODEL, TEKKEN_JSON, TOKENIZER_JSON, TokenizerFiles
+from graft.models.tokenizer.portable import stated_framing
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Tokenizer:
     eos: int
     adds_bos: bool
     stop_ids: frozenset[int]
+    config_adds_eos: bool = False
 
     @property
     def start(self) -> int:
@@ -33,11 +35,22 @@ class Tokenizer:
         return max(self.backend.get_vocab().values()) + 1
 
     @property
+    def framing(self) -> list[int]:
+        """The ids that the tokenizer's files put around a text, which are those of an empty text."""
+        before, after = self._framing_sides()
+        return before + after
+
+    @property
     def adds_eos(self) -> bool:
-        """Whether tokenizer.json puts EOS after a text."""
-        framing = self.backend.encode("").ids
-        after_text = framing[1:] if _backend_adds(self.backend, self.bos) else framing
-        return after_text == [self.eos]
+        """Whether the tokenizer's files put EOS after a text."""
+        return self._framing_sides()[1] == [self.eos]
+
+    def _framing_sides(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a text. The config counts for a side on which tokenizer.json puts nothing."""
+        ids = self.backend.encode("").ids
+        split = int(_backend_adds(self.backend, self.bos) or ids[:1] != [self.eos])
+        stated_before, stated_after = [self.start] if self.adds_bos else [], [self.eos] if self.config_adds_eos else []
+        return ids[:split] or stated_before, ids[split:] or stated_after
 
     def without_config_bos(self) -> "Tokenizer":
         """A copy that ignores `add_bos_token` in tokenizer_config.json, for a run that began without that BOS."""
@@ -79,9 +92,9 @@ def wrap_backend(backend: BackendTokenizer, model: Model) -> Tokenizer:
     bos, eos = ids.get("bos"), ids.get("eos")
     if eos is None:
         raise InputError(f"{model.name} has no end-of-text token.", "Set eos_token in its tokenizer_config.json.")
-    is_stated = bool(files.tokenizer_config.get("add_bos_token") and files.special_tokens.get("bos_token"))
-    adds_bos = bos is not None and (is_stated or _backend_adds(backend, bos))
-    return Tokenizer(backend, bos, eos, adds_bos, frozenset([eos, *files.stop_ids]))
+    stated = stated_framing(files.tokenizer_config | files.special_tokens)
+    adds_bos = bos is not None and ("bos" in stated or _backend_adds(backend, bos))
+    return Tokenizer(backend, bos, eos, adds_bos, frozenset([eos, *files.stop_ids]), "eos" in stated)
 
 
 def read_definition(files: TokenizerFiles) -> Json:

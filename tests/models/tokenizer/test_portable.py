@@ -69,13 +69,34 @@ def test_a_bos_that_only_the_config_states_goes_into_tokenizer_json(processor):
 
 def test_a_bos_that_only_the_config_states_starts_documents_and_survives_an_expansion(tiny, tmp_path):
     before = tokenizer_of(tiny)
-    amend(tiny / "tokenizer_config.json", add_bos_token=True, bos_token=BOS)
+    amend(tiny / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=True, bos_token=BOS)
     tokenizer = tokenizer_of(tiny)
     assert tokenizer.documents(["a"]) == [[BOS_ID, *before.documents(["a"])[0]]]
     assert tokenizer.without_config_bos().documents(["a"]) == before.documents(["a"])
     assert tokenizer.backend.to_str() == before.backend.to_str() and not tokenizer.adds_eos
     expanded(tiny, tmp_path / "out", [], None, special="<|tool|>")
     assert Tokenizer.from_file(str(tmp_path / "out" / "tokenizer.json")).encode("").ids == [BOS_ID]
+
+
+@pytest.mark.parametrize(
+    ("settings", "before", "after"),
+    [
+        ({"tokenizer_class": "LlamaTokenizer", "add_eos_token": True}, [BOS_ID], [0]),
+        ({"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": True}, [], [0]),
+        ({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}, [BOS_ID], []),
+        ({"tokenizer_class": "LlamaTokenizer", "backend": "tokenizers"}, [], []),
+        ({"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": True}, [], []),
+        ({"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": True, "add_eos_token": True}, [], []),
+    ],
+)
+def test_the_config_frames_a_text_only_if_the_class_reads_it(tiny, settings, before, after):
+    settings = settings | {"bos_token": BOS, "eos_token": "<|endoftext|>"}
+    plain = json.loads(definition(None))
+    written = Tokenizer.from_str(json.dumps(changes(settings).get("tokenizer.json", plain)))
+    assert written.encode("a b").ids == [*before, *written.encode("a b", add_special_tokens=False).ids, *after]
+    write_json(tiny / "tokenizer_config.json", settings)
+    tokenizer = tokenizer_of(tiny)
+    assert (tokenizer.adds_bos, tokenizer.adds_eos) == (bool(before), bool(after))
 
 
 def test_two_spellings_that_disagree_are_refused(tiny):
