@@ -1,6 +1,7 @@
 """Which of the user's environment variables a job gets, and how secrets stay out of its logs and records."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,8 @@ SERVICES = {  # by the protocol of their URLs
 _TUNING = ("JAX_", "XLA_", "LIBTPU_", "NCCL_", "GCSFS_", "TENSORSTORE_")
 _ACCOUNTS = ("FSSPEC_", *(prefix for service in SERVICES.values() for prefix in service.settings))
 _SECRET_WORDS = ("TOKEN", "KEY", "SECRET", "PASSWORD", "CREDENTIALS")
+_SECRET_NAME = re.compile(r"PASSW|SECRET|APIKEY|(^|_)(TOKEN|KEY|CREDENTIALS)(_|$)|TOKEN$|_(PAT|PWD|PASS)$")
+_FOR_SCHEDULER = re.compile(r"^(SLURM|SBATCH)_|_proxy$", re.IGNORECASE)
 _NO_SECRETS = {"", "0", "1", "true", "false", "yes", "on", "anon", "anonymous", "cache", "cloud", "google_default"}
 _SHORTEST_SECRET = 8
 _GOOGLE_KEY_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
@@ -78,13 +81,13 @@ def for_workers(services: Collection[str]) -> dict[str, str]:
 def for_scheduler(setup: str) -> dict[str, str]:
     """Returns this process's variables for a scheduler that hands them all to the job.
 
-    Credentials are left out, unless the shell lines in `setup` name them or they are the scheduler's own.
+    Credentials are left out, unless the shell lines in `setup` name them or they are the scheduler's own or a proxy's.
     """
     return {
         name: value
         for name, value in os.environ.items()
         if name not in DEVICE_VARIABLES
-        and (not _holds_a_login(name, value) or name in setup or name.startswith(("SLURM_", "SBATCH_")))
+        and (not is_credential(name, value) or name in setup or _FOR_SCHEDULER.search(name))
     }
 
 
@@ -164,7 +167,7 @@ def _holds_a_login(name: str, value: str) -> bool:
     if value.lower() in _NO_SECRETS or _is_path(name, value):
         return False
     is_json = name.startswith("FSSPEC_") and value.lstrip().startswith("{")  # all of a client's options
-    return is_json or not set(name.split("_")).isdisjoint(_SECRET_WORDS)
+    return is_json or bool(_SECRET_NAME.search(name.upper()))
 
 
 def _is_path(name: str, value: str) -> bool:

@@ -66,6 +66,10 @@ class Backend(Policy):
         """The variables that a driver gets from its back end."""
         return {}
 
+    def target(self) -> str | None:
+        """The hardware as `graft plan` names it, if the file says."""
+        return None
+
     def host_count(self) -> int | None:
         """How many nodes the driver should wait for, if the file says."""
         return None

@@ -10,7 +10,7 @@ from upath import UPath
 
 from graft.core.config import canonical_settings
 from graft.core.errors import InputError
-from graft.core.output import writable
+from graft.core.output import read_record, writable
 from graft.core.redaction import redact_json
 from graft.core.storage import Json, locate
 from graft.launch.clusters import backend_from
@@ -45,6 +45,16 @@ class Job:
                     origin = recipe.origin(stage, stage.parent)
                     runs.append((stage.config.model_copy(update={"model": origin}), self.path / name))
         return runs
+
+    def unfinished_training_runs(self) -> list[tuple["TrainConfig", UPath]]:
+        """Lists those of `training_runs` that have steps left."""
+        unfinished = []
+        for config, out in self.training_runs():
+            from graft.trainer.stages import last_step
+
+            if (read_record(out).get("result") or {}).get("steps") != last_step(config):
+                unfinished.append((config, out))
+        return unfinished
 
     def to_record(self, **launch: Any) -> JobRecord:
         """Returns the stored form, without `secret_settings`. `launch` gives the record's other fields."""

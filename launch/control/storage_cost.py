@@ -1,12 +1,12 @@
 """Refuses to train into a bucket that would bill a large amount of pruned checkpoints."""
 
 from contextlib import suppress
+from statistics import median
 from typing import TYPE_CHECKING
 
 from upath import UPath
 
 from graft.core.errors import InputError
-from graft.core.output import read_record
 from graft.core.sizes import format_size
 from graft.launch.control.job import Job
 from graft.launch.regions import KeptFiles
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from graft.trainer.config import TrainConfig
 
 MAX_PRUNED_BYTES = 10**12  # about 5 US dollars for a week of soft delete
-MINUTES_PER_STEP = 1  # a slow step, since the real speed is known only on the cluster
+SLOW_FLOPS = 5e13  # per second: one data-centre GPU, poorly used. It stands in until a run has logged its speed
 
 
 def check_storage_cost(job: Job) -> None:
     """Refuses a large bill for deleted files, and warns of a small one."""
-    runs = job.training_runs() if job.path.protocol == "gs" else []
+    runs = job.unfinished_training_runs() if job.path.protocol == "gs" else []
     kept = KeptFiles.of(job.path) if runs else None
     if kept is None:
         return
@@ -36,14 +36,20 @@ def check_storage_cost(job: Job) -> None:
 def _pruned_bytes(config: "TrainConfig", out: UPath) -> int:
     from graft.models.decoder import open_decoder
     from graft.models.lookup import open_model
-    from graft.trainer.planning.estimates import checkpoint_bytes
+    from graft.trainer.planning.estimates import checkpoint_bytes, flops_per_token
+    from graft.trainer.resume import RunHistory
     from graft.trainer.stages import last_step
 
-    steps, checkpoint = last_step(config), config.checkpoint
     with suppress(InputError):  # which the job's own check reports
-        if (read_record(out).get("result") or {}).get("steps") != steps:
-            by_clock = checkpoint.every_minutes / MINUTES_PER_STEP if checkpoint.every_minutes else steps
-            saves = steps // max(1, int(min(by_clock, checkpoint.every_steps or steps)))
-            size = checkpoint_bytes(config, open_decoder(open_model(config.model)).architecture)
-            return max(0, saves - checkpoint.keep) * size
+        history, checkpoint = RunHistory(out), config.checkpoint
+        arch = open_decoder(open_model(config.model)).architecture
+        steps = last_step(config) - (int(history.newest_checkpoint.name) if history.newest_checkpoint else 0)
+        speeds = [line["tokens_per_second"] for line in history.metrics if line.get("tokens_per_second")]
+        speed = median(speeds) if speeds else SLOW_FLOPS / flops_per_token(arch, config.sequence_length)
+        by_clock = (
+            steps * config.tokens_per_step / speed / 60 / checkpoint.every_minutes if checkpoint.every_minutes else 0
+        )
+        by_steps = steps / checkpoint.every_steps if checkpoint.every_steps else 0
+        saves = int(min(steps, max(by_clock, by_steps)))
+        return max(0, saves - checkpoint.keep) * checkpoint_bytes(config, arch)
     return 0

@@ -16,6 +16,7 @@ from graft.core.progress import Message, emit, note, warn
 from graft.core.storage import Json, is_bucket, is_folder, is_local
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
+from graft.launch.control.capacity import check_fits_here, check_fits_target
 from graft.launch.control.controller import start_controller
 from graft.launch.control.driver import run_locally
 from graft.launch.control.host_inputs import record_local_inputs
@@ -37,7 +38,6 @@ from graft.launch.control.status import ACTIVE, status
 from graft.launch.control.storage_cost import check_storage_cost
 from graft.launch.policy import Policy
 from graft.launch.polling import PollInterval
-from graft.pipeline.commands import TrainCommand
 from graft.pipeline.events import each_warning_once
 
 MAX_LOCAL_HOSTS = 64  # or one for each core, if that is more
@@ -122,7 +122,7 @@ def dry_run(job: Job, cluster: ClusterFile | None) -> Json:
         uploads = _uploads(job, cluster)
         plan = _check(job, uploads, cluster, contact_cluster=False)
         if cluster is None:
-            _check_devices_here(uploads.job_before_upload if uploads else job, plan)
+            check_fits_here(uploads.job_before_upload if uploads else job)
             return plan
     access = Access.of(job, cluster)
     record = _record(uploads.uploaded_job if uploads else job, cluster, uploads, access)
@@ -215,6 +215,9 @@ def _check(job: Job, uploads: Inputs | None, cluster: ClusterFile | None, contac
             with problems.checking():
                 check = cluster.backend.check if contact_cluster else cluster.backend.check_places
                 check([job.path, *(uploads or Inputs(job)).used_in_place])
+            if target := cluster.backend.target():
+                with problems.checking():
+                    check_fits_target(job, target)
         with problems.checking():
             check_storage_cost(job)
         return (uploads.job_before_upload if uploads else job).command.dry_run(job.out)
@@ -225,14 +228,6 @@ def _check_host_count(job: Job, cluster: ClusterFile | None) -> None:
     if most and job.hosts and job.hosts > most:
         limit = f"the cluster has {most}" if cluster else f"this machine can run at most {most}"
         raise InputError(f"--hosts is {job.hosts}, and {limit}.", "Lower it, or leave it out.")
-
-
-def _check_devices_here(job: Job, plan: Json) -> None:
-    """Refuses a training run that this process would refuse once it has started JAX."""
-    if isinstance(job.command, TrainCommand) and not job.hosts and not plan["finished"]:
-        from graft.commands.train import check_here
-
-        check_here(job.command.config, job.out)
 
 
 def _follow(out: UPath, log: LogReader, access: Access, warned: Collection[str] = ()) -> Json:

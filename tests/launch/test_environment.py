@@ -61,9 +61,13 @@ def test_hosts_get_only_the_credentials_that_the_job_needs(stage, needed):
         assert environment.DEVICE_VARIABLES.isdisjoint(variables)
 
 
-def test_a_scheduler_gets_no_credential_that_its_setup_does_not_name():
+def test_a_scheduler_gets_no_credential_that_its_setup_does_not_name(monkeypatch):
+    for name in ("PGPASSWORD", "GITHUB_PAT", "OPENAI_APIKEY", "MYSQL_PWD", "DATABASE_URL"):
+        monkeypatch.setenv(name, "postgres://me:made_up@db/a" if name.endswith("URL") else "made_up")
+    monkeypatch.setenv("SITE_PROXY", "http://me:word@proxy")
     variables = environment.for_scheduler('login --key "$OPENAI_API_KEY"')
     assert [name for name, value in variables.items() if "made_up" in value] == ["OPENAI_API_KEY"]
+    assert "SITE_PROXY" in variables
     assert variables["PATH"] == os.environ["PATH"] and environment.DEVICE_VARIABLES.isdisjoint(variables)
 
 

@@ -67,5 +67,11 @@ class KubernetesSettings(Backend):
             raise ValueError("With `tpu`, the topology decides the hosts. Remove `nodes` and `gpus_per_node`")
         return self
 
+    def target(self) -> str | None:
+        if self.tpu is None:
+            return None
+        counted = 1 if self.tpu.type in _TWO_DIMENSIONAL else 2  # the others' names count cores
+        return f"{self.tpu.type}-{self.tpu.chips * counted}"
+
     def host_count(self) -> int:
         return self.tpu.chips // self.tpu.host_chips if self.tpu else self.nodes

@@ -70,6 +70,9 @@ class TpuSettings(OverSsh):
             raise ValueError("With `os_login`, give the `user` and `ssh_key` of your OS Login profile")
         return self
 
+    def target(self) -> str:
+        return self.accelerator
+
     def host_count(self) -> int:
         family, _, size = self.accelerator.partition("-")
         return 1 if int(size) <= 8 else int(size) // (4 if family in COUNTED_IN_CHIPS else 8)

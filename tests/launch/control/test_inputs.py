@@ -18,11 +18,12 @@ from graft.core.progress import filtered
 from graft.core.storage import list_names, locate
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
-from graft.launch.control import inputs, submit
+from graft.launch.control import capacity, inputs, submit
 from graft.launch.control.host_inputs import check_local_inputs, record_local_inputs
 from graft.launch.control.inputs import Inputs
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import JobRecord
+from graft.launch.control.storage_cost import check_storage_cost
 from graft.launch.control.submit import run_here
 from graft.models.lookup import open_model
 from graft.pipeline.commands import TrainCommand
@@ -279,3 +280,29 @@ def test_a_large_bill_for_pruned_checkpoints_is_refused_and_a_small_one_warned_o
         with pytest.raises(InputError, match=rf"(?s)may prune .*TB.*update gs://{gcs.drive} --clear-soft-delete"):
             start(job(steps=10**7, checkpoint={"every_steps": 1}))
     assert not list_names(gcs)
+    check_storage_cost(job(steps=10**8))  # a small model's steps are quick, so the clock saves few of them
+
+
+@pytest.mark.parametrize("backend", ["tpu", "kubernetes-tpu"])
+def test_a_run_that_does_not_fit_the_slice_is_refused_before_it_is_queued(home, gcs, backend):
+    model = str(tiny_model(home / "deep", num_hidden_layers=16))
+    settings = {"model": model, "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2, "batch_size": 16}
+    cluster = ClusterFile.read(RAY.replace("ray.yaml", f"{backend}.yaml"))
+    submit.dry_run(job_of("train", settings, gcs / "out"), cluster)
+    too_large = {"batch_size": 2**17, "gradient_accumulation": 1, "remat": "none"}
+    for changes, cause in (({"mesh": {"tensor": 7}}, "tensor|mesh"), (too_large, "on each chip")):
+        with pytest.raises(InputError, match=cause):
+            submit.dry_run(job_of("run", {"a": {"train": settings | changes}}, gcs / "out"), cluster)
+
+
+def test_a_launch_allows_the_memory_estimate_the_trainers_margin():
+    from graft.trainer.train import _MEMORY_ESTIMATE_MARGIN
+
+    assert capacity.MEMORY_ESTIMATE_MARGIN == _MEMORY_ESTIMATE_MARGIN
+
+
+def test_a_recipes_dry_run_checks_this_machines_devices(home):
+    first = {"model": "c++ 모델", "special": ["<|x|>"]}
+    second = {"model": "@a", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2, "accelerator": "tpu"}
+    with pytest.raises(InputError, match="has no TPU"):
+        submit.dry_run(job_of("run", {"a": {"expand": first}, "b": {"train": second}}), None)
