@@ -80,9 +80,10 @@ class FileFingerprint:
             return Change.CHANGED
         if not earlier.sampled or self.stamp == earlier.stamp:
             return Change.SAME
-        if not self.host or self.host != earlier.host:  # in a bucket, the same bytes uploaded again keep their ETag
-            return Change.CHANGED if not self.host and self.path == earlier.path else Change.SAME
-        if self.path == earlier.path or self.inode == earlier.inode:
+        if not self.host or not earlier.host:  # in a bucket, the same bytes uploaded again keep their ETag
+            return Change.CHANGED if self.path == earlier.path else Change.SAME
+        # Any two of these tell the same place: hosts may share a disk, and a folder may be renamed.
+        if [self.host == earlier.host, self.path == earlier.path, self.inode == earlier.inode].count(True) >= 2:
             return Change(touch_commands=(_touch_command(self.path, int(earlier.stamp)),))
         with suppress(OSError):
             if str(os.stat(earlier.path).st_mtime_ns) == earlier.stamp:
@@ -138,7 +139,7 @@ def fingerprint_file(
     stamp = " ".join(str(info[key]) for key in _STAMP_KEYS if key in info)
     if checksum := next((info[key] for key in _STORE_CHECKSUMS if info.get(key)), None):
         return FileFingerprint(size, checksum, stamp, str(path), tensors=tensors)
-    if sample and size > SMALL_FILE_BYTES:
+    if sample and size and size > SMALL_FILE_BYTES:
         return _fingerprint_samples(path, info, tensors)
     if earlier and earlier.stamp == stamp and earlier.method == "whole":
         return FileFingerprint(size, earlier.checksum, stamp, str(path), tensors=tensors)
@@ -222,8 +223,16 @@ def _fingerprint_samples(path: UPath, info: Json, tensors: Sequence[range]) -> F
         stamp = str(info.get("ETag") or info.get("mtime"))
         return FileFingerprint(size, _hash_samples(path, "ends", size, ()), stamp, str(path), tensors=tensors)
     status, place = os.stat(path.path), os.path.realpath(path.path)
-    checksum = _hash_samples(path, "samples", size, tensors)
+    is_settled = time.time() - status.st_ctime > 2  # else another write may yet get the same dates
+    version = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns if is_settled else time.time_ns())
+    checksum = _samples_of_version(place, size, tuple(tensors), version)
     return FileFingerprint(size, checksum, str(status.st_mtime_ns), place, socket.gethostname(), status.st_ino, tensors)
+
+
+@lru_cache(4096)
+def _samples_of_version(place: str, size: int, tensors: tuple[range, ...], version: tuple[int, ...]) -> str:
+    """Samples each version of a local file once, however often a job checks it. Seeks are slow on some disks."""
+    return _hash_samples(locate(place), "samples", size, tensors)
 
 
 @lru_cache(4096)  # a job checks its inputs several times

@@ -1,6 +1,7 @@
 """Hides the secrets that URLs carry, for messages, logs and records."""
 
 import re
+import zlib
 from typing import Any
 
 HIDDEN = "***"
@@ -11,10 +12,15 @@ _PASSWORD = re.compile(r"^://(?:[^/?]*:[^/]*|[^/:@?]+:(?!\d+/)[^@]*)@")
 _WEB_TOKEN = re.compile(r"""\b(https?://)[^\s"<>\\/?]+@""")  # a web address may carry a token as its name
 _PARAMETER = re.compile(r"(?<=[?&])([\w.%-]+)=([^&]*[^&.,:;')\]`])")  # without the punctuation that follows a URL
 _PUBLIC_PARAMETERS = {"alt", "dl", "download", "project", "raw", "revision"}
+# The parts of a signed link, which change when it is renewed.
+_SIGNING = re.compile(r"sig|token|key|secret|pass|auth|credential|expire|policy|^x-|^s[tev]$|^sk\w+$", re.IGNORECASE)
 
 
 def redact(text: str) -> str:
-    """Replaces the login of each URL in the text, and the values in its query, such as a signature, with `***`."""
+    """Replaces the login of each URL in the text, and the values in its query, such as a signature, with `***`.
+
+    A value that may choose the file, such as a version, also gets a short checksum, so that two such URLs still differ.
+    """
     if "://" not in text:
         return text
     return _WEB_TOKEN.sub(rf"\1{HIDDEN}@", _URL.sub(_redact_url, text))
@@ -31,6 +37,10 @@ def redact_json(value: Any) -> Any:
 
 def _redact_url(url: re.Match[str]) -> str:
     def hide(parameter: re.Match[str]) -> str:
-        return parameter[0] if parameter[1] in _PUBLIC_PARAMETERS else f"{parameter[1]}={HIDDEN}"
+        name, value = parameter.groups()
+        if name in _PUBLIC_PARAMETERS or value.startswith(HIDDEN):
+            return parameter[0]
+        checksum = "" if _SIGNING.search(name) else f"{zlib.crc32(value.encode(errors='replace')) >> 16:04x}"
+        return f"{name}={HIDDEN}{checksum}"
 
     return _PARAMETER.sub(hide, _PASSWORD.sub(f"://{HIDDEN}@", url[0]))

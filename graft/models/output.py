@@ -1,7 +1,9 @@
 """The output folder of a command that reads models and texts. It knows them by their content, not by their paths."""
 
 import os
-from collections.abc import Collection, Iterator
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -13,10 +15,10 @@ from graft.core.errors import InputError
 from graft.core.fingerprint import Change, Fingerprint, combine, compare, fingerprint_files, require_unchanged
 from graft.core.output import Output, changed_values
 from graft.core.privacy import ANYONE, allowed_mode, restrict
-from graft.core.progress import filtered
+from graft.core.progress import filtered, note
 from graft.core.records import RecordFormat
 from graft.core.redaction import redact
-from graft.core.storage import Json, is_bucket, is_local, locate
+from graft.core.storage import Json, is_local
 from graft.models.fingerprint import fingerprint_reference
 
 INPUTS = RecordFormat("record of a job's inputs")
@@ -99,24 +101,44 @@ class ModelOutput(Output):
 
     def _record_inputs(self) -> None:
         stored, inputs = self._stored(), {}
-        found: dict[tuple[RefKind, str], Fingerprint] = {}
-        for key, each in self._references().items():
-            if each not in found:
-                found[each] = _fingerprint(*each, stored.get(key))
+        references = self._references()
+        earlier = {each: stored.get(key) for key, each in references.items()}
+        with filtered(lambda event: False), ThreadPoolExecutor(8) as pool:
+            found = dict(zip(earlier, pool.map(lambda each: _read(*each, earlier[each]), earlier), strict=True))
+        for key, each in references.items():
             inputs[key] = stored[key] if key in stored and _is_gone(found[each], stored[key]) else found[each].to_json()
-        self.mode_mask = allowed_mode((file.path for each in found.values() for file in each.files.values()), self.path)
+        record = INPUTS.read(self.private / "fingerprints.json")
+        mask = self._restrict_to(found, record.get("mode_mask", ANYONE))
+        if inputs != stored or mask != record.get("mode_mask"):
+            INPUTS.write(self.private / "fingerprints.json", {"inputs": inputs, "mode_mask": mask})
+
+    def _restrict_to(self, inputs: Mapping[tuple[RefKind, str], Fingerprint], applied: int) -> int:
+        """Makes the folder as private as the inputs, unless its owner has opened it since the mask `applied` was."""
+        mask, private = applied, []
+        for (_, reference), fingerprint in inputs.items():
+            allowed = allowed_mode((file.path for file in fingerprint.files.values()), self.path)
+            mask &= allowed
+            if allowed != ANYONE:
+                private.append(reference)
+        is_open = mask != ANYONE and is_local(self.path) and bool(stat.S_IMODE(self.path.stat().st_mode) & ~mask)
+        self.mode_mask = ANYONE if is_open and mask == applied else mask
+        if is_open and mask != applied:
+            note(f"Others may not read {private[0]}, so {self.path} is closed to them too. `chmod -R` opens it.")
         self.keep_private(self.path)
-        if inputs != stored:
-            INPUTS.write(self.private / "fingerprints.json", {"inputs": inputs})
+        return mask
 
 
 def _fingerprint(kind: RefKind, reference: str, earlier: Json | None) -> Fingerprint:
-    """Fingerprints what is on a disk or in a bucket. What is on the web, or cannot be read, stands for its own name."""
-    with suppress(InputError, FileNotFoundError), filtered(lambda event: False):  # the command says what is wrong
+    with filtered(lambda event: False):  # the command itself gives any warning about the input
+        return _read(kind, reference, earlier)
+
+
+def _read(kind: RefKind, reference: str, earlier: Json | None) -> Fingerprint:
+    """Fingerprints an input. A model on the Hub, or what cannot be read, stands for its own name."""
+    with suppress(InputError, FileNotFoundError):  # the command says what is wrong
         if kind == "model":
             return fingerprint_reference(reference)
-        if is_local(path := locate(reference)) or is_bucket(path):
-            return combine(fingerprint_files(find_files(reference), earlier=earlier))
+        return combine(fingerprint_files(find_files(reference), earlier=earlier))
     return combine(redact(reference))
 
 

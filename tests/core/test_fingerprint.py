@@ -72,6 +72,8 @@ def test_another_host_may_have_its_own_copy_at_the_same_path(tmp_path, monkeypat
     before = fingerprint_files([path])
     os.utime(path.path)
     monkeypatch.setattr(fingerprint.socket, "gethostname", lambda: "another")
+    assert compare(stored(before), fingerprint_files([path])).touch_commands  # the same file, on a shared disk
+    os.replace(shutil.copy(path.path, tmp_path / "own"), path.path)
     assert compare(stored(before), fingerprint_files([path])) is Change.SAME
     assert fingerprint_files([path]).content == before.content
 

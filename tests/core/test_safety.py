@@ -109,6 +109,23 @@ def test_a_url_is_shown_without_its_secrets(text, shown):
     assert redact(text) == shown == redact(shown)
 
 
+def test_urls_that_may_name_other_files_stay_apart():
+    first, renewed, other = (redact(f"https://host/a?version={n}&sig={sig}") for n, sig in ("1a", "1b", "2a"))
+    assert first == renewed == redact(first) != other
+
+
+def test_closing_an_output_is_said_and_its_owner_may_open_it_again(tmp_path, capsys):
+    text, out = tmp_path / "text.txt", tmp_path / "out"
+    text.touch(0o600)
+    out.mkdir()
+    for mode in (0o700, 0o755):
+        out.chmod(0o755)
+        with ModelOutput(out, "test", Settings(text=text)).claim():
+            pass
+        assert stat.S_IMODE(out.stat().st_mode) == mode
+    assert capsys.readouterr().err.count(f"Others may not read {text}") == 1
+
+
 def test_a_password_reaches_no_message_or_record_and_may_change(tmp_path, capsys):
     url = "https://me:secret@host.invalid/a.txt"
     note(f"Reading {url}")
