@@ -1,12 +1,16 @@
 """Checks that a job's training runs fit their devices, before anything is queued."""
 
+from pathlib import Path
+
 from upath import UPath
 
 from graft.core.errors import InputError, Problems
 from graft.core.hosts import THIS_PROCESS
+from graft.core.progress import note
 from graft.core.sizes import format_size
 from graft.launch.control.job import Job
 from graft.pipeline.commands import RunCommand
+from graft.trainer.hardware import present_platform
 
 MEMORY_ESTIMATE_MARGIN = 1.25  # as in the trainer, whose module would import JAX
 
@@ -40,7 +44,16 @@ def check_fits_here(job: Job) -> None:
     for config, out in [] if job.hosts else job.unfinished_training_runs():
         from graft.commands.train import check_devices, check_here
 
-        if _earlier_commands(job, out):  # its model does not exist yet
+        if isinstance(job.command, RunCommand) and config.accelerator not in (
+            "auto",
+            "cpu",
+            present_platform(Path("/")),
+        ):
+            # `graft init` has people check such a recipe on a laptop, before they have a cluster file.
+            note(
+                f"`{out.name}` needs a {config.accelerator.upper()}, and this machine has none: run it with --cluster."
+            )
+        elif _earlier_commands(job, out):  # its model does not exist yet
             check_devices(config, THIS_PROCESS)
         else:
             check_here(config, out)

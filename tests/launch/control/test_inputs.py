@@ -301,8 +301,9 @@ def test_a_launch_allows_the_memory_estimate_the_trainers_margin():
     assert capacity.MEMORY_ESTIMATE_MARGIN == _MEMORY_ESTIMATE_MARGIN
 
 
-def test_a_recipes_dry_run_checks_this_machines_devices(home):
+def test_a_recipes_dry_run_checks_this_machines_devices(home, monkeypatch):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
     first = {"model": "c++ 모델", "special": ["<|x|>"]}
-    second = {"model": "@a", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2, "accelerator": "tpu"}
-    with pytest.raises(InputError, match="has no TPU"):
+    second = {"model": "@a", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2}
+    with pytest.raises(InputError, match="holds 2 GPUs"):
         submit.dry_run(job_of("run", {"a": {"expand": first}, "b": {"train": second}}), None)
