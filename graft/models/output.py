@@ -104,7 +104,9 @@ class ModelOutput(Output):
         references = self._references()
         earlier = {each: stored.get(key) for key, each in references.items()}
         with filtered(lambda event: False), ThreadPoolExecutor(8) as pool:
-            found = dict(zip(earlier, pool.map(lambda each: _read(*each, earlier[each]), earlier), strict=True))
+            found = dict(
+                zip(earlier, pool.map(lambda each: _read(each[0], each[1], earlier[each]), earlier), strict=True)
+            )
         for key, each in references.items():
             inputs[key] = stored[key] if key in stored and _is_gone(found[each], stored[key]) else found[each].to_json()
         record = INPUTS.read(self.private / "fingerprints.json")

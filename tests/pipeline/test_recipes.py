@@ -2,12 +2,13 @@
 
 import os
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from graft.cli.training import read_train_config
 from graft.core.config import CONFIGS
-from graft.core.errors import InputError
+from graft.core.errors import GraftError, InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.core.output import Output
 from graft.core.storage import list_names, write_whole
@@ -140,6 +141,12 @@ def test_a_later_stage_is_checked_against_the_stand_in(tmp_path, stages):
     assert not (tmp_path / "out").exists()
     tiny_model(tmp_path / "chat", hidden_size=64)
     with pytest.raises(InputError, match="stage `merged`"):
+        plan(tmp_path, stages)
+
+
+def test_a_disk_too_small_for_a_later_train_stage_is_refused_at_once(tmp_path, stages, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(GraftError, match="trained"):
         plan(tmp_path, stages)
 
 

@@ -67,6 +67,8 @@ def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Actio
             }
             pinned = stage.map_refs("model", lambda model: model if model in stand_ins else folder.resolve(model))
             pinned.check(stand_ins)
+            if isinstance(pinned, TrainStage) and action == "run":
+                pinned.check_disk(stand_ins, folder.out(stage))
         if isinstance(stage, MergeStage):
             with problems.checking():
                 _check_vocabularies(folder.recipe, stage)

@@ -14,9 +14,12 @@ from graft.core.errors import InputError
 from graft.core.hosts import Hosts
 from graft.core.output import ALL_KEYS
 from graft.core.storage import Json, is_file, write_json
+from graft.models.decoder import open_decoder
+from graft.models.lookup import open_model
 from graft.models.output import ModelOutput
 from graft.models.writing.completion import is_complete
 from graft.pipeline.verdicts import require_passed_check
+from graft.trainer.planning.estimates import check_disk
 
 C = TypeVar("C", bound=Config)
 
@@ -153,6 +156,11 @@ class TrainStage(Stage[train.TrainConfig]):
 
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
         train.check(self._config_with(stand_ins), any(stage.adds_tokens for stage in self._pending(stand_ins)))
+
+    def check_disk(self, stand_ins: Mapping[str, StandIn], out: UPath) -> None:
+        """Refuses a disk that is too small for the stand-in's checkpoints, before earlier stages spend their time."""
+        config = self._config_with(stand_ins)
+        check_disk(config, open_decoder(open_model(config.model)).architecture, 0, out)
 
     def output(self, out: UPath) -> ModelOutput:
         return train.output(self.config, out)
