@@ -15,6 +15,13 @@ from graft.models.tokenizer.compare import TokenizerGroup, clashing_ids
 CLASHES_SHOWN = 5
 # Model types that compute the same function when they hold the same tensors.
 _LIKE_LLAMA = {"llama", "mistral", "ministral", "ministral3", "qwen2"}
+_DECODER_TYPES = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
+# Settings that change what the weights mean, even where the shapes agree.
+_DEFINING_SETTINGS = (
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "hidden_activation"),
+    *("query_pre_attn_scalar", "attention_multiplier", "embedding_multiplier", "residual_multiplier"),
+    *("logits_scaling", "logit_scale", "scale_emb", "routed_scaling_factor"),
+)
 _SAMPLED_RUNS, _RUN_LENGTH = 16, 8
 _LEAST_SIMILARITY = 0.5  # a fine-tune's embedding of a token is near 1, and another token's near 0
 _MOST_UNLIKE = 0.05  # the share of the sampled tokens that training may have changed beyond that
@@ -27,6 +34,8 @@ def check_architectures(config: MergeConfig, inputs: Inputs) -> None:
         if model_type := _decoder_type(model_config):
             by_type[model_type].append(model)
     if len(by_type) < 2:
+        if not config.allow_mixed_architectures:
+            _check_settings(inputs)
         return
     found = "; ".join(f"{model_type} in {inputs.listed(models)}" for model_type, models in by_type.items())
     cause, fix = f"The architectures differ: {found}.", "Merge models of one architecture."
@@ -34,12 +43,31 @@ def check_architectures(config: MergeConfig, inputs: Inputs) -> None:
         raise InputError(f"{cause} Gemma stores its norms and embeddings on another scale.", fix)
     if not config.allow_mixed_architectures:
         if by_type.keys() <= _LIKE_LLAMA and _hold_same_tensors(inputs):
+            _check_settings(inputs)
             fix = "These types compute the same function, and their tensors match, so you can use --allow-crimes."
         raise InputError(cause, fix)
 
 
 def _decoder_type(config: ModelConfig) -> str:
-    return (config.text.model_type or config.model_type or "").removesuffix("_text")
+    model_type = (config.text.model_type or config.model_type or "").removesuffix("_text")
+    return _DECODER_TYPES.get(model_type, model_type)
+
+
+def _check_settings(inputs: Inputs) -> None:
+    """Refuses decoders that would compute different functions from the same weights."""
+    for key in _DEFINING_SETTINGS:
+        by_value: dict[str | float, list[int]] = defaultdict(list)
+        for model, config in enumerate(inputs.configs[: inputs.num_merged]):
+            value = config.text.get(key)
+            if isinstance(value, str):  # the forms of GELU differ only slightly, and swish is SiLU
+                by_value["gelu" if value.startswith("gelu") else value.replace("swish", "silu")].append(model)
+            elif isinstance(value, int | float):
+                by_value[value].append(model)
+        if len(by_value) > 1:
+            found = "; ".join(f"{value} in {inputs.listed(models)}" for value, models in by_value.items())
+            raise InputError(
+                f"`{key}` differs between the models: {found}.", "Merge models of one architecture and size."
+            )
 
 
 def _hold_same_tensors(inputs: Inputs) -> bool:

@@ -25,7 +25,7 @@ from graft.merge.slices import LayerOrigin, assemble
 from graft.merge.tokenizer.files import merged_tokenizer_files
 from graft.merge.vocabulary import Vocabulary
 from graft.models import tensor_names
-from graft.models.config import ModelConfig
+from graft.models.config import TEXT_SECTION, ModelConfig
 from graft.models.lookup import open_model
 from graft.models.restacking import Layer, Source, with_draft_layers, with_layers
 from graft.models.tokenizer.compare import TokenizerGroup, group_tokenizers
@@ -78,11 +78,29 @@ def _with_output_layers(inputs: Inputs, tensors: list[TensorPlan], sliced: dict[
     """Returns the first input's config, changed to describe the layers that are written."""
     sources = list(map(Source, inputs.configs, inputs.tensors))
     config = inputs.configs[0]
+    givers = {model for origins in sliced.values() for model, _ in origins}
+    if givers and all(source.model != 0 for tensor in tensors for source in tensor.sources):
+        config = _with_positions_of(config, inputs.configs[min(givers)])
     drafts = [tensor for tensor in tensors if tensor.sources[0].tensor.name in inputs.drafts[tensor.sources[0].model]]
     for stack, origins in (_resized_stacks(inputs, tensors) | sliced).items():
         first = sources[0] = Source(config, inputs.tensors[0])
         config = with_layers(first, stack, [Layer(sources[model], layer) for model, layer in origins])
     return with_draft_layers(config, inputs.configs[drafts[0].sources[0].model] if drafts else None)
+
+
+def _with_positions_of(config: ModelConfig, giver: ModelConfig) -> ModelConfig:
+    """Takes the position encoding from the model that gives the layers. It is for a base that is in no slice."""
+    if not giver or giver.text.model_type != config.text.model_type:
+        return config
+
+    def is_positional(key: str) -> bool:
+        return "rope" in key.split("_") or "rotary" in key or key.endswith("max_position_embeddings")
+
+    values = {key: value for key, value in config.text.values.items() if not is_positional(key)}
+    values |= {key: value for key, value in giver.text.values.items() if is_positional(key)}
+    if values == config.text.values:
+        return config
+    return config.with_values({TEXT_SECTION: values}) if config.is_wrapper else ModelConfig(values, config.source)
 
 
 def _with_output_tensors(

@@ -15,7 +15,7 @@ from graft.merge.methods import Method, find_method
 from graft.merge.methods.linear import Passthrough
 from graft.merge.parameters import configure
 from graft.merge.slices import OutputTensor
-from graft.merge.structure import find_misfit
+from graft.merge.structure import find_gap, find_misfit
 from graft.merge.vocabulary import Vocabulary
 from graft.models import tensor_names
 from graft.models.modules import is_in_decoder
@@ -127,7 +127,7 @@ class TensorPlanner:
         written = self._written(policy)
         if head := next((name for name in self._unshared if tensor_names.is_head(name) and name not in written), None):
             return f"it would lack {head}"
-        return find_misfit(self.inputs, written)
+        return find_misfit(self.inputs, written) or find_gap(self.inputs, written, self._unshared)
 
     def _written(self, policy: str) -> dict[str, tuple[int, ...]]:
         """Returns the tensors that a value of `unshared_tensors` leaves. Draft layers stay or go as a whole."""

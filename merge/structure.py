@@ -1,7 +1,7 @@
 """Checks that the output's tensors make the model that its config describes. That config is the first input's."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from graft.merge.inputs import Inputs
 from graft.models.modules import is_in_decoder
@@ -43,6 +43,20 @@ def find_misfit(inputs: Inputs, output: Shapes) -> str | None:
         if parts not in kinds:
             closest = min(kinds, key=lambda kind: len(kind.items() ^ parts.items()))
             return next(_differences(closest, parts, f"{stack}.{number}."))
+    return None
+
+
+def find_gap(inputs: Inputs, output: Shapes, unshared: Iterable[str]) -> str | None:
+    """Names an unshared tensor that its layer would lack, although other layers of the output have theirs.
+
+    The first input may be the damaged one, so a layer like one of its own is not always whole.
+    """
+    _, layers = _split(output, inputs.output_drafts)
+    usual = {(stack, part) for (stack, _), parts in layers.items() for part in parts}
+    for name in unshared:
+        place = place_of(name)
+        if name not in output and place and (place.stack, place.layer) in layers and (place.stack, place.rest) in usual:
+            return f"it would lack {name}"
     return None
 
 

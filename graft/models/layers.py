@@ -53,11 +53,10 @@ class Stack:
 def find_stacks(config: ModelConfig, names: Iterable[str]) -> dict[str, Stack]:
     """Returns the stacks that these tensors form, by name."""
     numbers: dict[str, set[int]] = defaultdict(set)
-    with_draft_parts = set()
+    parts: dict[tuple[str, int], set[str]] = defaultdict(set)
     for place in filter(None, map(place_of, names)):
         numbers[place.stack].add(place.layer)
-        if place.rest.startswith(_DRAFT_PARTS):
-            with_draft_parts.add((place.stack, place.layer))
+        parts[place.stack, place.layer].add(place.rest)
     sections = {name: section_name(config, name) for name in numbers if not _DRAFT_NAME.search(f"{name}.")}
 
     stacks = {}
@@ -69,7 +68,9 @@ def find_stacks(config: ModelConfig, names: Iterable[str]) -> dict[str, Stack]:
         drafts = range(0)
         if is_decoder and stated:
             extra = range(stated, max(held) + 1)
-            if len(extra) <= draft_layers_stated(config) or (name, stated) in with_draft_parts:
+            unusual = parts[name, stated].difference(*(parts[name, number] for number in held if number < stated))
+            has_draft_parts = any(part.startswith(_DRAFT_PARTS) for part in parts[name, stated])
+            if has_draft_parts or (unusual and len(extra) <= draft_layers_stated(config)):
                 drafts = extra
         stacks[name] = Stack(name, tuple(sorted(held)), stated, is_decoder, drafts)
     return stacks

@@ -9,6 +9,8 @@ import pytest
 
 from graft.core.errors import InputError
 from graft.merge.engine import tiling
+from graft.models.config import ModelConfig
+from graft.models.layers import layer_count_problems
 from graft.weights.header import Tensor
 from graft.weights.writer import Writer
 from tests.merge.support import EMBEDDING, HEAD, MLP, average, bare, edit_json, family, fine_tune, merged, recipe, run
@@ -322,3 +324,38 @@ def test_a_gradient_ends_at_the_last_decoder_layer(tmp_path):
     out = merged(recipe("slerp", a, [b], t=[0, 1]), tmp_path / "out")
     np.testing.assert_allclose(out[MLP], load_tensors(b)[MLP], atol=1e-6)
     assert out["model.layers.2.eh_proj.weight"].tolist() == [2, 2, 2]
+
+
+def test_a_tensor_that_the_first_model_has_lost_cannot_be_dropped(tmp_path):
+    lost = "model.layers.1.self_attn.q_proj.weight"
+    damaged = fine_tune(tmp_path / "damaged", 1, model_type="new", edit=lambda tensors: tensors.pop(lost))
+    models = damaged, fine_tune(tmp_path / "whole", 2, model_type="new")
+    for policy in ("refuse", "drop"):
+        with pytest.raises(InputError, match=rf"(?s){lost}.*Set `unshared_tensors` to keep\."):
+            run(average(*models, unshared_tensors=policy), tmp_path / "refused")
+    assert lost in merged(average(*models, unshared_tensors="keep"), tmp_path / "kept")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"num_attention_heads": 8, "num_key_value_heads": 4}, {"hidden_act": "relu"}, {"query_pre_attn_scalar": 4}],
+)
+def test_settings_that_change_what_the_weights_mean_must_agree(change, tmp_path):
+    usual = {"hidden_act": "silu", "query_pre_attn_scalar": 8}
+    a, b = fine_tune(tmp_path / "a", 1, **usual), fine_tune(tmp_path / "b", 2, **usual | change)
+    for settings in (average(a, b), stack((a, 0, 1), (b, 1, 2))):
+        with pytest.raises(InputError, match=f"`{next(iter(change))}` differs"):
+            run(settings, tmp_path / "out")
+
+
+def test_a_base_that_is_in_no_slice_does_not_set_the_position_encoding(tmp_path):
+    base, model = fine_tune(tmp_path / "base", 1), fine_tune(tmp_path / "long", 2, rope_theta=5e5)
+    run(stack((model, 0, 2)) | {"base_model": base}, tmp_path / "out")
+    assert read_json(tmp_path / "out" / "config.json")["rope_theta"] == 5e5
+
+
+def test_an_ordinary_layer_past_the_stated_depth_is_no_draft_layer():
+    config = ModelConfig({"model_type": "new", "num_hidden_layers": 2, "num_nextn_predict_layers": 1})
+    names = [f"model.layers.{i}.mlp.weight" for i in range(3)]
+    assert list(layer_count_problems(config, names)) == ["config.json states 2 layers, but model.layers has 3."]
+    assert not list(layer_count_problems(config, [*names, "model.layers.2.fusion.weight"]))
