@@ -89,14 +89,23 @@ class ChatChoice:
     bos: str | None = None
     model: int | None = None  # the input whose generation settings go with the templates
 
+    def missing_end(self, ids: dict[str, int]) -> str | None:
+        """Returns the token that ends the templates' answers, if this vocabulary lacks it."""
+        text = "".join(self.templates.values())
+        ends = [token for token in self.stops if token in text] or self.stops[:1]
+        return ends[0] if ends and ends[0] not in ids else None
+
 
 def choose_chat(
-    merge: MergekitConfig, groups: list[TokenizerGroup], num_merged: int, own: TokenizerGroup
+    merge: MergekitConfig, groups: list[TokenizerGroup], num_merged: int, own: TokenizerGroup, ids: dict[str, int]
 ) -> ChatChoice:
-    """Follows a merge's `chat_template`. `own` is the output's tokenizer; `num_merged` inputs vote on `auto`."""
+    """Follows a merge's `chat_template`. `num_merged` inputs vote on `auto`.
+
+    `own` is the tokenizer that the output starts from, and `ids` is the output's vocabulary.
+    """
     setting = merge.chat_template
     if setting is None:
-        return _by_default(groups, num_merged, own)
+        return _by_default(groups, num_merged, own, ids)
     if setting == "none":
         return ChatChoice()
     if setting == "auto":
@@ -113,7 +122,7 @@ def choose_chat(
     return ChatChoice({"default": setting}, [*missed, *own.stops] if missed else [])
 
 
-def _by_default(groups: list[TokenizerGroup], num_merged: int, own: TokenizerGroup) -> ChatChoice:
+def _by_default(groups: list[TokenizerGroup], num_merged: int, own: TokenizerGroup, ids: dict[str, int]) -> ChatChoice:
     """Keeps a chat model one: the tokenizer's own template stays if it works, and otherwise a chat input gives its."""
     others = [group for group in groups if group is not own and group.chat_template and min(group.members) < num_merged]
     if own.chat_template and not _missed_stops(own.chat_template, own, groups):
@@ -124,7 +133,14 @@ def _by_default(groups: list[TokenizerGroup], num_merged: int, own: TokenizerGro
         others = [group for group in others if not _missed_stops(group.chat_template, group, groups)]
     if not others:
         return ChatChoice()
-    chosen = _most_common(others, num_merged, None)
+    usable = [group for group in others if not _most_common([group], num_merged, None).missing_end(ids)]
+    if not usable:
+        note(
+            "The output does not take the chat template of its chat input, since it lacks the token that ends answers."
+            " To keep both, set `tokenizer: {source: union}`."
+        )
+        return ChatChoice()
+    chosen = _most_common(usable, num_merged, None)
     note("The output takes the chat template and the stop tokens of its chat input.")
     return replace(chosen, stops=list(dict.fromkeys([*chosen.stops, *own.stops])))
 

@@ -14,6 +14,7 @@ from graft.models.tokenizer.compare import TokenizerGroup
 from graft.models.tokenizer.editor import TokenizerEditor
 from graft.models.tokenizer.files import GENERATION_CONFIG, TOKENIZER_CONFIG, TokenizerFiles, is_tokenizer_file
 from graft.models.tokenizer.token_ids import NewId, ids_by_key, renumber_config, with_token_ids
+from graft.models.vocabulary import missing_embeddings
 
 _OPTIONAL_IDS = re.compile("bos|eos|pad|sep|unk|mask|cls|suppress|bad_words")  # a config may lack these
 
@@ -38,7 +39,7 @@ def merged_tokenizer_files(
     ids = vocabulary.ids if vocabulary else own.ids
     if vocabulary and vocabulary.tokens != own.tokens:
         _rebuild_tokenizer(editor, vocabulary, own)
-    chat = choose_chat(merge, groups, inputs.num_merged, own) if editor.files else ChatChoice()
+    chat = choose_chat(merge, groups, inputs.num_merged, own, ids) if editor.files else ChatChoice()
     _check_end_of_turn(chat, ids, groups)
     generation = _generation_source(inputs, [source] if chat.model is None else [chat.model, source])
     editor.take_generation_config(TokenizerFiles(inputs.models[generation]), _following(group_of.get(generation), ids))
@@ -49,21 +50,19 @@ def merged_tokenizer_files(
     if chat.stops or source != 0 or generation != 0:
         config = with_token_ids(config, _set_bos_and_eos(editor, chat, own, ids))
     with Problems() as problems:
-        for cause, fix in _ids_without_embeddings(editor, config, ids):
+        for cause, fix in _ids_without_embeddings(editor, config, ids, inputs.names[source]):
             problems.add(cause, fix)
     return config, editor.files
 
 
 def _check_end_of_turn(chat: ChatChoice, ids: dict[str, int], groups: list[TokenizerGroup]) -> None:
     """Refuses a chat template whose answers would never end, since the output lacks the token that ends them."""
-    text = "".join(chat.templates.values())
-    ends = [token for token in chat.stops if token in text] or chat.stops[:1]
-    if not ends or ends[0] in ids:
+    if not (end := chat.missing_end(ids)):
         return
     fix = "Use a template that the models were trained with, as `chat_template: auto` does."
-    if any(ends[0] in group.ids for group in groups):
+    if any(end in group.ids for group in groups):
         fix = "Keep that token with `tokenizer: {source: union}`. For no chat model, set `chat_template: none`."
-    raise InputError(f"The chat template ends answers with {ends[0]}, which the output's vocabulary lacks.", fix)
+    raise InputError(f"The chat template ends answers with {end}, which the output's vocabulary lacks.", fix)
 
 
 def _check_needed_ids(config: ModelConfig, group: TokenizerGroup | None, ids: dict[str, int], model: str) -> None:
@@ -116,15 +115,15 @@ def _set_bos_and_eos(editor: TokenizerEditor, chat: ChatChoice, own: TokenizerGr
 
 
 def _ids_without_embeddings(
-    editor: TokenizerEditor, config: ModelConfig, ids: dict[str, int]
+    editor: TokenizerEditor, config: ModelConfig, ids: dict[str, int], model: str
 ) -> Iterator[tuple[str, str]]:
     """Yields a cause and a fix for each file of the output that has ids beyond its embedding."""
     if (size := config.vocab_size) is None:
         return
-    beyond = [token for token, index in ids.items() if index >= size and token not in editor.source.media_tokens]
-    if beyond and any(map(is_tokenizer_file, editor.files)):
+    error = missing_embeddings(model, ids, size, editor.source.media_tokens, of="the output")
+    if error and any(map(is_tokenizer_file, editor.files)):
         yield (
-            f"The tokenizer has {len(beyond):,} ids beyond the {size:,} embeddings, as for {beyond[0]}.",
+            error.cause,
             "Add `tokenizer: {source: base}` to drop them, or name the model as the source to give them embeddings.",
         )
     stated = {GENERATION_CONFIG: editor.json(GENERATION_CONFIG), CONFIG_FILE: config.to_json()}

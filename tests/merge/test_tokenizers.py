@@ -160,7 +160,7 @@ def test_no_id_in_any_file_is_beyond_the_embeddings(tmp_path, said):
     model = add_tokens(fine_tune(tmp_path / "model", 0), "<unembedded>")
     edit_json(model / "tokenizer_config.json", pad_token="<unembedded>")
     edit_json(model / "generation_config.json", pad_token_id=VOCABULARY)
-    with pytest.raises(InputError, match=r"1 ids beyond the 384 embeddings.*<unembedded>"):
+    with pytest.raises(InputError, match=r"1 ids with no embedding.*<unembedded>.*only 384"):
         run(average(model), tmp_path / "out")
 
     run(average(model, tokenizer_source="base"), tmp_path / "cut")
@@ -168,7 +168,7 @@ def test_no_id_in_any_file_is_beyond_the_embeddings(tmp_path, said):
     assert read_json(tmp_path / "cut" / "generation_config.json")["pad_token_id"] is None
     assert len(merged(average(model, tokenizer_source=model), tmp_path / "grown")[HEAD]) == VOCABULARY + 1
     assert any("<unembedded>. They get the mean" in text for text in said)
-    with pytest.raises(InputError, match="ids beyond the 384 embeddings"):
+    with pytest.raises(InputError, match="the output has only 384 embeddings"):
         run(average(model, allow_token_clash=True), tmp_path / "as it is")
 
     edit_json(fine_tune(model, 0) / "generation_config.json", eos_token_id=[0, 999])
@@ -272,3 +272,12 @@ def test_auto_carries_named_templates_and_replaces_those_of_the_base(tmp_path):
     twin = shutil.copytree(chat, tmp_path / "twin")
     run(average(base, chat, twin, chat_template="auto"), tmp_path / "out")
     assert TokenizerFiles(open_model(tmp_path / "out")).chat_templates == {"default": TEMPLATE, "tool_use": "tool_use"}
+
+
+def test_the_bases_tokenizer_stays_as_it_is_if_it_cannot_end_the_chat_inputs_answers(tmp_path, said):
+    base, chat = fine_tune(tmp_path / "base", 1), rename_token(fine_tune(tmp_path / "chat", 2), "<|im_end|>", "<eot>")
+    make_chatty(chat, "<eot>", template=TEMPLATE.replace("<|im_end|>", "<eot>"))
+    run(average(base, chat, tokenizer_source="base"), tmp_path / "out")
+    assert not (tmp_path / "out" / "chat_template.jinja").exists()
+    assert read_json(tmp_path / "out" / "generation_config.json")["eos_token_id"] == 0
+    assert any("does not take the chat template" in text for text in said)
