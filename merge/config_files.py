@@ -29,8 +29,9 @@ from graft.merge.config import (
     TokenizerConfig,
 )
 from graft.merge.methods import find_method
-from graft.merge.parameters import changes_nothing, meant_name, parameters_of, unused_parameters
+from graft.merge.parameters import changes_nothing, key_changes_nothing, meant_name, parameters_of, unused_parameters
 
+_IDLE_KEYS = ("tokenizer_type",)  # found on model cards. They resemble real keys, and no tool reads them
 _PLACES: dict[str, type[Config]] = {
     "the top level": MergeConfig,
     "an entry of `slices`": SliceConfig,
@@ -105,12 +106,12 @@ def _check_unknown_keys(
     parameters = parameters_of(find_method(merge.merge_method)) if merge and paths else {}
     for path in paths:
         word, value = str(path[-1]), reduce(getitem, path, document)
-        meant = meant_name(word, [*keys, *parameters])
+        meant = None if word in _IDLE_KEYS else meant_name(word, [*keys, *parameters])
         if meant in parameters:
             is_idle = bool(merge and changes_nothing(merge, meant, value))
             fix = "Put it under `parameters`." if meant == word else f"Did you mean `{meant}`, under `parameters`?"
         else:
-            is_idle = not meant or (merge is not None and getattr(merge, meant, None) == value)
+            is_idle = not meant or (merge is not None and key_changes_nothing(merge, meant, value))
             fix = _where_it_belongs(word) if meant == word else f"Did you mean `{meant}`?"
         key = ".".join(map(str, path))
         if is_idle:

@@ -13,6 +13,7 @@ from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.merge.config import FilteredValue, KeyPath, MergekitConfig, ModelEntry
 from graft.merge.methods import Method, find_method
+from graft.models.lookup import open_model
 
 Parameters = dict[str, Any]
 
@@ -66,7 +67,7 @@ def unused_parameters(config: MergekitConfig) -> Iterator[UnusedParameter]:
             if close := meant_name(name, known):
                 yield UnusedParameter(path, problem, f"Did you mean `{close}`?", is_slip=True)
             elif key := meant_name(name, _KEYS_BESIDE_PARAMETERS):
-                is_slip = getattr(config, key, None) != level.parameters[name]
+                is_slip = not key_changes_nothing(config, key, level.parameters[name])
                 yield UnusedParameter(path, problem, f"Write it as `{key}`, outside `parameters`.", is_slip)
             elif name in FilteredValue.model_fields:
                 fix = "Put it under a parameter, as in `weight: [{filter: mlp, value: 0.3}, {value: 0.5}]`."
@@ -87,6 +88,18 @@ def changes_nothing(config: MergekitConfig, name: str, value: Any) -> bool:
     default = parameters_of(find_method(config.merge_method))[name].default
     placed = [level.parameters[name] for _, level in config.levels() if name in level.parameters]
     return all(each == value for each in placed) and config.parameters.get(name, default) == value
+
+
+def key_changes_nothing(config: MergekitConfig, key: str, value: Any) -> bool:
+    """Whether a misspelled or misplaced key would leave the merge as it is."""
+    if key == "seed" and not find_method(config.merge_method).is_random:
+        return True
+    if key == "layer_range" and config.models:
+        try:
+            return all(value == [0, open_model(model).config.text.num_hidden_layers] for model in config.inputs())
+        except InputError:
+            return False
+    return bool(getattr(config, key, None) == value)
 
 
 def check_filters(config: MergekitConfig, tensors: Collection[str]) -> None:

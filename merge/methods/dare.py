@@ -16,6 +16,7 @@ class DareLinear(PrunedTaskArithmetic):
     Yu et al. 2024, "Language models are Super Mario", arXiv:2311.03099.
     """
 
+    is_random = True
     rescale: bool = True
 
     def pruner(self, tiles: Tiles) -> Prune:

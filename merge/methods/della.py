@@ -17,6 +17,7 @@ class DellaLinear(PrunedTaskArithmetic):
     Deep et al. 2024, "DELLA-Merging", arXiv:2406.11617.
     """
 
+    is_random = True
     rescale: bool = True
     epsilon: np.ndarray = per_model(0.15)
 

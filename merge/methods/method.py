@@ -51,6 +51,7 @@ class Method:
     base: ClassVar[Literal["needed", "optional", "ordinary"]] = "ordinary"
     models: ClassVar[tuple[int, float]] = (1, math.inf)  # fewest and most, beside the base
     limits: ClassVar[Limits] = ()
+    is_random: ClassVar[bool] = False  # whether the seed changes its result
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)

@@ -71,9 +71,16 @@ def test_the_stored_config_makes_the_same_model_again(command, tmp_path):
 def test_keys_that_change_nothing_are_ignored_in_mergekit_files_and_errors_elsewhere(command, tmp_path):
     plain = recipe("ties", "base", ["tune1", "tune2"])
     models = [{"model": "tune1", "name": "Korean", "parameters": {"normalize": True}}, {"model": "tune2"}]
+    models[1]["layer_range"] = [0, 2]
     parameters = plain["parameters"] | {"creativity": 2, "t": 0.5}
     parameters["weight"] = [{"filter": "block_sparse_moe", "value": 1}, {"value": 0.4}]
-    idle = {"licence": "mit", "random_seed": 0, "int8_mask": True, "normalize": True}
+    idle = {
+        "licence": "mit",
+        "random_seed": 7,
+        "tokenizer_type": "LlamaTokenizer",
+        "int8_mask": True,
+        "normalize": True,
+    }
     settings = plain | idle | {"models": models, "parameters": parameters}
     warnings = command(write_yaml(tmp_path / "m.yml", settings), "out").err
     assert all(f"`{key}`" in warnings for key in [*idle, "models.0.name", "creativity", "t", "block_sparse_moe"])
@@ -97,7 +104,7 @@ def by_filter(text):
     ("settings", "text"),
     [
         (ties(dtpye="float16"), "Did you mean `dtype`?"),
-        (ties(random_seed=1), "Did you mean `seed`?"),
+        (ties(merge_method="dare_ties", random_seed=1), "Did you mean `seed`?"),
         (ties(normalize=False), "Put it under `parameters`."),
         (ties({"wieght": 2}), "Did you mean `weight`, under `parameters`?"),
         (ties({"paramaters": {"density": 0.1}}), "Did you mean `parameters`?"),
