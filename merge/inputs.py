@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from graft.core.errors import Problems
-from graft.core.progress import note
+from graft.core.progress import note, progress
 from graft.merge.config import MergekitConfig
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
@@ -138,4 +138,11 @@ def _is_copy(model: Model, base: Model) -> bool:
         if ours.read_flat(*span, ahead=False).tobytes() != theirs.read_flat(*span, ahead=False).tobytes():
             return False
     blocks = (pair for each in tensors for pair in zip(ours.blocks(each.name), theirs.blocks(each.name), strict=True))
-    return len(group_tokenizers([model, base])) < 2 and all(a.tobytes() == b.tobytes() for (_, a), (_, b) in blocks)
+    if len(group_tokenizers([model, base])) > 1:
+        return False
+    with progress("Comparing a model with the base", sum(tensor.nbytes for tensor in tensors), "bytes") as bar:
+        for (_, a), (_, b) in blocks:
+            if a.tobytes() != b.tobytes():
+                return False
+            bar.advance(a.nbytes)
+    return True

@@ -4,7 +4,9 @@ The job record remembers `pins` (the model that each reference meant), `fingerpr
 digest of the output's layout) and `graft` (the version that started the merge).
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import xxhash
@@ -18,7 +20,7 @@ from graft.core.storage import Json, is_folder
 from graft.merge.config import MergeConfig
 from graft.merge.engine.state import MergeState
 from graft.merge.engine.tensor_plan import TensorPlan
-from graft.merge.inputs import Inputs
+from graft.merge.inputs import OPENED_AT_ONCE, Inputs
 from graft.merge.plan import MergePlan
 from graft.models.fingerprint import compare_model, fingerprint_model
 from graft.models.folder import Model
@@ -47,7 +49,9 @@ def start_or_resume(plan: MergePlan, writer: Writer, output: Output) -> MergeSta
         note(f"Weights that were written to {output.path} are gone, so the merge starts again.")
         state.clear()
 
-    fingerprints, digest = [fingerprint_model(model) for model in inputs.models], _plan_digest(plan, writer)
+    with ThreadPoolExecutor(OPENED_AT_ONCE) as pool:
+        fingerprints = list(pool.map(fingerprint_model, inputs.models))
+    digest = _plan_digest(plan, writer)
     if state.done:
         stored = _stored_fingerprints(output, list(inputs.index))
         changes = {
@@ -70,14 +74,19 @@ def start_or_resume(plan: MergePlan, writer: Writer, output: Output) -> MergeSta
 def check_unchanged_while_merging(inputs: Inputs, output: Output) -> None:
     """Refuses to finish a merge if an input may have been written to since this attempt began."""
 
+    stored = output.remembered["fingerprints"]
+
     def has_changed(model: Model) -> bool:
+        if model.snapshot:
+            return False
         try:
-            return _change(model.pinned, output.remembered["fingerprints"][model.pinned]) is not Change.SAME
+            return _change(model.pinned, stored[model.pinned]) is not Change.SAME
         except InputError:  # it is half written, unless it is gone
             return is_folder(model.folder)
 
-    pairs = zip(inputs.names, inputs.models, strict=True)
-    if changed := [name for name, model in pairs if not model.snapshot and has_changed(model)]:
+    with ThreadPoolExecutor(OPENED_AT_ONCE) as pool:
+        changed = list(compress(inputs.names, pool.map(has_changed, inputs.models)))
+    if changed:
         raise InputError(
             f"These models have changed while they were merged into {output.path}: {', '.join(changed)}.",
             "Wait until nothing writes to them. Then run the merge again, or choose another folder.",
