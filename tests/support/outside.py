@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 ORACLES = Path(os.environ.get("GRAFT_ORACLES", ROOT / ".oracles"))
+TRANSFORMERS_4 = ORACLES / "transformers-4.57"
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,17 +20,20 @@ def missing(what):
     pytest.skip(f"needs {what}; see docs/development.md")
 
 
-def run_oracle(script, *arguments):
-    """Runs a script beside torch, transformers and mergekit. Returns the JSON on its last line of output."""
+def run_oracle(script, *arguments, transformers_4=False):
+    """Runs a script beside torch, transformers and mergekit. Returns the JSON on its last line of output.
+
+    With `transformers_4`, the script imports transformers 4.57 instead of 5.
+    """
     python = ORACLES / "bin" / "python"
     if not python.exists():
         missing("the oracle environment")
-    done = subprocess.run(
-        [python, script, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "HF_HUB_OFFLINE": "1"},
-    )
+    env = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    if transformers_4:
+        if not (TRANSFORMERS_4 / "transformers").exists():
+            missing("transformers 4.57 in the oracle environment")
+        env["PYTHONPATH"] = str(TRANSFORMERS_4)
+    done = subprocess.run([python, script, *map(str, arguments)], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])
 
