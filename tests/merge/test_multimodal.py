@@ -22,7 +22,7 @@ from tests.merge.support import (
     run,
 )
 from tests.support.multimodal import LAYOUTS, PROCESSOR_FILES, WRAPPER_TYPES, tiny_wrapper, vision_tensors
-from tests.support.tiny import VOCABULARY, load_tensors, read_json, tiny_model, write_json
+from tests.support.tiny import VOCABULARY, load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 
 EMBEDDING = "language_model.model.embed_tokens.weight"
 PROJECTOR = "multi_modal_projector.mm_input_projection_weight"
@@ -167,3 +167,27 @@ def test_a_tokenizer_without_the_image_token_is_refused(tmp_path):
     text = rename_token(tiny_model(tmp_path / "text"), "<|im_start|>", "<other>")
     with pytest.raises(InputError, match="`image_token_index`"):
         run(average(tiny_wrapper(tmp_path / "m", "mistral3"), tokenizer_source=text), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "decoder", "prefix"),
+    [("qwen2_5_vl", "qwen2", "model."), ("qwen3_vl", "qwen3", "model.language_model.")],
+)
+def test_a_qwen_text_model_merges_into_its_vl_twin(wrapper, decoder, prefix, tmp_path):
+    settings = tiny_config(model_type=decoder, head_dim=8)
+    a, b = tiny_tensors(settings, 1), tiny_tensors(settings, 2)
+    extra = {"q_proj.bias": 32, "k_proj.bias": 16, "v_proj.bias": 16}
+    if decoder == "qwen3":
+        extra = {"q_norm.weight": 8, "k_norm.weight": 8}
+    for tensors in (a, b):
+        tensors |= {f"model.layers.{i}.self_attn.{n}": np.ones(extra[n], np.float32) for i in (0, 1) for n in extra}
+    tower = f"{'model.' if decoder == 'qwen3' else ''}visual.merger.norm.weight"
+    stored = {name.replace("model.", prefix, 1): values for name, values in a.items()} | {tower: np.float32([1, 2])}
+    vl = tiny_model(tmp_path / "vl", tensors=stored)
+    own = {"model_type": wrapper, "architectures": ["VLForConditionalGeneration"], "vision_config": {"depth": 0}}
+    nested = {"text_config": settings | {"model_type": f"{wrapper}_text"}, "tie_word_embeddings": False}
+    write_json(vl / "config.json", (nested if decoder == "qwen3" else settings) | own)
+    out = merged(average(vl, tiny_model(tmp_path / "text", tensors=b, **settings)), tmp_path / "out")
+    assert out.keys() == stored.keys() and out[tower].tolist() == [1, 2]
+    for name in a:
+        np.testing.assert_allclose(out[name.replace("model.", prefix, 1)], (a[name] + b[name]) / 2, atol=1e-6)
