@@ -123,7 +123,8 @@ def test_lists_lose_their_entries_for_draft_layers_with_those_layers():
 
 def test_stored_layers_are_compared_with_the_count_that_the_config_states():
     config = ModelConfig({"num_hidden_layers": 2, "num_nextn_predict_layers": 1})
-    assert [len(list(layer_count_problems(config, names(depth)))) for depth in (1, 2, 3, 4)] == [1, 0, 0, 1]
+    assert [len(list(layer_count_problems(config, names(depth)))) for depth in (1, 2, 3, 4)] == [1, 0, 1, 1]
+    assert not list(layer_count_problems(config, [*names(3), "model.layers.2.eh_proj.weight"]))
     xlstm = ModelConfig({"model_type": "xlstm", "num_hidden_layers": 6, "num_blocks": 2})
     assert not list(layer_count_problems(xlstm, names(2, "backbone.blocks")))
     halves = [*names(3, "encoder.layers"), *names(1, "decoder.layers"), "mtp.layers.0.weight"]
