@@ -5,12 +5,14 @@ import typing
 
 import yaml
 
+from graft.commands.merge import MergeConfig
 
-def suggested_settings(fix, config_class):
-    """Returns each change of settings that the text offers, whether it names a key or the flag for it."""
+
+def suggested_settings(fix):
+    """Returns each change to a merge file that the text offers, whether it names a key or the flag for it."""
     _, _, lines_to_add = fix.partition(":\n")
     changes = [yaml.safe_load(lines_to_add)] if lines_to_add else []
-    for key, field in config_class.model_fields.items():
+    for key, field in MergeConfig.model_fields.items():
         changes += [yaml.safe_load(text) for text in re.findall(rf"`({key}: [^`]+)`", fix)]
         if re.search(rf"`{key}`|--{key.replace('_', '-')}\b", fix):
             if field.annotation is bool:

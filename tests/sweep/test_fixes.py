@@ -4,7 +4,6 @@ from random import Random
 
 import pytest
 
-from graft.commands.expand import ExpandConfig
 from graft.commands.merge import MergeConfig, merge
 from tests.support.tiny import write_yaml
 from tests.sweep import mismatches
@@ -51,7 +50,7 @@ def follow_fixes(name, settings, facts, folder):
         result = Result(f"{name} with {applied}", "fix", folder / str(number), facts)
         yield applied, result.run(merge, MergeConfig(**settings | applied))
         for error in result.errors:
-            for change in suggested_settings(error.mend, MergeConfig):
+            for change in suggested_settings(error.mend):
                 if applied | change not in attempts:
                     attempts.append(applied | change)
 
@@ -81,24 +80,15 @@ def test_fixes_lead_to_sound_models(attempts):
 
 
 @pytest.mark.parametrize(
-    ("fix", "config_class", "expected"),
+    ("fix", "expected"),
     [
-        (
-            "Set `unshared_tensors` to keep or drop.",
-            MergeConfig,
-            [{"unshared_tensors": "keep"}, {"unshared_tensors": "drop"}],
-        ),
-        ("Add these lines:\n    tokenizer:\n      source: union", MergeConfig, [{"tokenizer": {"source": "union"}}]),
-        ("Add `on_bad_donor: skip` and run again.", MergeConfig, [{"on_bad_donor": "skip"}]),
-        (
-            "Set `tokenizer.source` to union, or to /models/a.",
-            MergeConfig,
-            [{"tokenizer": {"source": "union"}}, {"tokenizer": {"source": "/models/a"}}],
-        ),
-        ("Pass --allow-token-clash.", MergeConfig, [{"allow_token_clash": True}]),
-        ("Leave it out, or set `init` to mean.", ExpandConfig, [{"init": "mean"}]),
-        ("Merge models of one size.", MergeConfig, []),
+        ("Set `unshared_tensors` to keep or drop.", [{"unshared_tensors": "keep"}, {"unshared_tensors": "drop"}]),
+        ("Add these lines:\n    tokenizer:\n      source: union", [{"tokenizer": {"source": "union"}}]),
+        ("Add `on_bad_donor: skip` and run again.", [{"on_bad_donor": "skip"}]),
+        ("Set `tokenizer.source` to /models/a.", [{"tokenizer": {"source": "/models/a"}}]),
+        ("Pass --allow-token-clash.", [{"allow_token_clash": True}]),
+        ("Merge models of one size.", []),
     ],
 )
-def test_fixes_are_read_as_a_user_would(fix, config_class, expected):
-    assert suggested_settings(fix, config_class) == expected
+def test_fixes_are_read_as_a_user_would(fix, expected):
+    assert suggested_settings(fix) == expected

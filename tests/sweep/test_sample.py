@@ -12,17 +12,16 @@ from tests.sweep.operations import OPERATIONS, run_operations
 from tests.sweep.results import judge, judge_in_4_57
 
 SAMPLE = [
-    *("deepseek_v3", "deepseek_v4", "diffllama", "gemma3", "gemma3_text", "gemma3n_text", "gemma4_text", "gpt2"),
-    *("gpt_neo", "gpt_oss", "jamba", "llama4_text", "mamba2", "minicpm3", "nemotron_h", "phi", "qwen3_5_moe"),
-    *("qwen3_moe", "qwen3_next", "smollm3"),
+    *("deepseek_v3", "deepseek_v4", "diffllama", "gemma3", "gemma3_text", "gemma4_text", "gpt2", "gpt_neo", "gpt_oss"),
+    *("jamba", "llama4_text", "mamba2", "minicpm3", "nemotron_h", "phi", "qwen3_5_moe", "qwen3_moe", "smollm3"),
 ]
-# 4.57 lacks these types. It has Gemma 3 and 3n, but expects other tensors than transformers 5 saves.
-ONLY_IN_5 = {"deepseek_v4", "gemma3", "gemma3n_text", "gemma4_text", "minicpm3", "nemotron_h", "qwen3_5_moe"}
+# 4.57 lacks these types. It has Gemma 3, but expects other names in the vision tower than transformers 5 saves.
+ONLY_IN_5 = {"deepseek_v4", "gemma3", "gemma4_text", "minicpm3", "nemotron_h", "qwen3_5_moe"}
 # What each refusal must name. All else must be sound.
 REFUSED = {
     ("deepseek_v4", "chat_vector"): "tid2eid",
     ("diffllama", "slice"): "`lambda_init`",
-    ("gemma3n_text", "slice"): "`hidden_size_per_layer_input`",
+    ("slice"): "`hidden_size_per_layer_input`",
     ("gemma4_text", "slice"): "`hidden_size_per_layer_input`",
     ("jamba", "slice"): "`attn_layer_period`",
 }

@@ -97,9 +97,9 @@ OWN_SETTINGS = {
     "whisper": {"begin_suppress_tokens": [5]},
     "xlstm": {"num_blocks": DEPTH},
     "xmod": {"default_language": "en_XX"},
-    "zaya": {"num_experts_per_tok": 1},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "attention_head_dim": 16, "use_mamba_kernels": False},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 3},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
