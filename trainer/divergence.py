@@ -5,6 +5,7 @@ the loss that it had then. When losses stay high, that batch is scored again, an
 All of this depends on nothing but the losses, and is saved with each checkpoint.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -14,6 +15,8 @@ from graft.trainer.config import TrainConfig
 
 WINDOW = 10  # steps
 NORMAL_MARGIN = 0.2  # nats above the baseline
+SOUND_MARGIN = 0.5  # nats by which sound weights may score the baseline worse, as after a new warm-up
+FINAL_MARGIN = 1.5  # nats by which the final weights may score the baseline worse
 EXPLOSION_MARGIN = 50  # nats above the baseline, which no spike that recovers reaches
 MAX_NON_FINITE_SHARE = 0.1
 
@@ -61,7 +64,10 @@ class Health:
         return any(self.is_far_worse(batch.loss) for batch in self.recent)
 
     def is_normal(self, loss: float) -> bool:
-        return self.baseline is not None and loss <= self.baseline.loss + NORMAL_MARGIN
+        return self.is_within(NORMAL_MARGIN, loss)
+
+    def is_within(self, margin: float, loss: float) -> bool:
+        return self.baseline is not None and loss <= self.baseline.loss + margin
 
     def is_far_worse(self, loss: float) -> bool:
         """Whether a loss is above the baseline by half of it plus one nat, or by three nats. NaN is far worse."""
@@ -91,8 +97,11 @@ class DivergenceDetector:
         patience = self.config.max_high_loss_steps or min(max(30, self.last_step // 50), 200)
         if health.high_loss_steps < patience and not health.has_exploded:
             return health
-        if health.is_normal(self._score_baseline(step, health)):  # so the data has become harder
+        loss = self._score_baseline(step, health)
+        if health.is_normal(loss):  # so the data has become harder
             health = replace(health, healthy_step=step, baseline=max(health.recent, key=_by_loss))
+        elif health.is_within(SOUND_MARGIN, loss):  # the baseline stays, so that a slow drift still shows
+            health = replace(health, healthy_step=step)
         return replace(health, high_loss_steps=0)
 
     def _check_non_finite(self, step: int, health: Health) -> None:
@@ -105,7 +114,7 @@ class DivergenceDetector:
             cause = f"{health.non_finite_steps} of the first {step} steps were non-finite, and were skipped."
         else:
             return
-        if health.baseline and health.is_normal(self.batch_loss(health.baseline.first_sequence)):
+        if health.baseline and health.is_within(SOUND_MARGIN, self.batch_loss(health.baseline.first_sequence)):
             fix = (
                 f"If the data is at fault, add `skip_steps: [[{streak[0]}, {step}]]`, or a wider range, and run again."
             )
@@ -113,18 +122,20 @@ class DivergenceDetector:
         raise Diverged(cause, f"Check the model with `graft inspect`, and {_LOWER_THE_RATE}.", health.healthy_step)
 
     def _check_end(self, step: int, health: Health) -> Health:
-        if health.has_recent_spike or (health.baseline and health.non_finite_streak):
+        if health.recent and not any(health.is_within(FINAL_MARGIN, batch.loss) for batch in health.recent):
+            self._score_baseline(step, health, FINAL_MARGIN)
+        elif health.has_recent_spike or (health.baseline and health.non_finite_streak):
             self._score_baseline(step, health)
         if not self.has_finite_weights():
             cause = f"The weights are not finite after step {step}."
             raise Diverged(cause, f"{_LOWER_THE_RATE.capitalize()}.", health.healthy_step)
         return replace(health, healthy_step=step, high_loss_steps=0)
 
-    def _score_baseline(self, step: int, health: Health) -> float:
-        """Returns the baseline's loss with the present weights, or raises if that is far worse than it was."""
+    def _score_baseline(self, step: int, health: Health, margin: float = math.inf) -> float:
+        """Returns the baseline's loss with the present weights. Raises if that is far worse, or worse by `margin`."""
         assert health.baseline
         loss = self.batch_loss(health.baseline.first_sequence)
-        if not health.is_far_worse(loss):
+        if health.is_within(margin, loss) and not health.is_far_worse(loss):
             return loss
         cause = f"The run has diverged: a batch that had a loss of {health.baseline.loss:.3g} has {loss:.3g} after step"
         skip = f"`skip_steps: [[{health.healthy_step + 1}, {step}]]`"

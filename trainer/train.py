@@ -16,7 +16,7 @@ from graft.core.output import PRIVATE
 from graft.core.progress import begin, note, progress, warn
 from graft.core.sizes import format_size
 from graft.core.storage import Json, is_local, remove_tree
-from graft.models.decoder import open_decoder
+from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
 from graft.models.optimizer_state import open_optimizer_state
@@ -37,8 +37,9 @@ from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, catch
 from graft.trainer.job import TrainJob
 from graft.trainer.metrics import MetricsLog
 from graft.trainer.model_io import CarriedFiles, copy_carried, load_opt_state, load_params, write_model
-from graft.trainer.planning.estimates import StepPlan, bytes_per_chip, flops_per_token
+from graft.trainer.planning.estimates import MEMORY_ESTIMATE_MARGIN, StepPlan, bytes_per_chip, flops_per_token
 from graft.trainer.planning.step_plan import plan_step, what_to_change
+from graft.trainer.resume import RunHistory
 from graft.trainer.run_state import RunState
 from graft.trainer.sharding import global_batch
 from graft.trainer.stages import TrainStage, stage_at, trainable_params
@@ -47,8 +48,6 @@ from graft.trainer.train_step import TrainState, TrainStep, all_finite, eval_ste
 from graft.weights.dtypes import parse_dtype
 from graft.weights.reader import Checkpoint
 from graft.weights.training import CARRIED, saved_steps
-
-_MEMORY_ESTIMATE_MARGIN = 1.25  # within this, the compiler decides whether the step fits
 
 
 def train_on_host(job: TrainJob, host: Host) -> Json:
@@ -72,7 +71,21 @@ def train_on_host(job: TrainJob, host: Host) -> Json:
 def check_on_host(job: TrainJob, host: Host) -> None:
     """Checks that JAX can use the devices, that the config suits them, and that this host can read the model."""
     with _planned_devices(job, host):
-        open_decoder(open_model(job.config.model), job.architecture)
+        _open_decoder(job)
+
+
+def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
+    """Returns the job's model and True, or if that is gone, the newest checkpoint in its place and False.
+
+    A job is run again after each preemption, and by then even a checkpoint that stood in for the model may be pruned.
+    """
+    try:
+        return open_decoder(open_model(job.config.model), job.architecture), True
+    except InputError:
+        for folder, run in RunHistory(job.out).intact_checkpoints():
+            if run.dtypes:  # version 1 does not record the types to write
+                return open_decoder(open_model(folder), job.architecture), False
+        raise
 
 
 @contextmanager
@@ -84,7 +97,7 @@ def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, Step
         plan = plan_step(job.config, job.architecture, topology)
         size = bytes_per_chip(job.config, job.architecture, plan)
         shortage = f"Each device needs about {format_size(size)} and has {format_size(topology.chip.memory)}."
-        if size > _MEMORY_ESTIMATE_MARGIN * topology.chip.memory:
+        if size > MEMORY_ESTIMATE_MARGIN * topology.chip.memory:
             raise InputError(shortage, " Or: ".join(what_to_change(job.config, job.architecture, topology)))
         if size > topology.chip.memory:
             warn(f"{shortage} If the step does not fit, `graft plan` says what to change.")
@@ -101,8 +114,9 @@ class Trainer:
     last_step: int
 
     def __init__(self, job: TrainJob, topology: Topology, plan: StepPlan) -> None:
-        self.job, self.config, self.topology, self.plan = job, job.config, topology, plan
-        self.decoder = open_decoder(open_model(self.config.model), job.architecture)
+        self.decoder, has_model = _open_decoder(job)
+        self.job = job if has_model else replace(job, start=None)
+        self.config, self.topology, self.plan = job.config, topology, plan
         note(f"Training on {describe(topology)}: {plan}.")
         self.mesh = build_mesh(plan.mesh, jax.devices(), topology.slices)
         self.mixture = Mixture(job.sources, self.config.sequence_length, self.config.seed)
@@ -113,7 +127,8 @@ class Trainer:
         self.carried = CarriedFiles({}, Checkpoint([]))
         if is_first_host():
             self.carried = copy_carried(self.decoder, job.out / PRIVATE)
-        self._require_same_model()
+        if has_model:
+            self._require_same_model()
         self.checkpoints = CheckpointManager(job.out / "checkpoints", self.config, self.decoder, self.carried)
         self._resume_or_start()
 

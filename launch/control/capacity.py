@@ -12,8 +12,6 @@ from graft.launch.control.job import Job
 from graft.pipeline.commands import RunCommand
 from graft.trainer.hardware import present_platform
 
-MEMORY_ESTIMATE_MARGIN = 1.25  # as in the trainer, whose module would import JAX
-
 
 def check_fits_target(job: Job, target: str) -> None:
     """Refuses a run whose mesh or memory does not fit the slice that a cluster file asks for."""
@@ -23,6 +21,7 @@ def check_fits_target(job: Job, target: str) -> None:
             from graft.commands.plan import plan
             from graft.models.decoder import open_decoder
             from graft.models.lookup import open_model
+            from graft.trainer.planning.estimates import MEMORY_ESTIMATE_MARGIN
             from graft.trainer.topology import parse_target
 
             if config.accelerator == "cpu" or "merge" in _earlier_commands(job, out):  # which may change its depth

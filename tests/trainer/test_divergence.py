@@ -59,6 +59,8 @@ def test_a_healthy_run_ends(name):
         (lambda batch, step: 2 if step <= 100 or step % 7 == 0 else 7, "has 7 after step 130", 99),
         (lambda batch, step: 2 if step <= 398 else 7, "has 7 after step 400", 397),
         (lambda batch, step: 2 + max(0, step - 100) / 64, "after step 232", 111),
+        (lambda batch, step: 4.2 if step <= 100 else 7, "has 7 after step 400", 99),
+        (lambda batch, step: math.nan if batch > 300 else 2 if step <= 50 else 2.35, "Steps 301 to 305", 300),
         (lambda batch, step: 2 if step <= 100 else math.nan, "Steps 101 to 105 were all non-finite", 99),
         (lambda batch, step: math.nan if batch % 4 == 0 else 2, "21 of the first 84 steps", 83),
     ],

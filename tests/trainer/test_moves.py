@@ -1,6 +1,7 @@
 """A run knows its inputs by content, survives a move, and loses no finished work."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from graft.commands.export import ExportConfig, export
 from graft.commands.train import TrainConfig, preflight
 from graft.core.errors import InputError
 from graft.trainer.checkpoint import CheckpointManager
-from graft.trainer.train import Trainer
+from graft.trainer.train import Trainer, train_on_host
 from tests.support.tiny import SAMPLE, load_tensors, tiny_model
 from tests.support.training import losses, train_here, train_settings, weight_bytes
 
@@ -52,6 +53,21 @@ def test_a_moved_run_goes_on_without_its_starting_model(original, project):
     train_here("base", "run", data="renamed.jsonl")
     assert weight_bytes(project / "run") == weight_bytes(original / "run")
     assert (project / "run/model/tokenizer.json").read_bytes() == (original / "base/tokenizer.json").read_bytes()
+
+
+def test_a_restarted_worker_goes_on_when_the_checkpoint_that_stood_in_is_pruned(tiny, tmp_path, monkeypatch):
+    def preempted_once(job, host):
+        train_on_host(job, host)
+        assert not Path(job.config.model).exists()
+        return train_on_host(job, host)
+
+    train_here(tiny, run := tmp_path / "run")
+    expected = weight_bytes(run)
+    unfinish(run)
+    shutil.rmtree(tiny)
+    monkeypatch.setattr("graft.commands.train._train_on_host", preempted_once)
+    train_here(tiny, run, checkpoint={"every_steps": 2, "keep": 1})
+    assert weight_bytes(run) == expected
 
 
 def test_a_copy_without_hidden_files_resumes_and_heals_its_token_cache(original, project):

@@ -14,6 +14,8 @@ from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions
 from graft.trainer.config import TrainConfig
 from graft.trainer.stages import largest_trainable, last_step, uses_muon
 
+MEMORY_ESTIMATE_MARGIN = 1.25  # up to this many times the memory, the compiler decides whether the step fits
+
 
 @dataclass(frozen=True)
 class StepPlan:

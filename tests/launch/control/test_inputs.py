@@ -18,7 +18,7 @@ from graft.core.progress import filtered
 from graft.core.storage import list_names, locate
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
-from graft.launch.control import capacity, inputs, submit
+from graft.launch.control import inputs, submit
 from graft.launch.control.host_inputs import check_local_inputs, record_local_inputs
 from graft.launch.control.inputs import Inputs
 from graft.launch.control.job import Job
@@ -293,12 +293,6 @@ def test_a_run_that_does_not_fit_the_slice_is_refused_before_it_is_queued(home, 
     for changes, cause in (({"mesh": {"tensor": 7}}, "tensor|mesh"), (too_large, "on each chip")):
         with pytest.raises(InputError, match=cause):
             submit.dry_run(job_of("run", {"a": {"train": settings | changes}}, gcs / "out"), cluster)
-
-
-def test_a_launch_allows_the_memory_estimate_the_trainers_margin():
-    from graft.trainer.train import _MEMORY_ESTIMATE_MARGIN
-
-    assert capacity.MEMORY_ESTIMATE_MARGIN == _MEMORY_ESTIMATE_MARGIN
 
 
 def test_a_recipes_dry_run_checks_this_machines_devices(home, monkeypatch):
