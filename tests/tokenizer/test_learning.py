@@ -66,7 +66,7 @@ def test_a_filter_keeps_only_its_script(bases, mixed, tmp_path, family, method, 
         ({"keep": "[가-"}, "not a regular expression"),
         ({"script": "Japanese"}, "Japanese is three"),
         ({"script": "Han}|{"}, "not the name of a script"),
-        ({"add": 2_000_000_000, "method": "sentencepiece"}, "too small for 2000000000 new tokens"),
+        ({"add": 1_000_000, "method": "sentencepiece"}, "too small for 1000000 new tokens"),
         ({"sample": 1e-5}, "holds no text"),
         ({"special": "<|eot_id|>"}, "is a token already"),
         ({"special": "<ä>"}, "would decode as"),
@@ -191,8 +191,11 @@ def test_a_finished_run_does_not_pass_for_one_on_other_text(bases, tmp_path):
         return expanded(bases["gpt2"], out, corpus, 1, words=str(words))
 
     assert run("서울", "하나 하나") == run("서울", "하나 하나")
-    for changed in [("부산", "하나 하나"), ("서울", "하나 하나 둘")]:
-        with pytest.raises(InputError, match="input text has changed"):
+    for file, changed in {"words.txt": ("부산", "하나 하나"), "corpus.txt": ("서울", "하나 하나 둘")}.items():
+        with pytest.raises(InputError, match=f"{file} has changed"):
             run(*changed)
-    (out / "config.json").unlink()  # as after a kill
+    # A killed run has neither a config nor a result.
+    (out / "config.json").unlink()
+    record = read_json(out / ".graft" / "job.json")
+    write_json(out / ".graft" / "job.json", {key: record[key] for key in record.keys() - {"result", "finish_id"}})
     assert run("부산", "하나 하나") == run("부산", "하나 하나")

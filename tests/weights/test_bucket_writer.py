@@ -106,7 +106,7 @@ def test_threads_hold_little_and_a_failed_upload_loses_nothing(gcs, gcs_server, 
     assert max(held) <= 2 * (200 + 4 * 20)
     writer.sync()
     write(69)
-    with monkeypatch.context() as patch, pytest.raises(JobError, match="could not be reached"):
+    with monkeypatch.context() as patch, pytest.raises(JobError, match=r"failed: .*400"):
         patch.setattr(gcs_server, "answer", lambda request: Reply(400))
         writer.sync()
     writer.finish()

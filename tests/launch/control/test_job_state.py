@@ -177,7 +177,7 @@ def test_an_error_comes_back_with_its_words_and_exit_code(error):
 JOB_IN_FORMAT_1 = {
     **{"command": "train", "settings": {"train": {"train": {"model": "모델", "steps": 8}}}, "out": "/runs/a"},
     **{"options": {"profile": False}, "hosts": None, "directory": "/work", "graft": "0.1.0", "launched": 1798000000.25},
-    **{"policy": {"limits": {"frozen_seconds": 30, "step_seconds": 60.0}}, "nodes": 2, "local_inputs": ["/work/모델"]},
+    **{"policy": {"limits": {"frozen_seconds": 30, "step_seconds": 60.0}}, "nodes": 2, "local_inputs": ["/data/모델"]},
     **{"path_variables": {}, "last_on_cluster": None, "finish_ids": None, "part": "before", "attempt": 3},
 }
 
