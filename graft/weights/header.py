@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from graft.core.errors import InputError
@@ -12,6 +13,7 @@ from graft.weights.dtypes import BITS
 from graft.weights.sources import Source
 
 MAX_HEADER_BYTES = 100_000_000
+_MAX_SHARED_HEADER_BYTES = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ def read_header(file: Source) -> Header:
         raise _damaged(file, f"it is cut short inside its header, at {size:,} bytes")
     text = file.read_bytes(8, 8 + length)
     try:
-        header = _parse(text)
+        header = _parse_shared(text) if length <= _MAX_SHARED_HEADER_BYTES else _parse(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(file, str(error)) from None
     except MemoryError:
@@ -63,6 +65,12 @@ def read_header(file: Source) -> Header:
     if header.file_size != size:
         raise _damaged(file, f"it should have {header.file_size:,} bytes but has {size:,}")
     return header
+
+
+@lru_cache(32)
+def _parse_shared(text: bytes) -> Header:
+    """Parses each distinct header once. Fine-tunes of one base have the same headers, and a job reopens its inputs."""
+    return _parse(text)
 
 
 def _parse(text: bytes) -> Header:

@@ -1,6 +1,7 @@
 """The engine's instructions for one output tensor: its inputs and its method."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class TensorPlan:
     def remaps_tokens(self) -> bool:
         return bool(self.overrides) or any(source.token_ids is not None for source in self.sources)
 
-    @property
+    @cached_property
     def input_bytes(self) -> int:
         return sum(source.tensor.nbytes for source in self.sources)
 
