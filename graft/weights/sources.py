@@ -47,15 +47,19 @@ class LocalFile(Source):
     machine: str  # where it was opened; another may have a copy of its own, with another time
 
     def read(self, offset: int, out: np.ndarray, within: range | None = None) -> None:
-        # A merge comes here for each tile of each model, so as a rule this is one system call.
+        # A merge comes here for each tile of each model, so as a rule this is two system calls.
         if _preadv:
             file = _open(self)  # while this name holds it, the cache cannot close it
             if _preadv(file.fileno(), (out,), offset) == out.nbytes:
+                if os.fstat(file.fileno()).st_mtime_ns != file.opened_mtime_ns:  # saved anew in place, as by `cp`
+                    raise self.changed()
                 return
         read_into(self.path, offset, out.view(np.uint8).data)
 
 
 class _CachedHandle(FileIO):
+    opened_mtime_ns = 0
+
     def __del__(self) -> None:
         self.close()
 
@@ -70,11 +74,12 @@ _preadv = getattr(os, "preadv", None)  # Windows has none
 
 
 @lru_cache(_open_file_limit())
-def _open(source: LocalFile) -> FileIO:
+def _open(source: LocalFile) -> _CachedHandle:
     file = _CachedHandle(source.location)
     status = os.fstat(file.fileno())
     if status.st_size != source.size or (_version(status) != source.version and source.machine == gethostname()):
         raise source.changed()
+    file.opened_mtime_ns = status.st_mtime_ns
     return file
 
 
