@@ -1,6 +1,6 @@
 """An adapter's folder, and a base with an adapter as one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from upath import UPath
@@ -81,6 +81,9 @@ class WithAdapter(Model):
         self.base.download()
         self.adapter.download()
         self._opened.clear()
+
+    def kept_locally(self) -> Model:
+        return replace(self, base=self.base.kept_locally(), adapter=self.adapter.kept_locally())
 
     def _open_stored(self) -> Checkpoint:
         settings = AdapterSettings(self.adapter.json(ADAPTER_CONFIG), self.adapter.name)

@@ -1,14 +1,14 @@
 """A model's folder: its configs, its other files, and its weights, which open when they are first asked for."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
-from graft.core.storage import Json, is_file, list_names, list_tree, read_json
+from graft.core.storage import Json, is_bucket, is_file, list_names, list_tree, read_json
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.quantized import Quantized, dequantized, promises_codes
 from graft.models.shards import (
@@ -21,6 +21,7 @@ from graft.models.shards import (
     named_shards,
 )
 from graft.weights.hub import snapshot as hub
+from graft.weights.local_copy import LocalCopy
 from graft.weights.reader import Checkpoint
 from graft.weights.sources import RemoteFile
 from graft.weights.training import is_training_checkpoint, model_files
@@ -156,6 +157,15 @@ class Model:
         if self.snapshot and self.stored.remote_bytes:
             self.snapshot.download([file.name for file in self.stored.files if isinstance(file, RemoteFile)])
             self._opened.clear()
+
+    def kept_locally(self) -> "Model":
+        """Returns the model for a job that reads its weights many times. Each byte is fetched only once."""
+        self.download()
+        if not is_bucket(self.folder):
+            return self
+        kept = replace(self)
+        kept._opened["stored"] = LocalCopy(self.stored)
+        return kept
 
     def file_names(self) -> Collection[str]:
         """Returns the names directly in its folder, or in its repository on the Hub."""

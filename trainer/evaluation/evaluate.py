@@ -24,12 +24,16 @@ DEFAULT_LENGTH = 2048
 
 def evaluate_model(config: EvalConfig, reference: str, arch: Architecture) -> Json:
     with use_devices(config.accelerator, Host()) as topology:
-        decoder = open_decoder(open_model(reference), arch)
-        decoder.model.download()
-        chip = topology.chip
+        stored, chip = open_model(reference), topology.chip
+        keep_weights = fits_in_memory(arch, chip)
+        if keep_weights:
+            stored.download()
+        else:
+            stored = stored.kept_locally()
+        decoder = open_decoder(stored, arch)
         precision = choose_precision(config.precision, chip)
         note(f"Evaluating {reference} on {chip.name}, in {precision}.")
-        model = LayerwiseModel(decoder, precision, keep_weights=fits_in_memory(arch, chip))
+        model = LayerwiseModel(decoder, precision, keep_weights)
         length = config.sequence_length or min(DEFAULT_LENGTH, arch.max_position_embeddings)
         with matmul_precision(precision, chip):
             scores = {
