@@ -55,6 +55,18 @@ def test_hosts_write_the_same_bytes_as_a_disk(bucket, tmp_path):
     assert files(bucket / "out") == files(locate(tmp_path / "out"))
 
 
+def test_uploads_that_a_killed_job_left_on_s3_are_aborted_and_no_others(s3):
+    def unfinished():
+        return [upload["Key"] for upload in s3.fs.call_s3("list_multipart_uploads", Bucket=s3.drive)["Uploads"]]
+
+    writer = started(s3 / "out", TENSORS[1:2])
+    for key in ("out/model.safetensors", "out/.graft/parts/model.safetensors/0", "out/model.safetensors.mine"):
+        s3.fs.call_s3("create_multipart_upload", Bucket=s3.drive, Key=key)
+    put(writer, "b", 0, np.ones(10))
+    writer.finish()
+    assert unfinished() == ["out/model.safetensors.mine"]
+
+
 def test_large_and_small_parts_obey_s3s_minimum(s3):
     values = np.arange(3_200_000, dtype=np.float32)
     writer = started(s3, [Tensor("w", "F32", values.shape)])

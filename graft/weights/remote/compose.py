@@ -95,6 +95,19 @@ def _on_s3(target: UPath, pieces: Sequence[Piece], pool: ThreadPoolExecutor) -> 
         raise
 
 
+def abort_unfinished(folder: UPath, names: Sequence[str]) -> None:
+    """Aborts the multipart uploads that a killed `compose` left under these names. S3 hides them, and bills them."""
+    if folder.protocol != "s3":
+        return
+    with suppress(PermissionError):  # listing them takes a permission of its own
+        for name in names:
+            bucket, prefix = (folder / name).path.split("/", 1)
+            for upload in folder.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", []):
+                if f"{upload['Key']}/".startswith(f"{prefix}/"):
+                    ids = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    folder.fs.call_s3("abort_multipart_upload", **ids)
+
+
 def s3_parts(pieces: Sequence[Piece]) -> list[list[Piece]]:
     """Groups the pieces into parts that S3 takes. A small piece is topped up from the pieces after it."""
     least = max(S3_MIN_PART, -(-sum(piece.length for piece in pieces) // S3_MAX_PARTS))

@@ -20,7 +20,7 @@ from graft.core.errors import JobError
 from graft.core.output import PRIVATE
 from graft.core.records import RecordFormat
 from graft.core.storage import is_file, is_folder, remove_tree, translate_storage_errors
-from graft.weights.remote.compose import THREADS, Piece, compose
+from graft.weights.remote.compose import THREADS, Piece, abort_unfinished, compose
 
 ATTEMPT_RECORD = RecordFormat("record of uploaded parts")
 BUFFER_BYTES = 16 << 20  # the client copies it several times on its way out
@@ -92,6 +92,8 @@ class BucketFiles:
         self.discard()
 
     def discard(self) -> None:
+        with translate_storage_errors(self.out):
+            abort_unfinished(self.out, [*self.sizes, f"{PRIVATE}/parts"])
         remove_tree(self.folder)
 
     def _latest_attempt(self) -> int:
