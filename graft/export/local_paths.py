@@ -4,6 +4,7 @@ A path that only records where a model came from is dropped. Any other is cut to
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,9 +14,11 @@ from graft.models.writing.side_files import CARD, Files, content, json_file
 
 # A whole setting that is a path. One part alone, as in "/think", is not.
 _PATH = re.compile(r"(/[^/\n]+/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|(gs|gcs|s3|file)://)[^\n]*")
-# A path within a text. Only the usual roots count, since "/v1/chat" or "/docs/usage.md" is no local path.
-_ROOTS = "home|Users|root|mnt|media|Volumes|tmp|var|opt|srv|data|scratch|work|workspace|content|kaggle|net|nfs|lustre"
-_PATH_IN_TEXT = re.compile(rf"(?<![\w./:~<-])(/({_ROOTS})\d*/|[A-Z]:(\\|/(?!/)))[^\s`'\"()<>\[\],;]+")
+_PATH_IN_TEXT = re.compile(r"(?<![\w./:~<-])(/(?P<root>[\w.-]+)/|[A-Z]:(\\|/(?!/)))[^\s`'\"()<>\[\],;]+")
+_USUAL_ROOT = re.compile(
+    r"(home|Users|root|mnt|media|Volumes|tmp|var|opt|srv|data|scratch|work|workspace|content|kaggle|net|nfs|lustre)\d*"
+)
+_SYSTEM_ROOTS = ("bin", "dev", "etc", "lib", "lib64", "proc", "sbin", "sys", "usr")  # as in a card's shell commands
 _ORIGIN_KEY = re.compile(r"_?name_or_path|(tokenizer|special_tokens_map|added_tokens|vocab|merges)_file")
 _TEXT_KEY = re.compile(r"\w*_tokens?|added_tokens_decoder|chat_template|prompts|id2label")
 _MERGED_MODEL = re.compile(r"^- (`+) ?(.+?) ?\1: `", re.M)  # in the card of a merge
@@ -86,7 +89,14 @@ def _shorten_setting(match: re.Match[str]) -> str:
 
 
 def _clean_text(text: str) -> str:
-    return _PATH_IN_TEXT.sub(lambda match: _last_part(match[0]), text)
+    return _PATH_IN_TEXT.sub(lambda match: _last_part(match[0]) if _is_local_root(match["root"]) else match[0], text)
+
+
+def _is_local_root(root: str | None) -> bool:
+    """Whether users keep files under this root, as a rule or on this machine. "/v1/chat" is no local path."""
+    if root is None or _USUAL_ROOT.fullmatch(root):
+        return True
+    return root not in _SYSTEM_ROOTS and os.path.isdir(f"/{root}")
 
 
 def _last_part(path: str) -> str:

@@ -41,6 +41,12 @@ def test_no_exported_file_names_a_local_folder(tiny, tmp_path):
     assert b"- model: base\n- model: tuned+lora\n- model: org/name\n" in (out / "README.md").read_bytes()
 
 
+def test_a_path_under_any_root_of_this_machine_is_cut(monkeypatch):
+    monkeypatch.setattr(os.path, "isdir", {"/gpfs", "/usr"}.__contains__)
+    card = b"Trained on /gpfs/secret/ko.jsonl by /usr/bin/env, see /docs/use.md"
+    assert cleaned_files({"README.md": card}) == {"README.md": card.replace(b"/gpfs/secret/", b"")}
+
+
 def test_what_only_looks_like_a_path_stays():
     card = b"POST /v1/chat/completions to https://example.org/data/x, see [this](./docs/use.md), and add /no_think </s>"
     assert cleaned_files({"README.md": card, "config.json": b'{"prompt": "/think", "tower": "org/clip"}'}) == {}
