@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -64,9 +64,10 @@ def unusable(platform: str, reason: str) -> InputError:
 
 def single_host_tpu_env(chips: int) -> dict[str, str]:
     """The variables that make libtpu use 1 or 4 chips of this host alone, and not wait for the slice's other hosts."""
+    alone = {"TPU_HOST_BOUNDS": "1,1,1", "TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
     if chips == 1:
-        return {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
-    return {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}
+        return alone | {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
+    return alone | {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}
 
 
 @contextmanager
@@ -111,8 +112,22 @@ def cpu_has_bfloat16() -> bool:
     return flags.exists() and bool({b"avx512_bf16", b"amx_bf16"} & set(flags.read_bytes().split()))
 
 
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 * 2**30
+def host_memory(root: Path = Path("/")) -> int:
+    """Returns the bytes that this process may use: the machine's, or the limit of its container or Slurm job."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 * 2**30
+    return min([physical, *_cgroup_memory_limits(root)])
+
+
+def _cgroup_memory_limits(root: Path) -> Iterator[int]:
+    """Yields the limits of this process's cgroup and of those above it, in versions 1 and 2."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text(encoding="utf-8").splitlines() if groups.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # a container sees only its own group, and "max" is no limit
+                    yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_bytes())
 
 
 def present_platform(root: Path) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from graft.core.errors import InputError
 
 GIB = 2**30
-_GPU_SHARE = 0.92  # graft lets JAX take this much of a GPU; the rest is for the driver and NCCL
+GPU_MEMORY_SHARE = 0.92  # graft lets JAX take this much of a GPU; the rest is for the driver and NCCL
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _tpu(name: str, gib: float, flops: float, kind: str, min_tokens: float, coun
 
 def _gpu(name: str, gib: float, flops: float, kind: str, capability: float, link: float, per_node: int = 8) -> Chip:
     """`link` is the bytes a second that one GPU can send to the others of its node."""
-    memory, tokens = _GPU_SHARE * gib * GIB, flops / link
+    memory, tokens = GPU_MEMORY_SHARE * gib * GIB, flops / link
     return Chip(name, "gpu", memory, flops, kind, compute_capability=capability, per_node=per_node, min_tokens=tokens)
 
 
