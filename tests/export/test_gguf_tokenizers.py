@@ -1,16 +1,23 @@
 """llama-tokenize on graft's GGUF files, against the tokenizers that they came from."""
 
+import json
 import random
+import re
 
 import pytest
 import sentencepiece
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from graft.core.corpus import read_corpus
+from graft.models.lookup import open_model
+from graft.models.tokenizer.conversion import read_proto
+from graft.models.tokenizer.files import TokenizerFiles
+from graft.models.transformers_api import import_transformers
 from tests.export.support import ENGLISH, KOREAN, edit, exported, gguf_keys, refusal
 from tests.support import llama_cpp
 from tests.support.tiny import SAMPLE, tiny_model, write_json
 from tests.tokenizer.bases import expanded, mistral_model, sentencepiece_model, tekken_model, tokenizer_of
+from tests.tokenizer.families import made_up_text
 
 _PIECES = [
     " ",
@@ -38,6 +45,16 @@ LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+WITH_MARKS = "\n".join(made_up_text(script, 300, seed=0) for script in ("Devanagari", "Thai"))
 
 
 def same_ids(model, text=TEXT):
@@ -55,9 +72,9 @@ def with_tokenizer(folder, change):
     return folder
 
 
-def split_by(tokenizer, pattern):
-    split = pre_tokenizers.Split(Regex(pattern), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+def split_by(tokenizer, *patterns, behavior="isolated", invert=False):
+    splits = [pre_tokenizers.Split(Regex(pattern), behavior, invert) for pattern in patterns]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
 
 
 def like_llama3(tokenizer, ignore_merges=True):
@@ -66,27 +83,89 @@ def like_llama3(tokenizer, ignore_merges=True):
     tokenizer.post_processor = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
 
 
-def like_qwen(tokenizer):
-    split_by(tokenizer, LLAMA3.replace("{1,3}", ""))
+def like_qwen(tokenizer, pattern=None):
+    split_by(tokenizer, pattern or LLAMA3.replace("{1,3}", ""))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_tokens(["<think>"])
 
 
-@pytest.mark.parametrize(
-    ("pre", "change"),
-    [
-        ("gpt-2", lambda tokenizer: None),
-        ("llama-bpe", like_llama3),
-        ("smaug-bpe", lambda tokenizer: like_llama3(tokenizer, ignore_merges=False)),
-        ("qwen2", like_qwen),
-    ],
-)
-def test_an_expanded_byte_level_tokenizer_gives_the_same_ids(pre, change, tmp_path):
+def like_gpt_oss(tokenizer):
+    split_by(tokenizer, O200K)
+    tokenizer.model.ignore_merges = True
+
+
+def like_command_r(tokenizer):
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+
+
+def with_a_token_that_no_merge_makes(tokenizer):
+    model = json.loads(tokenizer.to_str())["model"]
+    tokenizer.model = models.BPE(model["vocab"], list(map(tuple, model["merges"][:-1])), ignore_merges=True)
+
+
+# For each family: llama.cpp's name for its pre-tokenizer, and how to make it.
+SPLITTERS = {
+    "gpt2": ("gpt-2", lambda tokenizer: None),
+    "llama3": ("llama-bpe", like_llama3),
+    "llama3-resaved": ("smaug-bpe", lambda tokenizer: like_llama3(tokenizer, ignore_merges=False)),
+    "olmo": ("smaug-bpe", lambda tokenizer: split_by(tokenizer, LLAMA3, behavior="removed", invert=True)),
+    "qwen2": ("qwen2", like_qwen),
+    "qwen3.5": ("qwen35", lambda tokenizer: like_qwen(tokenizer, QWEN3_5)),
+    "gpt-oss": ("gpt-4o", like_gpt_oss),
+    "phi-4-mini": ("gpt-4o", lambda tokenizer: split_by(tokenizer, O200K, behavior="removed", invert=True)),
+    "command-r": ("smollm", like_command_r),
+    "tiny-aya": ("tiny_aya", lambda tokenizer: split_by(tokenizer, r"\d{1,3}(?=(?:\d{3})*\b)", O200K)),
+}
+
+
+@pytest.mark.parametrize("family", SPLITTERS)
+def test_an_expanded_byte_level_tokenizer_gives_the_same_ids(family, tmp_path, capsys):
+    pre, change = SPLITTERS[family]
+    text = TEXT if pre == "gpt-4o" else TEXT + WITH_MARKS
+    if pre == "tiny_aya":  # llama.cpp differs on a number after several spaces, or right before a letter
+        text = re.sub(r"\s*(\d+)", r" \1.", text)
     base = with_tokenizer(tiny_model(tmp_path / "base", vocab_size=400), change)
-    (corpus := tmp_path / "corpus.txt").write_bytes(TEXT.encode())  # so that each splitter has tokens that show it
+    (corpus := tmp_path / "corpus.txt").write_bytes(text.encode())  # so that each splitter has tokens that show it
     first = expanded(base, tmp_path / "expanded", corpus, add=400)["first_new_id"]
-    ids, file = same_ids(tmp_path / "expanded", TEXT + "<|im_start|>a<think>b<|im_end|>")
+    ids, file = same_ids(tmp_path / "expanded", text + "<|im_start|>a<think>b<|im_end|>")
     assert gguf_keys(file)["tokenizer.ggml.pre"] == pre and sum(index >= first for index in ids) > 500
+    assert ("combining marks" in capsys.readouterr().err) == (pre == "gpt-4o")
+
+
+def test_a_tokenizer_that_normalizes_to_nfkc_is_warned_of(tiny, capsys):
+    same_ids(with_tokenizer(tiny, lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.NFKC())), ENGLISH)
+    assert "Give it text in NFKC" in capsys.readouterr().err
+
+
+def gemma_as_published(folder, generation):
+    """Gemma 2 has no piece for the tab's byte. Until Gemma 4, runs of spaces and line ends are added tokens."""
+    runs = [character * length for character in "\n▁" for length in range(1, 8) if character * length != "▁"]
+    model = sentencepiece_model(folder, add_dummy_prefix=False, user_defined_symbols=runs)
+    pieces = read_proto(TokenizerFiles(open_model(model))).pieces
+    scores = {"\t" if (piece.piece, generation) == ("<0x09>", 2) else piece.piece: piece.score for piece in pieces}
+    vocab = {piece: index for index, piece in enumerate(scores)}
+    merges = import_transformers().tokenization_utils_base.generate_merges(vocab, scores)
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    if generation < 4:
+        tokenizer.add_tokens([AddedToken(run, normalized=False) for run in runs])
+    (model / "tokenizer.model").unlink()
+    tokenizer.save(str(model / "tokenizer.json"))
+    return model
+
+
+@pytest.mark.parametrize("generation", [2, 3, 4])
+def test_expanded_gemma_gives_the_same_ids(generation, tmp_path):
+    (corpus := tmp_path / "corpus.txt").write_bytes((TEXT + WITH_MARKS).encode())
+    base = gemma_as_published(tmp_path / "base", generation)
+    first = expanded(base, tmp_path / "expanded", corpus, add=600)["first_new_id"]
+    ids, _ = same_ids(tmp_path / "expanded", f"{TEXT}</s><s> {WITH_MARKS}")
+    assert sum(index >= first for index in ids) > 500
 
 
 def test_expanded_tekken_gives_the_same_ids(tmp_path):
@@ -164,7 +243,7 @@ def test_named_templates_are_all_kept(tiny, tmp_path):
         lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True)),
         lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre_tokenizers.Metaspace(split=False)),
         lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Lowercase()),
-        lambda tokenizer: setattr(tokenizer.model, "ignore_merges", True),
+        with_a_token_that_no_merge_makes,
     ],
 )
 def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused(change, tiny, tmp_path):

@@ -8,6 +8,7 @@ from gguf import TokenType
 from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json
+from graft.export.gguf.pre_tokenizers import pre_tokenizer_keys
 from graft.models.folder import Model
 from graft.models.tokenizer.chat import encode_prompt
 from graft.models.tokenizer.definition import TokenizerDefinition
@@ -21,44 +22,6 @@ _CONTROL_SHAPED = re.compile(r"<\|.+\|>")
 _STOPS_ANYWAY = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
 _STOP_KEYS = ("eot_token_id", "eom_token_id")
 
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-
-
-def _split(pattern: str) -> list[Json]:
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return [split, _BYTES | {"use_regex": False}]
-
-
-# Each name's steps, and whether a word that is a token skips the merges.
-_BYTE_LEVEL: dict[str, tuple[list[Json], bool]] = {
-    "gpt-2": ([_BYTES], False),
-    "smollm": ([{"type": "Digits", "individual_digits": True}, _BYTES], False),
-    "llama-bpe": (_split(_LLAMA3), True),
-    "smaug-bpe": (_split(_LLAMA3), False),  # Llama 3's, as older libraries saved it
-    "qwen2": ([{"type": "NFC"}, *_split(_LLAMA3.replace("{1,3}", ""))], False),
-    "tekken": (_split(_TEKKEN), True),
-}
-
-_SPACES: Json = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-_METASPACE: Json = {"type": "Metaspace", "replacement": "▁", "split": False}
-_SCHEMES = {"first": True, "always": True, "never": False}
-# The spellings of SentencePiece, and whether each puts a space before the text.
-_SENTENCEPIECE: list[tuple[list[Json], bool]] = [
-    ([{"type": "Prepend", "prepend": "▁"}, _SPACES], True),
-    ([_SPACES], False),
-    *(([_METASPACE | {"prepend_scheme": scheme}], adds) for scheme, adds in _SCHEMES.items()),
-    *(([_SPACES, _METASPACE | {"prepend_scheme": scheme}], adds) for scheme, adds in _SCHEMES.items()),
-]
-
 
 def vocabulary_keys(model: Model, vocab_size: int) -> Json:
     """Returns the tokenizer's keys, with one token for each of the `vocab_size` embeddings."""
@@ -69,9 +32,7 @@ def vocabulary_keys(model: Model, vocab_size: int) -> Json:
     if error := missing_embeddings(model.name, definition.vocab | added | stops, vocab_size):
         raise error
     require_one_spelling(TokenizerFiles(model))
-    keys = _pre_tokenizer_keys(definition, model.name)
-    if keys["pre"] == "tekken":
-        warn(f"llama.cpp splits words with combining marks, as in Hindi, unlike the tokenizer of {model.name}.")
+    keys = pre_tokenizer_keys(definition, model.name)
     tokens, kinds = _tokens(definition, vocab_size)
     merges = definition.merges
     keys |= {"scores": _scores(tokens, merges)} if keys["model"] == "llama" else {"merges": list(map(" ".join, merges))}
@@ -142,28 +103,3 @@ def _stop_ids(model: Model, tokenizer: Tokenizer, tokens: list[str]) -> Json:
 def _templates(model: Model) -> Json:
     key, templates = "tokenizer.chat_template", TokenizerFiles(model).chat_templates
     return {key if name == "default" else f"{key}.{name}": text for name, text in templates.items()}
-
-
-def _pre_tokenizer_keys(definition: TokenizerDefinition, model: str) -> Json:
-    """Names the built-in tokenizer of llama.cpp that splits text as this tokenizer.json does.
-
-    llama.cpp's converter tells by the ids of a sample text, which new tokens change. This goes by structure.
-    """
-    settings = definition.model
-    steps = [{key: value for key, value in step.items() if key != "trim_offsets"} for step in definition.steps]
-    if settings["type"] == "BPE" and settings["merges"] and not definition.marks_word_parts:
-        for name, known in _BYTE_LEVEL.items():
-            if (steps, settings["ignore_merges"]) == known:
-                return {"model": "gpt2", "pre": name}
-        for known_steps, adds_space in _SENTENCEPIECE:
-            if steps == known_steps and _has_every_byte(settings) and not settings["ignore_merges"]:
-                return {"model": "llama", "pre": "default", "add_space_prefix": adds_space}
-    found = ", ".join([*(step["type"] for step in steps), settings["type"]])
-    raise InputError(
-        f"The tokenizer of {model} ({found}) is none that graft can match in llama.cpp, and a guess gives wrong ids.",
-        "Use its base model's own tokenizer: Llama's, Mistral's, Qwen's, SmolLM2's or GPT-2's, with any new tokens.",
-    )
-
-
-def _has_every_byte(settings: Json) -> bool:
-    return settings["byte_fallback"] and all(f"<0x{byte:02X}>" in settings["vocab"] for byte in range(256))
