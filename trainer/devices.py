@@ -135,7 +135,7 @@ def describe(topology: Topology) -> str:
 
 
 def build_mesh(sizes: dict[str, int], devices: list[jax.Device], slices: int = 1) -> Mesh:
-    data, *others = (sizes[axis] for axis in MESH_AXES)
+    data, *others = (sizes.get(axis, 1) for axis in MESH_AXES)
     if slices > 1:
         within_slice, across_slices = (data // slices, *others), (slices, *(1 for _ in others))
         grid = mesh_utils.create_hybrid_device_mesh(

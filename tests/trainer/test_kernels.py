@@ -1,6 +1,6 @@
 """Attention kernels and the fused loss, against their plain definitions."""
 
-from functools import partial
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,49 +8,95 @@ import numpy as np
 import optax
 import pytest
 
-from graft.trainer import attention, loss
-from graft.trainer.compute import ComputeOptions
+from graft.trainer import loss
+from graft.trainer.attention import assume_gpu, attend, cudnn, splash, xla
+from graft.trainer.attention.context import ContextSplit
+from graft.trainer.compute import ComputeOptions, max_packed_documents, with_tpu_flags
 from graft.trainer.data import Batch
 from graft.trainer.sharding import MESH_AXES
+from graft.trainer.topology import CHIPS
 from graft.trainer.train_step import loss_fn
 from tests.support.training import decoder_logits, load_decoder, single_documents
 
 RANDOM = np.random.default_rng(0)
 
 
-def attention_inputs(length, size):
+def attention_inputs(length, size, documents=3):
     q, k, v = (RANDOM.normal(0, 0.4, (2, length, heads, size)).astype(np.float32) for heads in (4, 2, 2))
-    return q, k, v, np.sort(RANDOM.integers(0, 3, (2, length), np.int32))
+    return q, k, v, np.sort(RANDOM.integers(0, documents, (2, length), np.int32))
 
 
-def with_gradients(kernel, q, k, v, segments, **options):
-    def run(q, k, v):
-        values, pull = jax.vjp(lambda *qkv: kernel(*qkv, segments, **options), q, k, v)
-        return values, pull(jnp.cos(values))
-
-    return jax.tree.leaves(jax.jit(run)(q, k, v))
-
-
-@pytest.mark.parametrize("window", [None, 11])
-def test_blocked_attention_matches_jax(window, monkeypatch):
-    def plain(q, k, v, segments):
-        mask = (segments[:, :, None] == segments[:, None, :])[:, None]
-        near = (window - 1, 0) if window else None
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=1, is_causal=True, local_window_size=near)
-
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
-    inputs = attention_inputs(40, 8)
-    found = with_gradients(attention.KERNELS["xla"], *inputs, window=window, softcap=None)
-    for ours, theirs in zip(found, with_gradients(plain, *inputs), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+def plain_attention(q, k, v, segments, window, softcap, sinks):
+    scores = jnp.einsum("bshe,bthe->bhst", q, k.repeat(2, axis=2))
+    scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
+    distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
+    seen = (distance >= 0) & (distance < (window or np.inf)) & (segments[:, :, None] == segments[:, None])
+    sink = jnp.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (*scores.shape[:3], 1))
+    probs = jax.nn.softmax(jnp.concatenate([jnp.where(seen[:, None], scores, -np.inf), sink], axis=-1))
+    return jnp.einsum("bhst,bthe->bshe", probs[..., :-1], v.repeat(2, axis=2))
 
 
-@pytest.mark.parametrize("options", [{"window": None, "softcap": None}, {"window": 50, "softcap": 2.0}])
-def test_splash_in_interpret_mode_matches_xla(options):
-    inputs = attention_inputs(384, 64)
-    found = with_gradients(partial(attention.KERNELS["splash"], interpret=True), *inputs, **options)
-    for splash, xla in zip(found, with_gradients(attention.KERNELS["xla"], *inputs, **options), strict=True):
-        np.testing.assert_allclose(splash, xla, atol=1e-4)
+def assert_attends_plainly(options, inputs, window, softcap, sinks=None):
+    *qkv, segments = inputs
+
+    def with_gradients(kernel):
+        def run(qkv, sinks):
+            values, pull = jax.vjp(lambda qkv, sinks: kernel(*qkv, segments, window, softcap, sinks), qkv, sinks)
+            return values, pull(jnp.cos(values))
+
+        return jax.tree.leaves(jax.jit(run)(qkv, sinks))
+
+    found = with_gradients(lambda *inputs: attend(options, *inputs))
+    for ours, plain in zip(found, with_gradients(plain_attention), strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-5, rtol=1e-4)
+
+
+VARIANTS = [(None, None, None), (11, 2.0, np.float32([-1, 0, 1, 3]))]  # window, softcap and sinks
+
+
+@pytest.mark.parametrize("block", [16, 512])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_xla_attention_matches_its_definition(block, variant, monkeypatch):
+    monkeypatch.setattr(xla, "QUERY_BLOCK", block)
+    assert_attends_plainly(ComputeOptions(), attention_inputs(71, 6), *variant)
+
+
+@pytest.mark.parametrize(
+    ("length", "block", "variant"), [(384, 512, VARIANTS[0]), (384, 512, VARIANTS[1]), (1024, 1024, VARIANTS[0])]
+)
+def test_splash_in_interpret_mode_matches_the_definition(length, block, variant):
+    assert_attends_plainly(
+        ComputeOptions(attention="splash", splash_block=block), attention_inputs(length, 20), *variant
+    )
+
+
+@pytest.mark.parametrize("shards", [2, 3, 16])
+def test_each_device_of_the_context_axis_has_the_same_causal_work(shards):
+    order = ContextSplit(96, shards).order()
+    assert sorted(order) == list(range(96)) and len(set(order.reshape(shards, -1).sum(axis=1))) == 1
+
+
+def test_xla_attention_at_128k_tokens_is_a_small_program_with_no_large_scores():
+    def compiled(length):
+        q, kv = (jax.ShapeDtypeStruct((1, length, heads, 128), jnp.float32) for heads in (4, 1))
+        total = jax.grad(lambda *inputs: attend(ComputeOptions(), *inputs, None, None).sum(), (0, 1, 2))
+        return jax.jit(total).lower(q, kv, kv, jax.ShapeDtypeStruct((1, length), jnp.int32)).compile()
+
+    short, long = compiled(2**12), compiled(2**17)
+    assert len(long.as_text()) < 1.5 * len(short.as_text())
+    assert long.memory_analysis().temp_size_in_bytes < 6 * (2**17 * 4 * 128 * 4)  # a few copies of the queries
+
+
+def test_tpu_settings_follow_the_generation_and_the_users_flags_win():
+    blocks = {name: ComputeOptions(attention="splash").tuned_for(CHIPS[name]).splash_block for name in ("v4", "v6e")}
+    assert blocks == {"v4": 512, "v6e": 2048}
+    assert splash.block_sizes(ContextSplit(4096), None, 2048)["use_fused_bwd_kernel"]
+    assert "use_fused_bwd_kernel" not in splash.block_sizes(ContextSplit(2**17, 16), None, 2048)
+    assert splash.block_sizes(ContextSplit(4096), 128, 2048)["block_kv"] == 512
+    assert with_tpu_flags("", "v4") == "--xla_enable_async_all_gather=true" and with_tpu_flags("-x", "v3") == "-x"
+    own = "--xla_tpu_scoped_vmem_limit_kib=1 --noxla_enable_async_all_gather"
+    flags = with_tpu_flags(own, "v6e")
+    assert flags.endswith(own) and flags.count("vmem") == flags.count("async_all_gather") == 1 and "fusion" in flags
 
 
 @pytest.mark.parametrize(("softcap", "z_loss"), [(None, 0), (3.0, 0.01)])
@@ -95,18 +141,52 @@ def test_remat_and_precision_leave_the_gradient_alone(tiny):
     assert 1e-4 < error < 0.05
 
 
-def test_cudnn_attention_lowers_for_a_sharded_gpu_step(monkeypatch):
-    """JAX's checks of shapes and types run; only its questions to the absent GPU are answered here."""
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+def lowered_gradient(options, platform, sizes, length, head_dim, window, sinks=None):
+    q, kv = (jax.ShapeDtypeStruct((2, length, heads, head_dim), jnp.bfloat16) for heads in (4, 2))
 
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
-    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: capability == "9.0")
-    q, k, v, segments = attention_inputs(128, 64)
+    def total(*inputs):
+        return attend(options, *inputs, window, None, sinks).sum()
 
-    def total(*qkv):
-        return attention.attend("cudnn", *(x.astype(jnp.bfloat16) for x in qkv), segments, 50, None).sum()
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh(sizes, MESH_AXES)):
+        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(q, kv, kv, jax.ShapeDtypeStruct((2, length), jnp.int32))
+        return traced.lower(lowering_platforms=(platform,)).as_text()
 
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1, 2, 2), MESH_AXES)):
-        program = jax.jit(jax.grad(total, (0, 1, 2))).trace(q, k, v).lower(lowering_platforms=("cuda",)).as_text()
-    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in program
+
+def cudnn_backward_call(chip, head_dim):
+    """JAX's checks of shapes and types run. Only its questions to the absent GPU are answered here."""
+    options = ComputeOptions("bfloat16", "cudnn").tuned_for(CHIPS[chip])
+    with assume_gpu(CHIPS[chip].compute_capability):
+        program = lowered_gradient(options, "cuda", (1, 2, 1, 1, 2), 128, head_dim, window=50)
+    return re.search(r".*__cudnn\$fmha\w*Backward.*", program)[0].replace("\\22", "")
+
+
+def test_cudnn_on_hopper_has_the_packed_layout_a_real_window_and_heads_of_256():
+    call = cudnn_backward_call("h100", 256)
+    assert "fmhaSoftmaxBackward" in call and "sliding_window_length: 50" in call and "max_seg_per_batch: 16" in call
+
+
+def test_cudnn_on_ampere_has_a_mask_with_no_gradient_and_any_head_size():
+    call = cudnn_backward_call("a100", 60)
+    operands, results = call.split("->")
+    assert "fmhaScaleBiasSoftmaxBackward" in call and "x128x128xbf16" in operands and "x128x128xbf16" not in results
+
+
+@pytest.mark.parametrize("documents", [3, max_packed_documents(64) + 9])
+def test_the_packed_layout_describes_the_documents_or_xla_takes_over(documents, monkeypatch):
+    def as_jax_documents_it(q, k, v, q_seqlen, kv_seqlen, q_offsets, kv_offsets, mask_type, sliding_window_length):
+        assert k.shape == q.shape and q_offsets.shape == (2, q_seqlen.shape[1] + 1)
+        tokens, starts = np.arange(q.shape[1]), q_offsets[:, :-1, None]
+        inside = (tokens >= starts) & (tokens < starts + q_seqlen[..., None])
+        mask = jnp.any(inside[..., None] & inside[:, :, None], axis=1)
+        return xla.masked_attention(q, k, v, mask & xla.causal_mask(tokens, tokens, sliding_window_length), None)
+
+    monkeypatch.setattr(cudnn.cudnn, "dot_product_attention", as_jax_documents_it)
+    options = ComputeOptions(attention="cudnn", packed_layout=True)
+    assert_attends_plainly(options, attention_inputs(64, 6, documents), 11, None)
+
+
+def test_splash_lowers_for_a_tpu_with_sinks_and_a_context_axis(monkeypatch):
+    monkeypatch.setattr(splash, "is_interpreted", lambda: False)
+    options = ComputeOptions("bfloat16", "splash").tuned_for(CHIPS["v6e"])
+    program = lowered_gradient(options, "tpu", (1, 2, 1, 4, 2), 2**14, 64, 128, jnp.zeros(4))
+    assert program.count("tpu_custom_call") == 3  # the forward kernel runs only once

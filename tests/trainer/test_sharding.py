@@ -1,7 +1,7 @@
 """Shardings come from each parameter's logical axes."""
 
 import pytest
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 from graft.models.config import ModelConfig
@@ -10,8 +10,8 @@ from graft.models.params import Axis, Param, Role, param_table
 from graft.trainer.sharding import MESH_AXES, RULES, logical_spec, param_spec
 from tests.support.tiny import tiny_config
 
-MESH = AbstractMesh((2, 4, 2), MESH_AXES)
-LARGER_MESH = AbstractMesh((1, 2, 2, 4, 2), (*MESH_AXES, "expert", "context"))
+MESH = AbstractMesh((2, 2, 2, 2, 2), MESH_AXES)
+FSDP = ("fsdp", "expert", "context")
 EXPERTS = Param("w1", (3, 8, 64, 32), (Axis.LAYER, Axis.EXPERT, Axis.MLP, Axis.HIDDEN), Role.PROJECTION)
 
 
@@ -21,30 +21,30 @@ def specs(**changes):
 
 
 def test_matrices_are_sharded_by_rows_and_vectors_are_replicated():
-    found, both = specs(attention_bias=True), ("tensor", "fsdp")
+    found, both = specs(attention_bias=True), ("tensor", *FSDP)
     assert found["embed_tokens.weight"] == found["lm_head.weight"] == P(both, None)
     for name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"):
         assert found[f"layers.{name}.weight"] == P(None, both, None)
     for name in ("self_attn.o_proj", "mlp.down_proj"):
-        assert found[f"layers.{name}.weight"] == P(None, "fsdp", "tensor")
+        assert found[f"layers.{name}.weight"] == P(None, FSDP, "tensor")
     assert (
         found["norm.weight"] == found["layers.input_layernorm.weight"] == found["layers.self_attn.q_proj.bias"] == P()
     )
 
 
 def test_an_odd_vocabulary_is_sharded_by_columns():
-    assert specs(vocab_size=387)["embed_tokens.weight"] == P(None, ("tensor", "fsdp"))
+    assert specs(vocab_size=387)["embed_tokens.weight"] == P(None, ("tensor", *FSDP))
 
 
-def test_experts_are_sharded_with_or_without_an_expert_axis():
-    assert param_spec(EXPERTS, MESH) == P(None, None, ("tensor", "fsdp"), None)
-    assert param_spec(EXPERTS, LARGER_MESH) == P(None, "expert", ("tensor", "fsdp"), None)
+def test_experts_are_sharded_over_the_expert_axis_and_their_rows_over_the_others():
+    assert param_spec(EXPERTS, MESH) == P(None, "expert", ("tensor", "fsdp", "context"), None)
 
 
-def test_activations_use_the_axes_that_the_mesh_has():
+def test_activations_use_the_axes_that_no_shard_map_has_taken():
     axes = ("batch", "sequence", Axis.HEADS)
-    assert logical_spec(axes, MESH) == P(("data", "fsdp"), None, "tensor")
-    assert logical_spec(axes, LARGER_MESH) == P(("data", "fsdp", "expert"), "context", "tensor")
+    assert logical_spec(axes, MESH) == P(("data", "fsdp", "expert"), "context", "tensor")
+    inside = MESH.update_axis_types({"data": AxisType.Manual})
+    assert logical_spec(axes, inside) == P(("fsdp", "expert"), "context", "tensor")
 
 
 def test_no_matrix_is_replicated_silently():
