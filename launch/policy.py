@@ -1,24 +1,49 @@
-"""The timeouts and retry limits of a job. These are keys of every cluster file."""
+"""The timeouts, retry limits and deadline of a job. These are keys of every cluster file."""
 
-from pydantic import NonNegativeInt, PositiveFloat
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import AwareDatetime, NonNegativeInt, PositiveFloat, ValidationError, field_serializer, field_validator
 
 from graft.core.config import Config
 
 
 class Retries(Config):
-    """How many restarts in a row are allowed. Getting further than ever before resets both counts."""
+    """How many restarts in a row are allowed. Getting further than ever before resets the counts."""
 
     preemptions: NonNegativeInt = 100
     crashes: NonNegativeInt = 3
+    bad_hardware: NonNegativeInt = 3
 
 
 class Limits(Config):
     frozen_seconds: PositiveFloat = 30  # with no heartbeat and no use of the CPU
     step_seconds: PositiveFloat = 120  # for a training step
     quiet_seconds: PositiveFloat = 1800  # with no progress in anything else, such as loading, compiling or saving
+    busy_seconds: PositiveFloat = 6 * 3600  # for a task that uses the CPU but reports no progress
     node_seconds: PositiveFloat = 120  # for a lost node to come back
+    unreachable_seconds: PositiveFloat = 900  # for rented hosts that do not answer, or are being repaired
+    deadline_seconds: PositiveFloat = 1800  # to save, export and release before `deadline`
+    notify_seconds: PositiveFloat = 3600  # of waiting, before `notify` says so
 
 
 class Policy(Config):
     retries: Retries = Retries()
     limits: Limits = Limits()
+    deadline: AwareDatetime | None = None
+
+    @field_validator("deadline", mode="wrap")
+    @classmethod
+    def _with_a_time_zone(cls, given: Any, check: Any) -> datetime | None:
+        """Refuses a time that two machines could read differently, and a number, which would count from 1970."""
+        try:
+            if given is None or ":" in str(given):
+                deadline = check(given)
+                return deadline and deadline.astimezone(UTC)
+        except (ValidationError, OverflowError):
+            pass
+        raise ValueError("Write a date, a time and its time zone, as in 2027-02-01T00:00Z or 2027-02-01T09:00+09:00")
+
+    @field_serializer("deadline")
+    def _as_text(self, deadline: datetime | None) -> str | None:
+        return deadline.isoformat() if deadline else None

@@ -23,7 +23,7 @@ class PollInterval:
 
     @property
     def seconds(self) -> float:
-        return min(max(self.min_seconds, (time.monotonic() - self.started) / 50), MAX_SECONDS)
+        return max(self.min_seconds, min((time.monotonic() - self.started) / 50, MAX_SECONDS))
 
     def wait(self) -> None:
         time.sleep(self.seconds)

@@ -1,5 +1,7 @@
 """What a back end provides: a Ray cluster, and a process on its head. It knows nothing of the work."""
 
+import math
+import time
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,7 +10,7 @@ from typing import ClassVar
 from pydantic import Field
 from upath import UPath
 
-from graft.core.errors import GraftError
+from graft.core.errors import GraftError, InputError
 from graft.launch.policy import Policy
 
 INTERRUPTED = 75  # the driver's exit code after a signal or a lost node: start it again, and it resumes
@@ -28,6 +30,43 @@ class State(StrEnum):
 class Report:
     state: State
     detail: str = ""  # shown to the user whenever it changes; for an ended driver, the end of its output
+    queued: bool = False  # WAITING for hardware, and not for its set-up
+    faulty: bool = False  # ENDED because its hosts do not answer, though they exist
+    members: tuple[str, ...] = ()  # the parts of a RUNNING cluster that a driver gets, if the back end chose them
+    hosts: int | None = None  # of those
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Hardware that a cluster file allows. A fact that the file does not tell is None."""
+
+    target: str | None  # as `graft plan` names it, such as 2xv6e-32
+    hosts: int | None
+    platform: str | None = None  # tpu, gpu or cpu
+    host_memory: int | None = None  # bytes, of each host
+    host_disk: int | None = None
+    zone: str | None = None
+    spot: bool | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a back end may know of a job, in order to choose hardware for it."""
+
+    out: UPath
+    hours: dict[str, float] | None = None  # planned, by target; one that is missing does not fit
+    is_merge: bool = False  # its speed follows the number of hosts, and it needs no particular one
+    hosts: int | None = None  # from --hosts
+    members: tuple[str, ...] = ()  # of the `Report` with which this attempt's driver was started
+    persistent: bool = False  # the cluster outlives the job
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How a running job stands, for the choice of whether a restart on other hardware pays."""
+
+    seconds_left: float | None  # at its present speed; None while that is not known, or it must not be restarted
+    restart_seconds: float  # what its last start took
 
 
 @dataclass(frozen=True)
@@ -43,12 +82,14 @@ class Driver:
 class Backend(Policy):
     """A cluster file. `name` says which cluster: up to 30 lower-case letters, digits and hyphens.
 
-    Every method may be called again, by another process, so a back end finds what it made by name and remembers
+    Every method may be called again, by another process, so a back end finds what it made by name and stores
     nothing. A GraftError ends the job. An OSError counts as transient, and the call is retried.
     """
 
     controller: str = Field(default="local", pattern=r"^(local|ssh://.+)$")
     carry_inputs: bool | None = None  # copy local inputs into OUT; by default, if that is in a bucket
+    notify: str | None = Field(default=None, min_length=1)  # a shell command, run on the controller's machine
+    is_login_node: ClassVar[bool] = False  # the controller's machine is shared, so nothing heavy may run on it
     poll_seconds: ClassVar[float] = 0.25  # the shortest pause between two polls of a cluster
     controller_extra: ClassVar[str] = ""  # the extra of graft that a controller on another machine needs
     services: ClassVar[tuple[str, ...]] = ()  # whose credentials the controller needs to reach the cluster
@@ -56,6 +97,11 @@ class Backend(Policy):
     @property
     def makes_clusters(self) -> bool:
         return type(self).up is not Backend.up
+
+    @property
+    def release_time(self) -> float:
+        """When the cluster is released, whatever it is doing. Deleting it takes a while, too."""
+        return self.deadline.timestamp() - self.limits.deadline_seconds / 6 if self.deadline else math.inf
 
     @property
     def has_own_graft(self) -> bool:
@@ -73,6 +119,21 @@ class Backend(Policy):
     def host_count(self) -> int | None:
         """How many nodes the driver should wait for, if the file says."""
         return None
+
+    def shapes(self) -> list[Shape]:
+        """All the hardware that the file allows, in any region."""
+        return [Shape(self.target(), self.host_count())]
+
+    def usable_shapes(self, out: UPath) -> list[Shape]:
+        """Those of `shapes` that a job which writes to `out` may get."""
+        return self.shapes()
+
+    def check_deadline(self) -> None:
+        """Refuses a launch that the deadline leaves no time for."""
+        if self.deadline and time.time() >= self.deadline.timestamp() - self.limits.deadline_seconds:
+            when, seconds = f"{self.deadline:%Y-%m-%d %H:%M} UTC", self.limits.deadline_seconds
+            cause = f"The cluster file's `deadline`, {when}, is past or less than {seconds:g} seconds away."
+            raise InputError(cause, "Set a later one, or lower `limits.deadline_seconds`, the time to save and export.")
 
     def check(self, places: list[UPath]) -> None:
         """Raises InputError if a job that writes to `places[0]`, and reads the rest, should not start. May be []."""
@@ -96,9 +157,24 @@ class Backend(Policy):
         """Reports on the cluster, and changes nothing. By default it is always there, or a scheduler makes it."""
         return Report(State.RUNNING)
 
+    def assign(self, name: str, workload: Workload) -> None:
+        """Tells the back end what the cluster is for. Called before every attempt."""
+
     def up(self, name: str) -> Report:
-        """Takes the cluster a step nearer to RUNNING, without waiting in a queue. After ENDED comes `down`."""
+        """Takes the cluster a step nearer to RUNNING, without waiting in a queue. After ENDED comes `drop_lost`."""
         return self.state(name)
+
+    def improve(self, name: str, progress: Progress) -> str | None:
+        """Seeks better hardware while a driver runs. Returns a sentence that names it, once a restart on it pays."""
+        return None
+
+    def drop_lost(self, name: str) -> None:
+        """Releases what is lost of an ENDED cluster, so that `up` can replace it."""
+        self.down(name)
+
+    def drop_faulty(self, name: str, addresses: list[str]) -> None:
+        """Releases the hardware of these hosts, or all that is in use if none is named, so that `up` replaces it."""
+        self.down(name)
 
     def down(self, name: str) -> None:
         """Releases the cluster, and returns once it has gone."""

@@ -19,7 +19,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from upath import UPath
 
 from graft import __version__
-from graft.core.errors import CheckFailed, GraftError, InputError, InputErrors, JobError, Stopped
+from graft.core.errors import (
+    BadHardware,
+    CheckFailed,
+    DeadlineReached,
+    GraftError,
+    InputError,
+    InputErrors,
+    JobError,
+    Stopped,
+)
 from graft.core.output import PRIVATE, writable
 from graft.core.records import RecordFormat
 from graft.core.storage import Json, is_file, is_local, locate, translate_storage_errors, write_whole
@@ -103,6 +112,7 @@ class ControllerRequest(StoredModel):
     digest: Annotated[str, Key("asked")]  # by which the same command is recognized
     cluster_settings: Annotated[Json | None, Key("cluster")] = None
     persistent_cluster: Annotated[str | None, Key("standing")] = None  # the name that `graft cluster up` gives
+    hours: Annotated[dict[str, float] | None, Key("hours")] = None  # planned for its training, by each target that fits
 
 
 class Outcome(StoredModel):
@@ -111,6 +121,7 @@ class Outcome(StoredModel):
     state: Annotated[Literal["finished"] | FailureKind, Key("state")]
     problems: Annotated[list[tuple[str, str]], Key("problems")] = []  # each a cause and a fix
     result: Annotated[Json, Key("result")] = {}
+    bad_nodes: Annotated[list[str], Key("bad_nodes")] = []  # the addresses of faulty hosts, as far as they are known
 
     @classmethod
     def failure(cls, kind: FailureKind, cause: str) -> Self:
@@ -130,7 +141,8 @@ class Outcome(StoredModel):
         if not isinstance(error, GraftError):
             return cls.failure(kind, f"graft raised {error!r}.")
         errors = error.errors if isinstance(error, InputErrors) else [error]
-        return cls(state=kind, problems=[(each.cause, each.mend) for each in errors])
+        bad_nodes = list(error.addresses) if isinstance(error, BadHardware) else []
+        return cls(state=kind, problems=[(each.cause, each.mend) for each in errors], bad_nodes=bad_nodes)
 
     @property
     def retry_key(self) -> RetryKey | None:
@@ -143,6 +155,8 @@ class Outcome(StoredModel):
             return None
         if self.state is FailureKind.STOPPED:
             return Stopped(*self.problems[0])
+        if self.state is FailureKind.DEADLINE:
+            return DeadlineReached(*self.problems[0])
         if self.state is FailureKind.CHECK_FAILED:
             return CheckFailed(*self.problems[0])
         if self.state is not FailureKind.REFUSED:
@@ -163,6 +177,11 @@ class Outcome(StoredModel):
         return None
 
 
+def _from_format_1(record: Json) -> Json:
+    """Format 2 adds keys and outcomes. A job that began with format 1 keeps it, so that its driver can be stopped."""
+    return record | {"peer_format": 1}
+
+
 class ProcessState(StoredModel):
     """What a controller or a driver writes about itself every few seconds."""
 
@@ -175,6 +194,8 @@ class ProcessState(StoredModel):
     host: Annotated[str, Key("host")] = ""
     pid: Annotated[int, Key("pid")] = 0
     updated_at: Annotated[float, Key("updated")] = 0
+    # The format in which the job's other process reads this record, if that is an older graft's.
+    peer_format: Annotated[int | None, Field(exclude=True)] = None
 
     @classmethod
     def read(cls, out: UPath) -> Self | None:
@@ -213,7 +234,7 @@ class ProcessState(StoredModel):
         stored = super().to_json()
         if self.outcome is None:
             del stored["outcome"]
-        return self.record_format.versioned(stored)
+        return {"format": self.peer_format or self.record_format.version} | stored
 
     def is_alive(self) -> bool:
         """Whether the process that wrote this is still working."""
@@ -232,7 +253,7 @@ class ProcessState(StoredModel):
 
 class ControllerState(ProcessState):
     file_name = "controller.json"
-    record_format = RecordFormat("controller record")
+    record_format = RecordFormat("controller record", version=2, migrations={1: _from_format_1})
 
     request: Annotated[ControllerRequest, Key("request")]
     part: Annotated[Part, Key("part")]
@@ -241,6 +262,11 @@ class ControllerState(ProcessState):
     retries_in_a_row: Annotated[dict[RetryKey, int], Key("in_a_row")] = {}
     preemptions: Annotated[int, Key("preemptions")] = 0
     crashes: Annotated[int, Key("crashes")] = 0
+    bad_hardware: Annotated[int, Key("bad_hardware")] = 0
+    members: Annotated[list[str], Key("members")] = []  # the slices that this attempt's driver has
+    nodes: Annotated[int | None, Key("nodes")] = None  # their hosts
+    timeline: Annotated[list[tuple[float, str]], Key("timeline")] = []  # what it has waited for, over all launches
+    queue_seconds: Annotated[float, Key("queue_seconds")] = 0  # spent waiting for hardware since the launch
 
     @property
     def folder(self) -> str:
@@ -249,7 +275,7 @@ class ControllerState(ProcessState):
 
 class DriverState(ProcessState):
     file_name = "driver.json"
-    record_format = RecordFormat("driver record")
+    record_format = RecordFormat("driver record", version=2, migrations={1: _from_format_1})
 
     out: Annotated[str, Key("out")] = ""
     stage: Annotated[str | None, Key("stage")] = None
@@ -260,14 +286,14 @@ class DriverState(ProcessState):
     furthest: Annotated[dict[str, float], Key("furthest")] = {}  # by stage and bar, over all attempts
     restarts: Annotated[int, Key("restarts")] = 0
     seconds: Annotated[float, Key("seconds")] = 0
+    time: Annotated[dict[str, float], Key("time")] = {}  # those seconds, by the lines of the time account
+    phase: Annotated[str, Key("phase")] = "setup"  # the line that is growing
+    reached: Annotated[dict[str, int], Key("reached")] = {}  # the last step of each unfinished training run
+    lost_steps: Annotated[int, Key("lost_steps")] = 0
 
     @property
     def folder(self) -> str:
         return self.out
-
-    def seconds_until_now(self, launched_at: float) -> float:
-        """The job's time so far. A wait in a queue counts, and the time between two launches does not."""
-        return self.seconds + max(0, time.time() - max(self.updated_at, launched_at))
 
 
 class StateWriter:
@@ -311,7 +337,7 @@ class StateWriter:
         if self._thread:
             self._thread.join()
         if final and outcome.error:
-            self.log.add(LogLine(str(outcome.error), "note" if outcome.state is FailureKind.STOPPED else "error"))
+            self.log.add(LogLine(str(outcome.error), "note" if isinstance(outcome.error, Stopped) else "error"))
         self.state.outcome = outcome
 
 
