@@ -34,8 +34,9 @@ RULES: dict[str, tuple[str, ...]] = {
     "sequence": ("context",),
     "loss_sequence": ("context", "tensor"),  # in the loss, every device takes tokens of its own
     "lookup_batch": ("data",),
-    "lookup_hidden": ("tensor", *FSDP_AXES),
+    "lookup_columns": ("tensor", *FSDP_AXES),
     "split_hidden": ("tensor",),
+    "lookup_hidden": ("fsdp", "tensor"),
 }
 REPLICATED_ROLES = (Role.NORM, Role.BIAS)  # vectors, too small to be worth gathering
 STACK_AXES = (Axis.LAYER, Axis.EXPERT)  # these count a parameter's matrices or vectors
@@ -143,7 +144,7 @@ def embed(embedding_VD: Array, tokens_BS: Array, dtype: DTypeLike) -> Array:
     """
     if not is_sharded():
         return embedding_VD[tokens_BS].astype(dtype)
-    columns, hidden_states = RULES["lookup_hidden"], compute_spec("batch", "sequence")
+    columns, hidden_states = RULES["lookup_columns"], compute_spec("batch", "sequence")
 
     def by_columns(columns_VD: Array, tokens_BS: Array) -> Array:
         x_BSD = columns_VD[tokens_BS].astype(dtype)
@@ -155,7 +156,7 @@ def embed(embedding_VD: Array, tokens_BS: Array, dtype: DTypeLike) -> Array:
         whole_VD = jax.lax.all_gather(columns_VD.astype(dtype), columns, axis=1, tiled=True)
         return whole_VD.astype(columns_VD.dtype)[tokens_BS].astype(dtype)  # a token's gradients add up in float32
 
-    shards, matrix = axis_size(*columns), compute_spec(None, "lookup_hidden")
+    shards, matrix = axis_size(*columns), compute_spec(None, "lookup_columns")
     padding = -embedding_VD.shape[1] % shards
     if padding:
         return embed(jax.numpy.pad(embedding_VD, ((0, 0), (0, padding))), tokens_BS, dtype)[..., :-padding]
