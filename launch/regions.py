@@ -28,13 +28,20 @@ def check_region(place: UPath, zones: Sequence[str]) -> None:
         return
     bucket = f"{place.protocol}://{place.drive}"
     where, free = _location(place) if place.protocol == "gs" else ("outside Google Cloud", [])
-    if far := [zone for zone in zones if _region(zone) not in free]:
+    if far := [zone for zone in zones if region_of(zone) not in free]:
         near = [zone for zone in zones if zone not in far]
-        move = f"Keep only {', '.join(near)} in `zones`" if near else f"Use a bucket in {_region(far[0])}"
+        move = f"Keep only {', '.join(near)} in `zones`" if near else f"Use a bucket in {region_of(far[0])}"
         raise InputError(
             f"{bucket} is {where}, so a slice in {' or '.join(far)} is billed for the data that it moves.",
             f"{move}. Or {ALLOW}.",
         )
+
+
+def crosses_regions(source: UPath, target: UPath) -> bool:
+    """Tells whether a copy leaves the region of the source's bucket. Only two gs:// buckets can be compared."""
+    if not is_bucket(source) or (source.protocol, source.drive) == (target.protocol, target.drive):
+        return False
+    return not source.protocol == target.protocol == "gs" or _location(source) != _location(target)
 
 
 @dataclass(frozen=True)
@@ -85,9 +92,9 @@ def _location(place: UPath) -> tuple[str, list[str]]:
     if kind == "multi-region":
         return f"in the multi-region {location.upper()}", []
     parts = layout.get("customPlacementConfig", {}).get("dataLocations") or _NAMED_DUAL_REGIONS.get(location)
-    regions = [_region(part.lower()) for part in parts or [location]]
+    regions = [region_of(part.lower()) for part in parts or [location]]
     return f"in {' and '.join(regions)}", regions
 
 
-def _region(zone: str) -> str:
+def region_of(zone: str) -> str:
     return "-".join(zone.split("-")[:2])

@@ -9,14 +9,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from platform import libc_ver
 
-from graft.core.errors import InputError
+from graft.core.errors import BadHardware, InputError
 from graft.core.extras import jax_install_command
 from graft.core.process import is_own_process
 
 HELD_VARIABLE = "GRAFT_HELD_ACCELERATORS"  # such as gpu:8. A launch sets it for each worker
 
 _GOOGLE = "0x1ae0"
-_TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_TPU_GENERATIONS = {  # by PCI id
+    "0x0027": "v3",
+    "0x0056": "",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "v7x",
+}
 _JAX_EXTRAS = {"tpu": "tpu", "gpu": "cuda12"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -27,13 +35,16 @@ def choose_platform(accelerator: str, root: Path = Path("/")) -> str:
         return "cpu"
     present = present_platform(root)
     held, count = held_accelerators()
+    if count and held == "tpu" and present != held:
+        raise BadHardware(f"This job holds {count} TPUs on this host, but can see 0.", "Replace the slice.")
     if count and present != held:
         raise idle_accelerators(held, count, 0)
     if accelerator not in ("auto", present):
         raise InputError(
             f"The config says `accelerator: {accelerator}`, but this host has no {accelerator.upper()}"
             + ("." if present == "cpu" else f", only a {present.upper()}."),
-            "Run it where there is one, or set `accelerator: auto`.",
+            "Run it where there is one, with --cluster FILE, or set `accelerator: auto`. "
+            "A dry run can check it for other hardware, with --on TARGET.",
         )
     if present != "cpu" and not _has_plug_in(present):
         raise unusable(present, "JAX's plug-in for it is not installed")
@@ -130,11 +141,21 @@ def _cgroup_memory_limits(root: Path) -> Iterator[int]:
                     yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_bytes())
 
 
-def present_platform(root: Path) -> str:
+def tpu_generation(root: Path = Path("/")) -> str:
+    """Returns the generation of this host's TPUs, such as v6e, or "" if it has none."""
+    return next(_tpus(root), "")
+
+
+def _tpus(root: Path) -> Iterator[str]:
     for device in root.glob("sys/bus/pci/devices/*"):
         vendor, product = ((device / name).read_text(encoding="ascii").strip() for name in ("vendor", "device"))
-        if vendor == _GOOGLE and product in _TPU_PCI_IDS:
-            return "tpu"
+        if vendor == _GOOGLE and product in _TPU_GENERATIONS:
+            yield _TPU_GENERATIONS[product]
+
+
+def present_platform(root: Path) -> str:
+    if list(_tpus(root)):
+        return "tpu"
     drivers = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return "gpu" if not hidden and any(any(root.glob(pattern)) for pattern in drivers) else "cpu"

@@ -1,6 +1,5 @@
-"""Starts the job of `run`, `train` or `merge`, and has the commands that watch one: `status`, `logs` and `stop`."""
+"""Starts the job of `run`, `train` or `merge`, and has the commands for one: status, logs, wait, stop, move."""
 
-import json
 import shlex
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,27 +10,14 @@ import typer
 from graft.cli.common import JsonOption, QuietOption, Result, print_json
 from graft.core.errors import JobError
 from graft.core.process import is_stdout_lost
-from graft.core.progress import amount
+from graft.core.progress import amount, note
+from graft.core.sizes import format_size
 
 if TYPE_CHECKING:
     from graft.launch.control.job import Job
 
 Printer = Callable[[Result], None]
 JobArgument = Annotated[str, typer.Argument(metavar="DIR", help="The job's output folder or bucket URL.")]
-
-
-def check_job(job: "Job", cluster: str | None, as_json: bool, print_plan: Printer) -> None:
-    """Does the job's `--dry-run`, and prints what it would do."""
-    from graft.launch.clusters import ClusterFile
-    from graft.launch.control.submit import dry_run
-
-    plan = dry_run(job, None if cluster is None else ClusterFile.read(cluster))
-    if as_json:
-        print_json(plan)
-        return
-    if cluster is not None:
-        _print_requests(plan["cluster"])
-    print_plan(plan)
 
 
 def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, print_result: Printer) -> Result | None:
@@ -55,18 +41,8 @@ def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, prin
     return result
 
 
-def _print_requests(cluster: Result) -> None:
-    sections = {"The job, which the driver gets as one encoded argument": json.dumps(cluster["job"], indent=2)}
-    if cluster["copies"]:
-        sections["Inputs to copy first"] = "\n".join(f"{old} -> {new}" for old, new in cluster["copies"].items())
-    if cluster["secrets"]:
-        sections["Environment variables that are sent as secrets"] = " ".join(cluster["secrets"])
-    for title, text in (sections | cluster["requests"]).items():
-        print(f"# ---- {title}\n{text.rstrip()}\n")
-
-
 def status(folder: JobArgument, as_json: JsonOption = False) -> None:
-    """Show a job's stage, step, loss, ETA and restarts.
+    """Show a job's stage, step, loss, ETA, restarts and use of time.
 
     \b
     Example:
@@ -82,6 +58,8 @@ def status(folder: JobArgument, as_json: JsonOption = False) -> None:
 
 
 def _print_status(job: Result) -> None:
+    from graft.core.time_account import TimeAccount, format_duration
+
     print(f"graft {job['command']} in {job['folder']}: {job['state']}")
     if job["detail"]:
         print(job["detail"])
@@ -95,8 +73,12 @@ def _print_status(job: Result) -> None:
     if job["eta_seconds"] is not None:
         lines["ETA"] = timedelta(seconds=job["eta_seconds"])
     lines["Restarts"] = job["restarts"]
+    if job["lost_steps"]:
+        lines["Lost steps"] = f"{job['lost_steps']:,}"
     if job["seconds"]:
-        lines["Time"] = f"{timedelta(seconds=round(job['seconds']))}, {job['useful_share']:.0%} of it useful"
+        rows = TimeAccount(job["time"], job["lost_steps"]).rows()
+        lines["Time"] = f"{format_duration(job['seconds'])}, {job['useful_share']:.0%} of it useful"
+        lines["Time"] += "".join(f"\n  {title:<10}{duration} {share:>4}" for title, duration, share in rows)
     lines["Cluster"] = job["cluster"]
     for role in ("controller", "driver"):
         if job[role]:
@@ -127,6 +109,29 @@ def logs(
             return
 
 
+def wait(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = False) -> None:
+    """Wait until a job ends, and exit with its code.
+
+    \b
+    Example:
+      graft wait gs://my-bucket/korean && graft export gs://my-bucket/korean/model korean.gguf
+    """
+    from graft.launch.control.job_state import Outcome
+    from graft.launch.control.status import job_folder, status, wait_for_outcome
+
+    out = job_folder(folder)
+    outcome = wait_for_outcome(out)
+    if as_json:
+        print_json(status(out))
+    if outcome == Outcome.of(KeyboardInterrupt()):
+        note(str(outcome.error))
+        raise KeyboardInterrupt  # for its exit code
+    if outcome.error:
+        raise outcome.error
+    if not as_json:
+        print(f"The job in {out} has finished.")
+
+
 def stop(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = False) -> None:
     """Make a job save and stop, and release its cluster.
 
@@ -150,3 +155,31 @@ def stop(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = 
         print(f"The job in {out} has stopped. To resume it, run the command that started it.")
     else:
         print(f"No job is running in {out}. Its state is: {job['state']}.")
+
+
+def move(
+    folder: JobArgument,
+    new: Annotated[str, typer.Argument(metavar="NEW", help="A new or empty folder, or a bucket URL.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much would be copied.")] = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a stopped job to another folder or bucket.
+
+    Only what the job needs in order to go on is copied, with its history. DIR stays as it is.
+
+    \b
+    Example:
+      graft move gs://in-europe/korean gs://in-america/korean
+    """
+    from graft.launch.control.move import move_job
+
+    moved = move_job(folder, new, dry_run)
+    if as_json:
+        print_json(moved)
+    elif dry_run:
+        sizes = format_size(moved["bytes"]), format_size(moved["bytes_across_regions"])
+        print(f"The move would copy {sizes[0]}, of which {sizes[1]} across regions.")
+    else:
+        print(f"The job is in {moved['folder']}. To resume it, run the command that started it with that folder.")
+        print(f"{moved['source']} is unchanged. Delete it once the job has resumed.")

@@ -17,7 +17,8 @@ from graft.cli.common import (
     count_of,
     print_table,
 )
-from graft.cli.jobs import check_job, start_job
+from graft.cli.dry_run import check_job
+from graft.cli.jobs import start_job
 from graft.cli.mergekit_flags import given_flags, hidden_options
 from graft.core.errors import InputError
 from graft.core.progress import warn

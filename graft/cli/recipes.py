@@ -15,7 +15,8 @@ from graft.cli.common import (
     print_json,
     print_table,
 )
-from graft.cli.jobs import check_job, start_job
+from graft.cli.dry_run import OnOption, check_job, refuse_target
+from graft.cli.jobs import start_job
 
 
 def run(
@@ -27,6 +28,7 @@ def run(
         str | None, typer.Option(metavar="FILE", help="Replace the expand stage's corpus, in every stage that uses it.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every stage, and write nothing.")] = False,
+    on: OnOption = None,
     hosts: HostsOption = None,
     cluster: ClusterOption = None,
     detach: DetachOption = False,
@@ -42,7 +44,7 @@ def run(
     Examples:
       graft run quickstart
       graft run quickstart --corpus my-text.txt --set trained.train.steps=200
-      graft run korean-tpu.yaml -o gs://my-bucket/korean --cluster tpu.yaml
+      graft run gemma3-12b-tpu.yaml -o gs://my-bucket/korean --cluster tpu.yaml
     """
     from graft.launch.control.job import Job
     from graft.pipeline.commands import RunCommand
@@ -51,8 +53,9 @@ def run(
     loaded = load_recipe(recipe, overrides or (), corpus, out)
     job = Job(RunCommand(loaded), loaded.default_out if out is None else out, hosts=hosts)
     if dry_run:
-        check_job(job, cluster, as_json, _print_plan)
+        check_job(job, cluster, as_json, _print_plan, on)
     else:
+        refuse_target(on)
         start_job(job, cluster, detach, as_json, _print_result)
 
 
@@ -99,7 +102,7 @@ def init(
     \b
     Examples:
       graft init
-      graft init korean-gpu my-recipe.yaml
+      graft init gemma3-12b-tpu my-recipe.yaml
     """
     from graft.commands.init import examples, init, listing
 

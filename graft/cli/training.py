@@ -17,10 +17,14 @@ from graft.cli.common import (
     SetOption,
     count_of,
     print_json,
+    print_table,
 )
-from graft.cli.jobs import check_job, start_job
+from graft.cli.dry_run import OnOption, check_job, refuse_target
+from graft.cli.jobs import start_job
+from graft.core.errors import InputError
 
 if TYPE_CHECKING:
+    from graft.launch.control.capacity import Runs
     from graft.trainer.config import TrainConfig
 
 
@@ -29,6 +33,7 @@ def train(
     out: OutArgument,
     profile: Annotated[bool, typer.Option("--profile", help="Write a profiler trace of a few steps.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the run, and write nothing.")] = False,
+    on: OnOption = None,
     hosts: HostsOption = None,
     cluster: ClusterOption = None,
     detach: DetachOption = False,
@@ -50,8 +55,9 @@ def train(
 
     job = Job(TrainCommand(read_train_config(config, overrides or ()), profile), out, hosts=hosts)
     if dry_run:
-        check_job(job, cluster, as_json, _print_dry_run)
+        check_job(job, cluster, as_json, _print_dry_run, on)
     else:
+        refuse_target(on)
         start_job(job, cluster, detach, as_json, _print_result)
 
 
@@ -79,8 +85,13 @@ def _print_result(result: Result) -> None:
 
 def plan(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="A train config, or a recipe.")],
-    on: Annotated[str, typer.Option(metavar="TARGET", help="The hardware, such as v5e-16, 2xv5e-256 or h100-8.")],
-    compiled: Annotated[bool, typer.Option("--compile", help="Also get the memory use from the TPU compiler.")] = False,
+    on: Annotated[
+        str | None, typer.Option(metavar="TARGET", help="The hardware, such as v5e-16, 2xv5e-256 or h100-8.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="FILE", help="In place of --on: rank all the hardware of a cluster file.")
+    ] = None,
+    compiled: Annotated[bool, typer.Option("--compile", help="Also get the memory use from the compiler.")] = False,
     mfu: Annotated[
         float,
         typer.Option(min=0.01, max=1, metavar="FRACTION", help="The share of peak FLOPs to assume. Default: 0.45."),
@@ -94,25 +105,67 @@ def plan(
     It needs no accelerator, and exits with 1 if the run does not fit.
 
     \b
-    Example:
-      graft plan korean-tpu.yaml --on v4-32
+    Examples:
+      graft plan gemma3-12b-tpu.yaml --on v6e-64
+      graft plan gemma3-12b-tpu.yaml --cluster tpu.yaml
     """
-    from graft.commands.plan import plan
+    from graft.commands.plan import plan, read_run
     from graft.core.storage import is_file, locate
     from graft.core.yaml_files import read_yaml
     from graft.pipeline.recipes import load_recipe
-    from graft.pipeline.recipes.planning import plan_training
+    from graft.pipeline.recipes.planning import all_runs, plan_training
 
+    if (on is None) == (cluster is None):
+        raise InputError("`graft plan` needs either --on or --cluster.", "Give one of them, as in --on v6e-64.")
+    if compiled and cluster:
+        raise InputError("--compile compiles for one target.", "Give --on TARGET in place of --cluster.")
     if is_file(locate(config)) and not isinstance(read_yaml(config).get("stages"), dict):
-        result = plan(read_train_config(config, overrides or ()), on, compiled, mfu)
+        train_config = read_train_config(config, overrides or ())
+        result = plan(train_config, on, compiled, mfu) if on else _rank({"": read_run(train_config)}, cluster, mfu)
     else:
-        result = plan_training(load_recipe(config, overrides or ()), on, compiled, mfu)
+        recipe = load_recipe(config, overrides or ())
+        result = plan_training(recipe, on, compiled, mfu) if on else _rank(all_runs(recipe), cluster, mfu)
     if as_json:
         print_json(result)
+    elif cluster:
+        _print_ranking(result)
     else:
         for name, stage_plan in result.get("stages", {config: result}).items():
             _print_plan(name, stage_plan)
     raise typer.Exit(0 if result["fits"] else 1)
+
+
+def _rank(runs: "Runs", cluster: str | None, mfu: float) -> Result:
+    from graft.launch.clusters import ClusterFile
+    from graft.launch.control.capacity import rank, topology_of
+
+    shapes = ClusterFile.read(cluster or "").backend.shapes()
+    if not any(map(topology_of, shapes)):
+        fix = "Give --on TARGET. A Slurm or Kubernetes file can also name its GPU, as in `gpu: h100`."
+        raise InputError(f"{cluster} names no accelerator that the planner knows.", fix)
+    ranking = rank(runs, shapes, mfu)
+    return {"fits": not ranking[0].refusals, "mfu": mfu, "shapes": [each.to_json() for each in ranking]}
+
+
+def _print_ranking(result: Result) -> None:
+    from graft.core.sizes import format_size
+
+    rows = []
+    for shape in result["shapes"]:
+        kind = {None: "", True: "spot", False: "on demand"}[shape["spot"]]
+        hours = "refused" if shape["hours"] is None else f"{shape['hours']:,.1f}"
+        memory = format_size(shape["bytes_per_chip"]) if shape["bytes_per_chip"] else ""
+        rows.append([shape["target"], shape["zone"] or "", kind, hours, memory])
+    print_table(["shape", "zone", "kind", "hours", "per chip"], rows)
+    print(f"\nThe hours assume {result['mfu']:.0%} MFU.")
+    if len({shape["region"] for shape in result["shapes"]}) > 1:
+        print("A job uses only the zones in its bucket's region.")
+    if refused := next((shape for shape in result["shapes"] if shape["refused"]), None):
+        print(f"{refused['target']}: {refused['refused'][0]}")
+        if result["fits"]:
+            print("`graft plan --on SHAPE` says why another shape is refused.")
+        else:
+            print(*(f"  try  {advice}" for advice in refused["advice"]), sep="\n")
 
 
 def _print_plan(name: str, plan: Result) -> None:
@@ -130,7 +183,10 @@ def _print_plan(name: str, plan: Result) -> None:
         "time": f"{plan['hours']:,.1f} hours for {plan['tokens']:,} tokens, at an assumed {plan['mfu']:.0%} MFU",
     }
     verdict = "fits" if plan["fits"] else "does not fit"
-    print(f"{name}: {plan['parameters'] / 1e9:.2f}B parameters; it {verdict} {plan['target']}.")
+    size = f"{plan['parameters'] / 1e9:.2f}B parameters"
+    if plan["active_parameters"] < plan["parameters"]:
+        size += f", {plan['active_parameters'] / 1e9:.2f}B of them active"
+    print(f"{name}: {size}; it {verdict} {plan['target']}.")
     for label, line in lines.items():
         print(f"  {label:8}{line}")
     for advice in plan["advice"]:

@@ -1,8 +1,8 @@
 """`graft plan`: whether a run fits a slice, and how long it takes, from the model's config alone."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from graft.core.errors import InputError
+from graft.commands.train import check_settings, planned
 from graft.core.storage import Json
 from graft.models.families import read_architecture
 from graft.models.lookup import open_model
@@ -10,30 +10,32 @@ from graft.models.params import parameter_count
 from graft.models.tying import says_tied
 from graft.trainer.config import TrainConfig
 from graft.trainer.hardware import temporary_env
-from graft.trainer.planning.estimates import bytes_per_chip, checkpoint_bytes, flops_per_token, max_output_bytes
-from graft.trainer.planning.step_plan import HEADROOM, plan_step, what_to_change
-from graft.trainer.stages import last_step
+from graft.trainer.planning.estimates import bytes_per_chip
+from graft.trainer.planning.run import PlannedRun
+from graft.trainer.planning.speed import ASSUMED_MFU, seconds_per_step
+from graft.trainer.planning.step_plan import HEADROOM, check_accelerator, plan_step, what_to_change
+from graft.trainer.planning.storage import checkpoint_bytes, max_output_bytes
 from graft.trainer.topology import parse_target
 
 __all__ = ["plan"]
 
-_TIGHT = "It fits by less than the estimate's error: on a TPU, confirm it with --compile."
+_TIGHT = "It fits by less than the estimate's error: confirm it with --compile."
 
 
 def plan(
     config: TrainConfig,
     target: str,
     compiled: bool = False,
-    mfu: float = 0.45,
+    mfu: float = ASSUMED_MFU,
     vocab_size: int | None = None,
     untie: bool = False,
 ) -> Json:
-    """Plans a run on hardware that need not be present. It reads only the model's config.json.
+    """Plans a run on hardware that need not be present. It reads none of the model's weights.
 
     Args:
         config: The run to plan.
         target: The hardware, such as `v5e-16`, `h100-8` or `2xv4-32`.
-        compiled: Whether to ask the TPU compiler for the memory too, which needs libtpu.
+        compiled: Whether to ask the compiler for the memory too, which needs the `tpu` or the `cuda` extra.
         mfu: The model FLOPs utilization to assume for the time.
         vocab_size: The vocabulary size that earlier stages of a recipe will give `config.model`.
         untie: Whether an earlier stage will give it a head of its own.
@@ -41,19 +43,33 @@ def plan(
     Returns:
         `fits` and `advice`; the chosen `mesh`, `precision`, `attention`, `remat` and `gradient_accumulation`;
         `bytes_per_chip`, `compiled_bytes_per_chip`, `available_bytes_per_chip`, `checkpoint_bytes` and `output_bytes`;
-        and `target`, `parameters`, `tokens`, `mfu`, `tokens_per_second` and `hours`.
+        and `target`, `parameters`, `active_parameters`, `tokens`, `mfu`, `tokens_per_second` and `hours`.
 
     Raises:
         InputError: The target or the model is unknown, or the config cannot run on the target at any size.
     """
-    topology, model_config = parse_target(target), open_model(config.model).config
+    parse_target(target)
+    run = read_run(config, vocab_size, untie, new_tokens_to_come=vocab_size is not None)
+    return plan_run(run, target, compiled, mfu)
+
+
+def read_run(
+    config: TrainConfig, vocab_size: int | None = None, untie: bool = False, new_tokens_to_come: bool = False
+) -> PlannedRun:
+    """Returns the run on a model that earlier stages may yet change, once its settings have passed the job's checks."""
+    model = open_model(config.model)
+    arch = read_architecture(model.config)
+    tied = arch.tie_word_embeddings and says_tied(model.config) and not untie
+    run = planned(config, replace(arch, vocab_size=vocab_size or arch.vocab_size, tie_word_embeddings=tied))
+    check_settings(config, model, run.arch, new_tokens_to_come)
+    return run
+
+
+def plan_run(run: PlannedRun, target: str, compiled: bool, mfu: float) -> Json:
+    """Returns what `plan` does."""
+    config, arch, topology = run.config, run.arch, parse_target(target)
     chip = topology.chip
-    if config.accelerator not in ("auto", chip.platform):
-        cause = f"The config says `accelerator: {config.accelerator}`, and {target} is a {chip.platform.upper()}."
-        raise InputError(cause, "Change one of them.")
-    arch = read_architecture(model_config)
-    tied = arch.tie_word_embeddings and says_tied(model_config) and not untie
-    arch = replace(arch, vocab_size=vocab_size or arch.vocab_size, tie_word_embeddings=tied)
+    check_accelerator(config, chip.platform, target)
     step_plan = plan_step(config, arch, topology)
     estimate, exact = bytes_per_chip(config, arch, step_plan), None
     if compiled:
@@ -61,28 +77,30 @@ def plan(
             from graft.trainer.planning.compiling import compiled_bytes
 
             exact = compiled_bytes(config, arch, step_plan, topology)
-    fits = (exact or estimate) <= chip.memory
+    fits = max(estimate, exact or 0) <= chip.memory  # a job goes by the estimate, and then by the compiler
     if not fits:
         advice = what_to_change(config, arch, topology)
     else:
         advice = [_TIGHT] if not exact and estimate > HEADROOM * chip.memory else []
-    tokens = last_step(config) * config.tokens_per_step
-    speed = mfu * (chip.flops or 0) * topology.devices / flops_per_token(arch, config.sequence_length)
+    seconds = seconds_per_step(config, arch, step_plan, topology, mfu)
     return {
         "target": target,
         "parameters": parameter_count(arch),
-        "mesh": step_plan.mesh,
-        **asdict(step_plan.options),
+        "active_parameters": parameter_count(arch),
+        "mesh": step_plan.shown_mesh,
+        "precision": step_plan.options.precision,
+        "attention": step_plan.options.attention,
+        "remat": step_plan.options.remat,
         "gradient_accumulation": step_plan.grad_accum_steps,
         "bytes_per_chip": estimate,
         "compiled_bytes_per_chip": exact,
         "available_bytes_per_chip": int(chip.memory),
         "fits": fits,
         "advice": advice,
-        "checkpoint_bytes": checkpoint_bytes(config, arch),
-        "output_bytes": max_output_bytes(config, arch),
-        "tokens": tokens,
+        "checkpoint_bytes": checkpoint_bytes(run),
+        "output_bytes": max_output_bytes(run),
+        "tokens": run.steps * config.tokens_per_step,
         "mfu": mfu,
-        "tokens_per_second": speed,
-        "hours": tokens / speed / 3600,
+        "tokens_per_second": config.tokens_per_step / seconds,
+        "hours": run.steps * seconds / 3600,
     }

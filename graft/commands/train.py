@@ -11,9 +11,10 @@ from graft.core.corpus import check_corpus
 from graft.core.errors import InputError, Problems
 from graft.core.fingerprint import compare
 from graft.core.hosts import THIS_PROCESS, Host, Hosts
-from graft.core.output import ALL_KEYS
+from graft.core.output import ALL_KEYS, read_record
 from graft.core.progress import note, warn
 from graft.core.storage import Json, Location, is_file, is_folder, list_names, locate, write_whole
+from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.families import read_architecture
 from graft.models.fingerprint import fingerprint_model, fingerprint_reference
@@ -29,11 +30,13 @@ from graft.models.writing.self_check import check_output
 from graft.models.writing.side_files import side_files
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import DamagedCache, Mixture, TokenizedSource, content_of, find_again, pin_sources, tokenize
-from graft.trainer.hardware import choose_platform, temporary_env
+from graft.trainer.hardware import choose_platform, host_memory, temporary_env
 from graft.trainer.job import TrainJob
 from graft.trainer.metrics import check_wandb, read_metrics
-from graft.trainer.planning.estimates import check_disk
+from graft.trainer.planning.corpus_size import estimate_epochs
+from graft.trainer.planning.run import PlannedRun
 from graft.trainer.planning.step_plan import check_shapes
+from graft.trainer.planning.storage import check_disk, check_host_memory
 from graft.trainer.resume import (
     RunHistory,
     check_changes,
@@ -45,6 +48,7 @@ from graft.trainer.resume import (
 )
 from graft.trainer.run_state import RunState, saved_config
 from graft.trainer.stages import trainable_params
+from graft.trainer.topology import Topology
 
 __all__ = ["TrainConfig", "train"]
 
@@ -57,6 +61,7 @@ class _Inputs:
     """A run's checked inputs."""
 
     decoder: StoredDecoder
+    run: PlannedRun
     start: RunState | None  # None if the starting model is gone, and `decoder` is a checkpoint of the run
 
 
@@ -85,7 +90,7 @@ def train(config: TrainConfig, out: Location, hosts: Hosts = THIS_PROCESS, profi
         note(f"{job.path} is already finished.")
         return finished
     inputs = _check_run(config, job, history)
-    check_devices(config, hosts)
+    check_hosts(inputs.run, hosts)
     with _claim(config, job.path) as job:
         try:
             result = _tokenize_and_train(config, inputs, job, hosts, profile)
@@ -118,13 +123,32 @@ def preflight(config: TrainConfig, out: Location) -> Json | None:
     return result
 
 
-def check_here(config: TrainConfig, out: Location) -> None:
-    """Checks that this machine's devices can run the config. It starts JAX, and writes nothing in `out`."""
+def planned_run(config: TrainConfig, out: Location | None) -> PlannedRun:
+    """Returns the run as the planner knows it. If `out` is None, it is a new run."""
+    if out is None:
+        return _planned(config, open_decoder(open_model(config.model)))
     history = RunHistory(locate(out))
-    job = _output(config, history)
-    job.check()
-    model, _ = _find_model(config, job.remembered if history.has_started else {}, history)
-    _check_on_host(_train_job(config, _open_decoder(model, history), job.path), Host())
+    remembered = read_record(history.path).get("remembered", {}) if history.has_started else {}
+    model, _ = _find_model(config, remembered, history)
+    run = _planned(config, _open_decoder(model, history))
+    return replace(run, steps_done=int(history.newest_checkpoint.name)) if history.newest_checkpoint else run
+
+
+def checked_run(config: TrainConfig, out: Location | None) -> PlannedRun:
+    """Returns `planned_run`'s run, unless its settings would suit no hardware."""
+    run = planned_run(config, out)
+    check_shapes(config, run.arch)
+    return run
+
+
+def planned(config: TrainConfig, arch: Architecture, carried_bytes: int = 0) -> PlannedRun:
+    """Returns a new run on a model of this architecture."""
+    return PlannedRun(config, arch, arch.max_position_embeddings, carried_bytes)
+
+
+def preview_data(run: PlannedRun) -> dict[str, float | None]:
+    """Estimates the epochs of each source from a sample of its text."""
+    return estimate_epochs(run, load_tokenizer(open_model(run.config.model)))
 
 
 def output(config: TrainConfig, out: Location) -> ModelOutput:
@@ -144,9 +168,33 @@ def check(config: TrainConfig, new_tokens_to_come: bool = False) -> StoredDecode
     return decoder
 
 
-def check_devices(config: TrainConfig, hosts: Hosts) -> None:
-    """Checks that every host has the accelerator that the config asks for, and sees those that it holds."""
-    list(hosts.spread(choose_platform, [config.accelerator] * hosts.count))
+def check_settings(config: TrainConfig, model: Model, arch: Architecture, new_tokens_to_come: bool = False) -> None:
+    """Refuses the settings that no hardware could run with this model. It reads no weights."""
+    with Problems() as problems:
+        with problems.checking():
+            check_shapes(config, arch)
+        for stage in [] if new_tokens_to_come else config.stages:
+            trainable_params(stage.train, arch, read_new_token_ids(model))
+
+
+def check_hosts(run: PlannedRun, hosts: Hosts) -> None:
+    """Checks that every host has the run's accelerator, sees those that it holds, and has the memory for a save."""
+    list(hosts.spread(partial(_check_host, run, hosts.count), range(hosts.count)))
+
+
+def find_topology(accelerator: str, hosts: Hosts = THIS_PROCESS) -> Topology:
+    """Starts JAX on the hosts, and returns the devices that a run would get."""
+    return hosts.together(partial(_topology_on_host, accelerator))[0]
+
+
+def _planned(config: TrainConfig, decoder: StoredDecoder) -> PlannedRun:
+    tensors = decoder.model.weights.tensors
+    return planned(config, decoder.architecture, sum(tensors[name].nbytes for name in decoder.carried_tensors))
+
+
+def _check_host(run: PlannedRun, host_count: int, host: int) -> None:
+    if choose_platform(run.config.accelerator) != "cpu":  # whose memory the step's own estimate counts
+        check_host_memory(run, host_count, host_memory())
 
 
 def _output(config: TrainConfig, history: RunHistory) -> ModelOutput:
@@ -195,10 +243,10 @@ def _check_run(config: TrainConfig, job: ModelOutput, history: RunHistory) -> _I
             with problems.checking():
                 _check_same_model(decoder, remembered, history)
         start = starting_state(config, model, lambda: pinned or pin_sources(config.data)) if is_original else None
+    run = _planned(config, decoder)
     if not history.has_started:
-        carried_bytes = sum(model.weights.tensors[name].nbytes for name in decoder.carried_tensors)
-        check_disk(config, decoder.architecture, carried_bytes, job.path)
-    return _Inputs(decoder, start)
+        check_disk(run, job.path)
+    return _Inputs(decoder, run, start)
 
 
 def _check_texts(config: TrainConfig) -> None:
@@ -214,12 +262,10 @@ def _check_texts(config: TrainConfig) -> None:
 def _check_decoder(config: TrainConfig, decoder: StoredDecoder, new_tokens_to_come: bool = False) -> None:
     with Problems() as problems:
         with problems.checking():
-            check_shapes(config, decoder.architecture)
+            check_settings(config, decoder.model, decoder.architecture, new_tokens_to_come)
         with problems.checking():
             tensors = [decoder.model.weights.tensors[name] for name in (*decoder.tensors, *decoder.carried_tensors)]
             check_output(tensors, side_files(decoder.model), decoder.config)
-        for stage in [] if new_tokens_to_come else config.stages:
-            trainable_params(stage.train, decoder.architecture, read_new_token_ids(decoder.model))
 
 
 def _find_model(config: TrainConfig, remembered: Json, history: RunHistory) -> tuple[Model, bool]:
@@ -315,6 +361,15 @@ def _check_visible(folders: list[UPath], host: int) -> None:
 def _train_job(config: TrainConfig, decoder: StoredDecoder, out: UPath) -> TrainJob:
     pinned = config.model_copy(update={"model": decoder.model.pinned})
     return TrainJob(pinned, decoder.architecture, out, fingerprint_reference(pinned.model).content)
+
+
+def _topology_on_host(accelerator: str, host: Host) -> Topology:
+    with temporary_env():  # importing JAX sets variables
+        from graft.trainer.devices import require_held_devices, use_devices
+
+        with use_devices(accelerator, host) as topology:
+            require_held_devices(topology)
+            return topology
 
 
 def _check_on_host(job: TrainJob, host: Host) -> None:

@@ -5,17 +5,21 @@ Each imports its code only when it is used, so that a merge never waits for the 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from graft.core.config import Config, map_refs, validate
+from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS, Hosts
-from graft.core.storage import Json, Location, locate
+from graft.core.output import read_record
+from graft.core.storage import Json, Location, is_bucket, locate
 
 if TYPE_CHECKING:
     from graft.merge.config import MergeConfig
     from graft.pipeline.recipes import Recipe
     from graft.trainer.config import TrainConfig
+    from graft.trainer.planning.run import PlannedRun
 
 Part = Literal["all", "before", "cluster", "after"]  # the work before and after needs no accelerator
 Rename = Callable[[str], str]
@@ -38,6 +42,33 @@ class Command(ABC):
     @abstractmethod
     def dry_run(self, out: Location) -> Json:
         """Runs every check that needs no device, and returns what `--dry-run` prints. Writes nothing."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Runs those checks of `dry_run` that do not look at the output folder."""
+
+    def training_runs(self, out: Location | None) -> dict[str, "PlannedRun | None"]:
+        """Returns the runs that have steps left, by their folder in `out`, without those that `dry_run` refuses.
+
+        A run that cannot be planned yet is None. If `out` is None, the job is new.
+        """
+        return {}
+
+    def download_bytes(self, out: Location, plan: Json | None, one_host: bool) -> int:
+        """Estimates the bytes of the models that a host copies to its own disk."""
+        return 0
+
+    def parts(self, plan: Json | None) -> dict[str, Part]:
+        """Returns each piece of work that is left, by name, with its part. Without a plan, all work is left."""
+        return {self.name: "cluster"}
+
+    def last_stage_on_cluster(self, plan: Json | None) -> str | None:
+        """Returns the stage after which a launch releases its cluster, if later stages do without one."""
+        return None
+
+    def uploads_to_hub(self, last: str | None = None) -> bool:
+        """Whether a stage up to `last` writes to the Hub."""
+        return False
 
     @abstractmethod
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
@@ -79,6 +110,31 @@ class TrainCommand(Command):
 
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
         return self, [] if plan["finished"] else ["before", "cluster"]
+
+    def check(self) -> None:
+        from graft.commands.train import check
+
+        check(self.config)
+
+    def training_runs(self, out: Location | None) -> dict[str, "PlannedRun | None"]:
+        from graft.commands.train import checked_run
+        from graft.trainer.stages import last_step
+
+        with suppress(InputError):
+            result = {} if out is None else read_record(locate(out)).get("result") or {}
+            if result.get("steps") != last_step(self.config):
+                return {"": checked_run(self.config, out)}
+        return {}
+
+    def download_bytes(self, out: Location, plan: Json | None, one_host: bool) -> int:
+        from graft.pipeline.recipes import Recipe
+        from graft.pipeline.recipes.planning import download_bytes
+        from graft.pipeline.recipes.stages import TrainStage
+
+        return download_bytes(Recipe("", {"": TrainStage("", self.config)}), [""], False, one_host)
+
+    def parts(self, plan: Json | None) -> dict[str, Part]:
+        return {} if plan and plan["finished"] else {"tokenize": "before", "train": "cluster"}
 
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
         from graft.commands.train import prepare, train
@@ -130,6 +186,14 @@ class MergeCommand(Command):
             return dry_run(self.merges[0], out)
         return merge_all(self.merges, out, self.intermediates, THIS_PROCESS, dry=True)
 
+    def check(self) -> None:
+        from graft.commands.merge import check
+
+        own_names = {merge.name for merge in self.merges}
+        for merge in self.merges:
+            if own_names.isdisjoint(model.partition("+")[0] for model in merge.inputs()):
+                check(merge)
+
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
         from graft.models.writing.completion import is_complete
 
@@ -176,17 +240,52 @@ class RunCommand(Command):
 
         return plan_recipe(self.recipe, out)
 
+    def check(self) -> None:
+        from graft.pipeline.run import check_recipe
+
+        check_recipe(self.recipe)
+
+    def training_runs(self, out: Location | None) -> dict[str, "PlannedRun | None"]:
+        from graft.pipeline.recipes.folder import RunFolder
+        from graft.pipeline.recipes.planning import unfinished_runs
+
+        with suppress(InputError):
+            return unfinished_runs(self.recipe, None if out is None else RunFolder(self.recipe, out))
+        return {}
+
+    def download_bytes(self, out: Location, plan: Json | None, one_host: bool) -> int:
+        from graft.pipeline.recipes.planning import download_bytes
+
+        return download_bytes(self.recipe, self.parts(plan), is_bucket(locate(out)), one_host)
+
+    def parts(self, plan: Json | None) -> dict[str, Part]:
+        stages = self.recipe.stages
+        to_do = [name for name in stages if not plan or plan["stages"][name]["action"] != "skip"]
+        parts: dict[str, Part] = {}
+        for index, name in enumerate(to_do):
+            has_inputs = all(parts.get(other, "before") == "before" for other in stages[name].reads)
+            if not any(stages[later].uses_cluster for later in to_do[index:]):
+                parts[name] = "after"
+            else:
+                parts[name] = "before" if stages[name].command == "expand" and has_inputs else "cluster"
+        return parts
+
+    def last_stage_on_cluster(self, plan: Json | None) -> str | None:
+        parts = self.parts(plan)
+        on_cluster = [name for name, part in parts.items() if part == "cluster"]
+        return on_cluster[-1] if on_cluster and "after" in parts.values() else None
+
+    def uploads_to_hub(self, last: str | None = None) -> bool:
+        return any(stage.command == "export" and stage.config.hub for stage in self.recipe.until(last))
+
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
         from graft.pipeline.recipes.folder import RunFolder
 
-        to_do = [name for name, stage in plan["stages"].items() if stage["action"] != "skip"]
-        on_cluster = [name for name in to_do if self.recipe.stages[name].uses_cluster]
-        if not on_cluster:
-            return self, ["after"] if to_do else []
-        launched = replace(self, finish_ids=RunFolder(self.recipe, out).finish_ids())
-        if on_cluster[-1] == to_do[-1]:
-            return launched, ["before", "cluster"]
-        return replace(launched, last_on_cluster=on_cluster[-1]), ["before", "cluster", "after"]
+        parts, last = self.parts(plan), self.last_stage_on_cluster(plan)
+        if "cluster" not in parts.values():
+            return self, ["after"] if parts else []
+        launched = replace(self, finish_ids=RunFolder(self.recipe, out).finish_ids(), last_on_cluster=last)
+        return launched, ["before", "cluster", "after"] if last else ["before", "cluster"]
 
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
         from graft.pipeline.run import prepare_recipe, run_recipe
@@ -214,7 +313,42 @@ class RunCommand(Command):
         return cls(recipe, stored["finish_ids"], stored["last_on_cluster"])
 
 
-_COMMANDS: dict[str, type[Command]] = {"train": TrainCommand, "merge": MergeCommand, "run": RunCommand}
+@dataclass(frozen=True)
+class BenchCommand(Command):
+    """`graft doctor --bench`."""
+
+    name = "bench"
+
+    @property
+    def configs(self) -> list[Config]:
+        return []
+
+    def map_inputs(self, model: Rename, text: Rename) -> Self:
+        return self
+
+    def dry_run(self, out: Location) -> Json:
+        return {}
+
+    def check(self) -> None:
+        """Has no settings to refuse."""
+
+    def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
+        return self, ["cluster"]
+
+    def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        from graft.commands.bench import bench
+
+        return bench(out, hosts)
+
+    def to_json(self) -> Json:
+        return {"name": self.name}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return cls()
+
+
+_COMMANDS = {command.name: command for command in (TrainCommand, MergeCommand, RunCommand, BenchCommand)}
 
 
 def command_from_json(stored: Json) -> Command:

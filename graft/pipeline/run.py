@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 
 from graft.commands import export, train
+from graft.core.errors import Problems
 from graft.core.hosts import THIS_PROCESS, Hosts
-from graft.core.progress import emit, note
+from graft.core.progress import emit, note, spending
 from graft.core.storage import Json, Location
 from graft.pipeline.events import StageBegins, each_warning_once
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.recipes.folder import RunFolder
-from graft.pipeline.recipes.preflight import FINISHED, preflight
+from graft.pipeline.recipes.planning import unfinished_runs
+from graft.pipeline.recipes.preflight import FINISHED, Action, preflight
 from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, ExportStage, TrainStage
 from graft.pipeline.report import verdict, write_report
+from graft.trainer.planning.step_plan import require_fit
+from graft.trainer.topology import Topology
 
 
 def plan_recipe(recipe: Recipe, out: Location) -> Json:
@@ -22,6 +27,12 @@ def plan_recipe(recipe: Recipe, out: Location) -> Json:
         actions = preflight(folder)
     stages = {name: {"command": stage.command, "action": actions[name]} for name, stage in recipe.stages.items()}
     return {"folder": str(folder.path), "stages": stages}
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Checks every stage as for a new run, whose folder cannot be seen."""
+    with each_warning_once(), TemporaryDirectory() as empty:
+        preflight(RunFolder(recipe, empty), with_disk=False)
 
 
 def prepare_recipe(recipe: Recipe, out: Location) -> None:
@@ -53,11 +64,8 @@ def run_recipe(
     """
     folder = RunFolder(recipe, out)
     with each_warning_once():
-        actions = preflight(folder)
-        for name, stage in recipe.stages.items():
-            if isinstance(stage, TrainStage) and actions[name] not in FINISHED:
-                train.check_devices(stage.config, hosts)
-        with _claimed(folder):
+        _check_hardware(folder, preflight(folder, last), hosts)
+        with _claimed(folder, last):
             finish_ids = finish_ids or folder.finish_ids()
             stages = {}
             for name, stage in recipe.stages.items():
@@ -74,10 +82,24 @@ def run_recipe(
             return result | {"report": str(write_report(folder, result))}
 
 
+def _check_hardware(folder: RunFolder, actions: Mapping[str, Action], hosts: Hosts) -> None:
+    """Makes the checks of each train stage on the hosts, before earlier stages spend their time."""
+    to_do = [name for name, action in actions.items() if action not in FINISHED]
+    topologies: dict[str, Topology] = {}
+    with Problems() as problems:
+        for name, run in unfinished_runs(folder.recipe, folder).items():
+            if name in to_do[1:] and run:  # the first makes them itself, as soon as it starts
+                accelerator = run.config.accelerator
+                with problems.checking(f"stage `{name}`"):
+                    train.check_hosts(run, hosts)
+                    topologies[accelerator] = topologies.get(accelerator) or train.find_topology(accelerator, hosts)
+                    require_fit(run.config, run.arch, topologies[accelerator])
+
+
 @contextmanager
-def _claimed(folder: RunFolder) -> Iterator[None]:
+def _claimed(folder: RunFolder, last: str | None = None) -> Iterator[None]:
     """Creates the export stages' Hub repositories, the only sure test of access, then holds the folder."""
-    for stage in folder.recipe.stages.values():
+    for stage in folder.recipe.until(last):
         if isinstance(stage, ExportStage) and stage.config.hub:
             export.reserve_repository(folder.resolved(stage).config)
     with folder.output.claim():
@@ -92,7 +114,8 @@ def _run_stage(folder: RunFolder, stage: AnyStage, hosts: Hosts, old_finish_id: 
         emit(StageBegins(title, name=stage.name))
     _move_aside_if_stale(folder, stage)
     folder.record_inputs(stage)
-    result = folder.resolved(stage).run(folder.out(stage), hosts)
+    with spending({"eval": "eval", "export": "save"}.get(stage.command, "setup")):
+        result = folder.resolved(stage).run(folder.out(stage), hosts)
     skipped = old_finish_id == folder.record(stage)["finish_id"]
     if skipped:
         note(f"Skipped: {stage.name} was finished by an earlier run.")

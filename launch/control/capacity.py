@@ -1,66 +1,134 @@
-"""Checks that a job's training runs fit their devices, before anything is queued."""
+"""Plans a job's training runs on each shape of hardware that it may get, before anything is queued."""
 
-from pathlib import Path
-
-from upath import UPath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from graft.core.errors import InputError, Problems
-from graft.core.hosts import THIS_PROCESS
-from graft.core.progress import note
 from graft.core.sizes import format_size
-from graft.launch.control.job import Job
-from graft.pipeline.commands import RunCommand
-from graft.trainer.hardware import present_platform
+from graft.core.storage import Json
+from graft.launch.clusters.backend import Shape
+from graft.launch.regions import region_of
+from graft.trainer.topology import CHIPS, Topology, parse_target
+
+if TYPE_CHECKING:
+    from graft.trainer.planning.run import PlannedRun
+
+Runs = Mapping[str, "PlannedRun"]  # by the name of their stage
+
+INSTALL_BYTES = {"tpu": 3 * 10**9, "gpu": 6 * 10**9, "cpu": 2 * 10**9}  # of graft's environment on a host
 
 
-def check_fits_target(job: Job, target: str) -> None:
-    """Refuses a run whose mesh or memory does not fit the slice that a cluster file asks for."""
-    runs = [] if job.hosts else job.unfinished_training_runs()
-    with Problems() as problems:
-        for config, out in runs:
-            from graft.commands.plan import plan
-            from graft.models.decoder import open_decoder
-            from graft.models.lookup import open_model
-            from graft.trainer.planning.estimates import MEMORY_ESTIMATE_MARGIN
-            from graft.trainer.topology import parse_target
+@dataclass
+class Forecast:
+    """How a job would do on one shape."""
 
-            if config.accelerator == "cpu" or "merge" in _earlier_commands(job, out):  # which may change its depth
-                continue
-            try:
-                parse_target(target), open_decoder(open_model(config.model))
-            except InputError:  # a chip without figures, or a model that the job's own check reports
-                continue
-            with problems.checking():
-                planned = plan(config, target)
-                needed, available = planned["bytes_per_chip"], planned["available_bytes_per_chip"]
-                if needed > MEMORY_ESTIMATE_MARGIN * available:
-                    cause = f"The run in {out} needs about {format_size(needed)} on each chip of the {target}"
-                    problems.add(f"{cause}, which has {format_size(available)}.", " Or: ".join(planned["advice"]))
+    shape: Shape
+    refusals: list[InputError] = field(default_factory=list)
+    hours: float | None = None  # of training, from the first step
+    hours_left: float | None = None
+    bytes_per_chip: int | None = None  # of the run that needs the most
+    available_bytes_per_chip: int | None = None
 
-
-def check_fits_here(job: Job) -> None:
-    """Refuses a run that this machine would refuse once it has started JAX."""
-    for config, out in [] if job.hosts else job.unfinished_training_runs():
-        from graft.commands.train import check_devices, check_here
-
-        if isinstance(job.command, RunCommand) and config.accelerator not in (
-            "auto",
-            "cpu",
-            present_platform(Path("/")),
-        ):
-            # `graft init` has people check such a recipe on a laptop, before they have a cluster file.
-            note(
-                f"`{out.name}` needs a {config.accelerator.upper()}, and this machine has none: run it with --cluster."
-            )
-        elif _earlier_commands(job, out):  # its model does not exist yet
-            check_devices(config, THIS_PROCESS)
-        else:
-            check_here(config, out)
+    def to_json(self) -> Json:
+        shape = self.shape
+        return {
+            "target": shape.target,
+            "zone": shape.zone,
+            "region": shape.zone and region_of(shape.zone),
+            "spot": shape.spot,
+            "fits": not self.refusals,
+            "hours": self.hours,
+            "bytes_per_chip": self.bytes_per_chip,
+            "available_bytes_per_chip": self.available_bytes_per_chip,
+            "refused": [error.cause for error in self.refusals],
+            "advice": [error.mend for error in self.refusals],
+        }
 
 
-def _earlier_commands(job: Job, out: UPath) -> list[str]:
-    """Lists the commands of the recipe's stages that lead to the model of the run in `out`."""
-    if not isinstance(job.command, RunCommand):
-        return []
-    stage = job.command.recipe.stages[out.name]
-    return [ancestor.command for ancestor in job.command.recipe.ancestors(stage, stage.parent)]
+def rank(runs: Runs, shapes: Sequence[Shape], mfu: float | None = None) -> list[Forecast]:
+    """Forecasts each shape. The one that finishes first comes first, and those that are refused come last."""
+
+    def order(each: Forecast) -> tuple[bool, float, int, bool]:
+        topology = topology_of(each.shape)
+        return bool(each.refusals), each.hours or 0, topology.islands if topology else 1, bool(each.shape.spot)
+
+    forecasts: dict[Shape, Forecast] = {}
+    for hardware in map(_anywhere, shapes):
+        if hardware not in forecasts:
+            forecasts[hardware] = forecast(runs, hardware, topology_of(hardware), mfu)
+    return sorted((replace(forecasts[_anywhere(shape)], shape=shape) for shape in shapes), key=order)
+
+
+def forecast(runs: Runs, shape: Shape, topology: Topology | None, mfu: float | None = None) -> Forecast:
+    """Makes the checks that the runs themselves would make on this hardware, as far as it is known."""
+    if not runs:
+        return Forecast(shape)
+    from graft.trainer.planning.estimates import bytes_per_chip
+    from graft.trainer.planning.speed import ASSUMED_MFU, seconds_per_step
+    from graft.trainer.planning.step_plan import check_accelerator, plan_step, require_fit
+    from graft.trainer.planning.storage import check_host_memory
+
+    platform = topology.chip.platform if topology else shape.platform
+    problems, planned = Problems(), []
+    for name, run in runs.items():
+        config, arch = run.config, run.arch
+        if config.accelerator == "cpu" and platform != "cpu":  # it leaves the accelerators unused, as it was told to
+            continue
+        with problems.checking(f"stage `{name}`" if name else ""), Problems() as of_run:
+            if platform:
+                check_accelerator(config, platform, shape.target or "the cluster")
+            if shape.host_memory and shape.hosts and platform != "cpu":
+                with of_run.checking():
+                    check_host_memory(run, shape.hosts, shape.host_memory)
+            if topology:
+                planned.append((run, require_fit(config, arch, topology)))
+            elif shape.gpus_per_host and shape.hosts:  # a batch or a mesh that suits no GPU
+                plan_step(config, arch, Topology(CHIPS["b200"], shape.gpus_per_host * shape.hosts, nodes=shape.hosts))
+    result = Forecast(shape, list(problems.errors.values()))
+    if topology and planned and not result.refusals:
+        result.bytes_per_chip = max(bytes_per_chip(run.config, run.arch, plan) for run, plan in planned)
+        result.available_bytes_per_chip = int(topology.chip.memory)
+        if topology.chip.flops:
+            per_step = [
+                (run, seconds_per_step(run.config, run.arch, plan, topology, mfu or ASSUMED_MFU) / 3600)
+                for run, plan in planned
+            ]
+            result.hours = sum(run.steps * hours for run, hours in per_step)
+            result.hours_left = sum(run.steps_left * hours for run, hours in per_step)
+    return result
+
+
+def check_host_disk(shape: Shape, model_bytes: int) -> None:
+    """Refuses hosts whose own disk cannot hold graft and the models that they download."""
+    needed = INSTALL_BYTES[shape.platform or "cpu"] + model_bytes
+    if shape.host_disk and model_bytes and needed > shape.host_disk:
+        raise InputError(
+            f"Each host needs {format_size(needed)} of disk, for graft and a copy of a model, "
+            f"and has {format_size(shape.host_disk)}.",
+            "Give the hosts a larger disk. Or score the model on another machine, and train it from a bucket.",
+        )
+
+
+def topology_of(shape: Shape) -> Topology | None:
+    """Returns the shape's devices, or None if the planner has no figures for them."""
+    try:
+        return parse_target(shape.target) if shape.target else None
+    except InputError:
+        return None
+
+
+def on_hosts(shape: Shape, hosts: int | None) -> Shape:
+    """Returns the part of a shape that a job with `--hosts` uses."""
+    if not hosts or hosts == shape.hosts:
+        return shape
+    topology = topology_of(shape)
+    if not topology or not shape.hosts:
+        return replace(shape, target=None, hosts=hosts)
+    devices = topology.devices * hosts // shape.hosts
+    slices, nodes = (max(1, count * hosts // shape.hosts) for count in (topology.slices, topology.nodes))
+    return replace(shape, target=Topology(topology.chip, devices, slices, nodes).target, hosts=hosts)
+
+
+def _anywhere(shape: Shape) -> Shape:
+    return replace(shape, zone=None, spot=None)

@@ -34,7 +34,7 @@ from graft.core.storage import (
 )
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import short_hash
-from graft.pipeline.commands import MergeCommand, RunCommand
+from graft.pipeline.commands import MergeCommand
 from graft.weights.hub.snapshot import is_hub_id
 
 LARGE_FILE_BYTES = 10**8  # the manifest is stored after each such file, so that a broken upload need not repeat it
@@ -112,15 +112,19 @@ class LocalInput:
 
 
 class Inputs:
-    """Finds what a job reads. What does not exist is left for the job's own checks to report."""
+    """Finds what a job reads. What does not exist is left for the job's own checks to report.
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.folder = job, inputs_folder(job.path)
+    With `is_new`, the job's folder is taken to be empty, and is not read.
+    """
+
+    def __init__(self, job: Job, is_new: bool = False) -> None:
+        self.job, self.folder, self.is_new = job, inputs_folder(job.path), is_new
         self.local: dict[Path, LocalInput] = {}
         self.local_names: dict[str, InputKind] = {}  # as the settings spell them
         self.used_in_place: list[UPath] = work_folders(job)  # which the hosts must reach, as they are never copied
         self._uses_hub = False
-        self._copy_names = {name.removesuffix(".json") for name in list_names(self.folder) if name.endswith(".json")}
+        names = () if is_new else list_names(self.folder)
+        self._copy_names = {name.removesuffix(".json") for name in names if name.endswith(".json")}
         self._own_copy_names: set[str] = set()
         self._renamed(keep=())
         self._reuse_copies_of_moved_sources()
@@ -138,14 +142,22 @@ class Inputs:
     @property
     def services(self) -> list[str]:
         """The services that the job needs an account for, as `environment.SERVICES` names them."""
+        return self.services_until(None)
+
+    @property
+    def worker_services(self) -> list[str]:
+        """Those of `services` that workers need. An export runs in the driver."""
         found = {place.protocol for place in (self.job.path, *self.used_in_place) if not is_local(place)}
-        command = self.job.command
-        stages = command.recipe.stages.values() if isinstance(command, RunCommand) else ()
-        if self._uses_hub or any(stage.command == "export" and stage.config.hub for stage in stages):
+        if self._uses_hub:
             found.add("hf")
-        if any(config.logging.wandb_project for config, _ in self.job.training_runs()):
+        logging = (getattr(config, "logging", None) for config in self.job.command.configs)
+        if any(settings and settings.wandb_project for settings in logging):
             found.add("wandb")
         return sorted(found)
+
+    def services_until(self, last: str | None) -> list[str]:
+        """Those of `services` that a driver needs if it ends after the stage `last`."""
+        return sorted({*self.worker_services, *(["hf"] if self.job.command.uploads_to_hub(last) else [])})
 
     @property
     def local_paths(self) -> list[str]:
@@ -154,7 +166,7 @@ class Inputs:
 
     def pending(self) -> list[LocalInput]:
         """The inputs whose copies are missing or out of date."""
-        return [each for each in self.local.values() if not each.is_uploaded()]
+        return [each for each in self.local.values() if self.is_new or not each.is_uploaded()]
 
     def upload(self) -> None:
         pending = self.pending()

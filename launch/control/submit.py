@@ -8,19 +8,18 @@ from functools import partial
 
 from upath import UPath
 
-from graft.core.errors import GraftError, InputError, JobError, Problems
-from graft.core.hosts import usable_cores
+from graft.core.errors import GraftError, InputError, JobError
 from graft.core.lease import hold
 from graft.core.output import PRIVATE
+from graft.core.process import command_started_at
 from graft.core.progress import Message, emit, note, warn
-from graft.core.storage import Json, is_bucket, is_folder, is_local
+from graft.core.storage import Json, is_local
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
-from graft.launch.control.capacity import check_fits_here, check_fits_target
 from graft.launch.control.controller import start_controller
 from graft.launch.control.driver import run_locally
 from graft.launch.control.host_inputs import record_local_inputs
-from graft.launch.control.inputs import Inputs, inputs_folder
+from graft.launch.control.inputs import Inputs
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import (
     ControllerRequest,
@@ -33,6 +32,7 @@ from graft.launch.control.job_state import (
     unfinished_controller,
 )
 from graft.launch.control.log import LogLine, LogReader
+from graft.launch.control.preflight import Preflight, check_host_count, uploads_of
 from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import ACTIVE, status
 from graft.launch.control.storage_cost import check_storage_cost
@@ -40,21 +40,22 @@ from graft.launch.policy import Policy
 from graft.launch.polling import PollInterval
 from graft.pipeline.events import each_warning_once
 
-MAX_LOCAL_HOSTS = 64  # or one for each core, if that is more
-
 
 @dataclass(frozen=True)
 class Access:
     """What a controller needs besides its stored request, and is never stored."""
 
-    services: list[str] = field(default_factory=list)
+    services: list[str] = field(default_factory=list)  # whose credentials its drivers on the cluster get
     secret_settings: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, job: Job, cluster: ClusterFile | None) -> "Access":
+    def of(cls, inputs: Inputs, cluster: ClusterFile | None, last_on_cluster: str | None) -> "Access":
         if cluster is None:
-            return cls([], job.secret_settings())
-        return cls(Inputs(job).services, job.secret_settings() | cluster.without_secrets()[1])
+            return cls([], inputs.job.secret_settings())
+        own = environment.secrets(inputs.services)  # an export after the cluster is released needs the Hub's token
+        return cls(
+            inputs.services_until(last_on_cluster), own | inputs.job.secret_settings() | cluster.without_secrets()[1]
+        )
 
 
 def run_here(job: Job) -> Json:
@@ -63,9 +64,9 @@ def run_here(job: Job) -> Json:
         _require_fork("`--hosts`" if job.hosts else "`graft run`")
     if unfinished_controller(job.path):
         raise other_job_error(job.path)
-    _check_host_count(job, None)
+    check_host_count(job, None)
     check_storage_cost(job)
-    if uploads := _uploads(job, None):
+    if uploads := uploads_of(Inputs(job), None):
         if uploads.pending():
             uploads.job_before_upload.command.dry_run(job.out)
         with hold(job.path / PRIVATE):
@@ -78,18 +79,19 @@ def launch(job: Job, cluster: ClusterFile | None, wait: bool) -> Json | None:
     """Starts a job under a controller, or attaches to it. Returns its result, or None if it was left running."""
     _require_fork("`--cluster`" if cluster else "`--detach`")
     job = replace(job, out=str(job.path))
-    cluster_settings, access = cluster.settings if cluster else None, Access.of(job, cluster)
+    cluster_settings = cluster.settings if cluster else None
     log = LogReader(job.path).skip_to_end()
     if running := unfinished_controller(job.path):
-        if not _is_same_job(running.request, job, cluster_settings):
+        if not is_same_job(running.request, job, cluster_settings):
             raise other_job_error(job.path)
         note(f"Attaching to the job in {job.path}. `graft logs` shows its output so far.")
-        return _follow(job.path, log, access)
+        return _follow(job.path, log, Access.of(Inputs(job), cluster, running.request.job.last_on_cluster))
 
     digest = job.digest(cluster_settings)
     with each_warning_once() as warned:
-        uploads = _uploads(job, cluster)
-        plan = _check(job, uploads, cluster, contact_cluster=True)
+        preflight = Preflight(job, cluster)
+        preflight.check(contact_cluster=True)
+        inputs, uploads, plan = preflight.inputs, preflight.uploads, preflight.plan or {}
         with hold(job.path / PRIVATE):  # which refuses if a job without a controller is running
             if uploads:
                 job, checked_sources = uploads.uploaded_job, bool(uploads.pending())
@@ -97,67 +99,39 @@ def launch(job: Job, cluster: ClusterFile | None, wait: bool) -> Json | None:
                 if checked_sources:
                     plan = job.command.dry_run(job.out)
             command, parts = job.command.divide(job.out, plan)
+            if cluster and cluster.backend.is_login_node and parts:  # a whole job runs in the part "cluster" too
+                command, parts = job.command, ["cluster"]
             if cluster and not uploads and "cluster" in parts:
                 record_local_inputs(job)
     if cluster and "cluster" not in parts:
         note("No work is left that needs the cluster.")
     request = ControllerRequest(
-        job=_record(replace(job, command=command), cluster, uploads, access),
+        job=job_record(replace(job, command=command), cluster, uploads, inputs),
         parts=(parts or ["after"]) if cluster else ["all"],
         digest=digest,
         cluster_settings=cluster.without_secrets()[0] if cluster else None,
         persistent_cluster=cluster.persistent_name if cluster else None,
+        hours=preflight.hours,
     )
+    access = Access.of(inputs, cluster, request.job.last_on_cluster)
     start_controller(request, access.services, access.secret_settings)
     return _follow(job.path, log, access, warned) if wait or not parts else None
 
 
-def dry_run(job: Job, cluster: ClusterFile | None) -> Json:
-    """Checks a job, and returns its plan with all that a launch would send. Writes nothing, and contacts no cluster."""
-    job = replace(job, out=str(job.path))
-    running = unfinished_controller(job.path)
-    if running and not _is_same_job(running.request, job, cluster.settings if cluster else None):
-        raise other_job_error(job.path)
-    with each_warning_once():
-        uploads = _uploads(job, cluster)
-        plan = _check(job, uploads, cluster, contact_cluster=False)
-        if cluster is None:
-            check_fits_here(uploads.job_before_upload if uploads else job)
-            return plan
-    access = Access.of(job, cluster)
-    record = _record(uploads.uploaded_job if uploads else job, cluster, uploads, access)
-    record = record.model_copy(update={"part": "cluster", "launched_at": 0.0})
-    driver = record.driver(
-        environment.settings() | cluster.backend.driver_variables(),
-        environment.secrets(access.services) | job.secret_settings(),
-    )
-    described = {
-        "name": record.cluster_name,
-        "job": record.to_json(),
-        "copies": {str(each.source): str(each.copy) for each in uploads.pending()} if uploads else {},
-        "secrets": sorted(driver.secrets),
-        "requests": cluster.backend.describe(record.cluster_name, driver),
-    }
-    return plan | {"cluster": described}
-
-
 def stop(out: UPath) -> bool:
     """Stops a job, and returns once it has saved and its cluster is released. Returns False if nothing was running."""
-
-    def is_running() -> bool:
-        if _keep_controller_running(out, access):
-            return True
-        driver = DriverState.read(out)
-        return driver is not None and driver.is_alive()
-
-    access = Access([] if is_local(out) else [out.protocol])
-    if not unfinished_controller(out) and not is_running():
+    if not unfinished_controller(out) and not _is_running(out):
         return False
     log = LogReader(out).skip_to_end()
     request_stop(out)
     note("Asked the job to save and stop.")
-    _show(_lines_while(log, is_running))
+    _show(_lines_while(log, partial(_is_running, out)))
     return True
+
+
+def wait(out: UPath) -> None:
+    """Shows a job's log until the job has ended. It replaces a controller that dies."""
+    _show(_lines_while(LogReader(out).skip_to_end(), partial(_is_running, out)))
 
 
 def log_lines(out: UPath, follow: bool) -> Iterator[LogLine]:
@@ -172,7 +146,7 @@ def _require_fork(what: str) -> None:
         raise InputError(f"{what} starts processes in a way that Windows does not support.", fix)
 
 
-def _is_same_job(request: ControllerRequest, job: Job, cluster_settings: Json | None) -> bool:
+def is_same_job(request: ControllerRequest, job: Job, cluster_settings: Json | None) -> bool:
     if request.digest == job.digest(cluster_settings):
         return True
     # A stored digest may come from the settings as they were spelled, so the stored job is hashed again.
@@ -183,51 +157,24 @@ def _is_same_job(request: ControllerRequest, job: Job, cluster_settings: Json | 
     return any(stored == each.digest(cluster_settings) for each in (job, Inputs(job).uploaded_job))
 
 
-def _uploads(job: Job, cluster: ClusterFile | None) -> Inputs | None:
-    """Returns the job's inputs if it reads copies of them. A job that began with copies always goes on with them."""
-    wanted = False
-    if cluster:
-        wanted = is_bucket(job.path) if cluster.backend.carry_inputs is None else cluster.backend.carry_inputs
-    return Inputs(job) if wanted or is_folder(inputs_folder(job.path)) else None
-
-
-def _record(job: Job, cluster: ClusterFile | None, uploads: Inputs | None, access: Access) -> JobRecord:
+def job_record(job: Job, cluster: ClusterFile | None, uploads: Inputs | None, inputs: Inputs) -> JobRecord:
     """Returns the stored form of the job, with what its driver must know about the cluster."""
     if cluster is None:
-        return job.to_record()
+        return job.to_record(launched_at=command_started_at())
     return job.to_record(
+        launched_at=command_started_at(),
         policy=cluster.backend.model_dump(include=set(Policy.model_fields)),
         nodes=cluster.backend.host_count(),
-        local_inputs=[] if uploads else Inputs(job).local_paths,
-        path_variables=environment.path_variables(access.services),
+        local_inputs=[] if uploads else inputs.local_paths,
+        path_variables=environment.path_variables(inputs.services),
     )
 
 
-def _check(job: Job, uploads: Inputs | None, cluster: ClusterFile | None, contact_cluster: bool) -> Json:
-    """Checks the job, its folder and its cluster together, and returns its plan.
-
-    Sources are checked before they are uploaded, so that a changed one is refused before it replaces its copy.
-    """
-    with Problems() as problems:
-        with problems.checking():
-            _check_host_count(job, cluster)
-        if cluster:
-            with problems.checking():
-                check = cluster.backend.check if contact_cluster else cluster.backend.check_places
-                check([job.path, *(uploads or Inputs(job)).used_in_place])
-            if target := cluster.backend.target():
-                with problems.checking():
-                    check_fits_target(job, target)
-        with problems.checking():
-            check_storage_cost(job)
-        return (uploads.job_before_upload if uploads else job).command.dry_run(job.out)
-
-
-def _check_host_count(job: Job, cluster: ClusterFile | None) -> None:
-    most = cluster.backend.host_count() if cluster else max(MAX_LOCAL_HOSTS, usable_cores())
-    if most and job.hosts and job.hosts > most:
-        limit = f"the cluster has {most}" if cluster else f"this machine can run at most {most}"
-        raise InputError(f"--hosts is {job.hosts}, and {limit}.", "Lower it, or leave it out.")
+def _is_running(out: UPath) -> bool:
+    if _keep_controller_running(out, Access([] if is_local(out) else [out.protocol])):
+        return True
+    driver = DriverState.read(out)
+    return driver is not None and driver.is_alive()
 
 
 def _follow(out: UPath, log: LogReader, access: Access, warned: Collection[str] = ()) -> Json:

@@ -9,12 +9,15 @@ from hypothesis import strategies as st
 
 from graft.commands.eval import EvalConfig, evaluate
 from graft.commands.plan import plan
-from graft.commands.train import TrainConfig, check_here, preflight, train
+from graft.commands.train import TrainConfig, preflight, train
 from graft.core.config import list_refs, validate
 from graft.core.errors import InputError
 from graft.core.hosts import Host
+from graft.launch.control.dry_run import dry_run
+from graft.launch.control.job import Job
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
+from graft.pipeline.commands import TrainCommand
 from graft.trainer import hardware
 from graft.trainer.devices import use_devices
 from graft.trainer.evaluation.texts import pack
@@ -214,8 +217,8 @@ def test_the_plan_the_dry_run_and_the_job_refuse_the_same(tiny, tmp_path, change
 
 def test_a_run_far_too_large_for_this_machine_is_refused(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "host_memory", lambda: 100_000)
-    with pytest.raises(InputError, match="Each device needs about"):
-        check_here(TrainConfig(**train_settings(tiny)), tmp_path / "out")
+    with pytest.raises(InputError, match="does not fit .* on each chip"):
+        dry_run(Job(TrainCommand(TrainConfig(**train_settings(tiny))), str(tmp_path / "out")), None)
 
 
 def test_a_google_network_card_is_no_tpu(host_with):

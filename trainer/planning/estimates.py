@@ -3,16 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from upath import UPath
-
-from graft.core.progress import warn
-from graft.core.sizes import format_size
-from graft.core.storage import free_bytes, require_room
 from graft.models.architecture import Architecture
 from graft.models.params import Role, head_name, param_table, parameter_count
 from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions
 from graft.trainer.config import TrainConfig
-from graft.trainer.stages import largest_trainable, last_step, uses_muon
+from graft.trainer.stages import largest_trainable, uses_muon
 
 MEMORY_ESTIMATE_MARGIN = 1.25  # up to this many times the memory, the compiler decides whether the step fits
 
@@ -30,10 +25,15 @@ class StepPlan:
 
     def microbatch_tokens(self, config: TrainConfig) -> int:
         """The tokens of one microbatch on each device."""
-        return config.tokens_per_step // (self.grad_accum_steps * self.mesh["data"] * self.mesh["fsdp"])
+        return config.tokens_per_step * self.mesh["tensor"] // (self.grad_accum_steps * math.prod(self.mesh.values()))
+
+    @property
+    def shown_mesh(self) -> dict[str, int]:
+        """The mesh without `expert` and `context`, unless it uses them."""
+        return {axis: size for axis, size in self.mesh.items() if size > 1 or axis not in ("expert", "context")}
 
     def __str__(self) -> str:
-        mesh, options = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items()), self.options
+        mesh, options = " x ".join(f"{axis} {size}" for axis, size in self.shown_mesh.items()), self.options
         text = f"mesh {mesh}, {options.precision}, {options.attention} attention, remat {options.remat}"
         return f"{text}, gradient accumulation {self.grad_accum_steps}" if self.grad_accum_steps > 1 else text
 
@@ -41,7 +41,7 @@ class StepPlan:
 def bytes_per_chip(config: TrainConfig, arch: Architecture, plan: StepPlan) -> int:
     """Estimates a training step's peak memory on each chip."""
     options, tensor = plan.options, plan.mesh["tensor"]
-    shards = plan.mesh["fsdp"] * tensor
+    shards = math.prod(plan.mesh.values()) // plan.mesh["data"]
     itemsize = 2 if options.precision == "bfloat16" else 4
     tokens = plan.microbatch_tokens(config)
     table = param_table(arch)
@@ -99,33 +99,3 @@ def flops_per_token(arch: Architecture, sequence_length: int) -> float:
     multiplied = [p for p in param_table(arch).values() if p.role is not Role.EMBEDDING or p.name == head_name(arch)]
     keys = sum(min(sequence_length, spec.sliding_window or sequence_length) for spec in arch.layers)
     return 6 * sum(param.size for param in multiplied) + 12 * arch.num_attention_heads * arch.head_dim * keys
-
-
-def checkpoint_bytes(config: TrainConfig, arch: Architecture, carried_bytes: int = 0) -> int:
-    """Estimates one checkpoint's size. `carried_bytes` are those of a vision tower, which each checkpoint holds."""
-    return 4 * (parameter_count(arch) + opt_state_size(config, arch)) + carried_bytes
-
-
-def max_output_bytes(config: TrainConfig, arch: Architecture, carried_bytes: int = 0) -> int:
-    """Estimates the most that the output folder can hold. Saving by the clock may save at any step."""
-    saves = last_step(config) if config.checkpoint.every_minutes else _scheduled_saves(config)
-    return _output_bytes(config, arch, carried_bytes, saves)
-
-
-def check_disk(config: TrainConfig, arch: Architecture, carried_bytes: int, out: UPath) -> None:
-    fix = "Make room, lower `checkpoint.keep`, or write to another disk."
-    require_room(out, _output_bytes(config, arch, carried_bytes, _scheduled_saves(config)), fix)
-    free, most = free_bytes(out), max_output_bytes(config, arch, carried_bytes)
-    if free is not None and free < most:
-        warn(f"Checkpoints may come to take {format_size(most)}, and {out} has {format_size(free)} free. {fix}")
-
-
-def _scheduled_saves(config: TrainConfig) -> int:
-    steps = last_step(config)
-    return math.ceil(steps / (config.checkpoint.every_steps or steps))
-
-
-def _output_bytes(config: TrainConfig, arch: Architecture, carried_bytes: int, saves: int) -> int:
-    checkpoints = min(saves, config.checkpoint.keep + 1)  # the oldest is removed only once the newest is complete
-    final_model = parameter_count(arch) * (4 if config.out_dtype == "float32" else 2) + carried_bytes
-    return checkpoints * checkpoint_bytes(config, arch, carried_bytes) + final_model

@@ -1,51 +1,104 @@
-"""Chooses what the config leaves on `auto`, and says what to change when a run does not fit."""
+"""Chooses what the config leaves on `auto`, and refuses a run that does not fit, for `plan`, dry runs and jobs."""
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from graft.core.errors import InputError, Problems
+from graft.core.sizes import format_size
 from graft.models.architecture import Architecture
-from graft.trainer.compute import ComputeOptions
+from graft.trainer.compute import HOPPER, ComputeOptions
 from graft.trainer.config import MeshConfig, TrainConfig
 from graft.trainer.planning.estimates import StepPlan, bytes_per_chip
-from graft.trainer.topology import CHIPS, Chip, Topology
+from graft.trainer.planning.meshes import Mesh, batch_shards, divisors, list_meshes
+from graft.trainer.planning.speed import relative_time, seconds_per_step
+from graft.trainer.topology import CHIPS, Chip, Topology, parse_target
 
 HEADROOM = 0.87  # the estimate can be 15% short of the compiler's figure
-_REMAT_COST = {"none": 1.0, "light": 1.05, "full": 1.3}
-_MICROBATCH_COST = 1000  # gathering the weights and adding up gradients takes about as long as this many tokens
+_TIGHTNESS_STEP = (1 - HEADROOM) / 3  # past the headroom, a slower plan must save this share of the memory
+_EXPERT_KERNELS = {"tpu": "ragged", "gpu": "batched", "cpu": "tiled"}
 
 _Suggestion = tuple[str, TrainConfig, Topology]
 
 
-def plan_step(config: TrainConfig, arch: Architecture, topology: Topology) -> StepPlan:
-    """Chooses mesh, precision, attention, remat and accumulation: the fastest plan that fits, or else the smallest."""
+def require_fit(
+    config: TrainConfig, arch: Architecture, topology: Topology, kernels: ComputeOptions | None = None
+) -> StepPlan:
+    """Returns `plan_step`'s plan, or refuses the run if that needs more memory than a device has."""
+    plan = plan_step(config, arch, topology, kernels)
+    needed, available = bytes_per_chip(config, arch, plan), topology.chip.memory
+    if needed > available:
+        raise InputError(
+            f"The run does not fit {topology.devices} x {topology.chip.name}: it needs about {format_size(needed)} "
+            f"on each chip, which has {format_size(available)}.",
+            " Or: ".join(what_to_change(config, arch, topology)),
+        )
+    return plan
+
+
+def seconds_per_step_on(config: TrainConfig, arch: Architecture, target: str) -> float | None:
+    """Returns the planned time of a step on a target such as `2xv6e-32`, or None if the run is refused there."""
+    topology = parse_target(target)
+    with suppress(InputError):
+        plan = plan_step(config, arch, topology)
+        if bytes_per_chip(config, arch, plan) <= topology.chip.memory:
+            return seconds_per_step(config, arch, plan, topology)
+    return None
+
+
+def plan_step(
+    config: TrainConfig, arch: Architecture, topology: Topology, kernels: ComputeOptions | None = None
+) -> StepPlan:
+    """Chooses mesh, kernels, remat and accumulation: the fastest plan that fits, or else the smallest.
+
+    `kernels` takes the place of what `choose_kernels` returns, as when one of those has failed on this hardware.
+    """
     check_shapes(config, arch)
-    precision = choose_precision(config.precision, topology.chip)
-    attention = choose_attention(config, arch, topology.chip, precision)
-    plans = [
-        StepPlan(mesh, grad_accum_steps, ComputeOptions(precision, attention, remat))
-        for mesh in _meshes(config, arch, topology)
-        for grad_accum_steps in _grad_accum_choices(config, mesh)
-        for remat in _REMAT_COST
-        if config.remat in ("auto", remat)
-    ]
-    if not plans:
+    choose_kernels(config, arch, topology.chip)
+
+    def tightness(plan: StepPlan) -> int:
+        share = bytes_per_chip(config, arch, plan) / topology.chip.memory
+        return math.ceil(max(0, share - HEADROOM) / _TIGHTNESS_STEP)
+
+    best = None
+    for mesh in list_meshes(config, arch, topology):
+        plans = _plans(config, arch, topology.chip, mesh, kernels)
+        if plans:
+            plan = min(plans, key=lambda each: (tightness(each), relative_time(config, arch, each, topology)))
+            if not tightness(plan):
+                return plan
+            if not best or tightness(plan) < tightness(best):
+                best = plan
+    if not best:
         microbatches = config.gradient_accumulation or 1
+        multiple = microbatches * batch_shards(list_meshes(config, arch, topology)[0])
         raise InputError(
             f"A batch_size of {config.batch_size} does not divide among {topology.devices} devices"
             + (f" in {microbatches} microbatches." if microbatches > 1 else "."),
-            f"Make it a multiple of {topology.devices * microbatches}.",
+            f"Make it a multiple of {multiple}.",
         )
-    # A CPU recomputes the cheap values faster than it stores and fetches them.
-    remat_cost = _REMAT_COST | ({"none": 1.15} if topology.chip.platform == "cpu" else {})
+    return best
 
-    def cost(plan: StepPlan) -> tuple[float, int, float]:
-        excess = max(0, bytes_per_chip(config, arch, plan) - HEADROOM * topology.chip.memory)
-        time = remat_cost[plan.options.remat] * (1 + _MICROBATCH_COST / plan.microbatch_tokens(config))
-        return excess, plan.mesh["tensor"], time
 
-    return min(plans, key=cost)
+def _plans(
+    config: TrainConfig, arch: Architecture, chip: Chip, mesh: Mesh, kernels: ComputeOptions | None
+) -> list[StepPlan]:
+    per_device, left_over = divmod(config.batch_size, batch_shards(mesh))
+    try:
+        options = choose_kernels(config, arch, chip, mesh["context"])
+    except InputError:  # the config names a kernel that cannot shard the sequence so
+        return []
+    if kernels and kernels.attention in (options.attention, "xla"):
+        options = kernels
+    elif kernels:  # their attention cannot shard the sequence so
+        options = replace(options, experts=kernels.experts)
+    return [
+        StepPlan(mesh, grad_accum_steps, replace(options, remat=remat))
+        for grad_accum_steps in ([] if left_over else divisors(per_device))
+        for remat in ("none", "light", "full")
+        if config.gradient_accumulation in (None, grad_accum_steps) and config.remat in ("auto", remat)
+    ]
 
 
 def check_shapes(config: TrainConfig, arch: Architecture) -> None:
@@ -54,16 +107,29 @@ def check_shapes(config: TrainConfig, arch: Architecture) -> None:
     with Problems() as problems:
         if config.sequence_length > positions:
             cause = f"sequence_length is {config.sequence_length}, but {config.model} has {positions} positions."
-            problems.add(cause, "Lower it, or raise max_position_embeddings in a copy of the model's config.json.")
-        multiple = (mesh.data or 1) * (mesh.fsdp or 1) * (config.gradient_accumulation or 1)
+            problems.add(cause, "Lower it, or extend the context with `rope`.")
+        multiple = (mesh.data or 1) * (mesh.fsdp or 1) * (mesh.expert or 1) * (config.gradient_accumulation or 1)
         if config.batch_size % multiple:
             cause = f"A batch_size of {config.batch_size} does not divide by `mesh` and `gradient_accumulation`."
             problems.add(cause, f"Make it a multiple of {multiple}, or remove those keys.")
         with problems.checking():
-            _meshes(config, arch, Topology(CHIPS["v4"], (mesh.data or 1) * (mesh.fsdp or 1) * (mesh.tensor or 1)))
+            list_meshes(config, arch, Topology(CHIPS["v4"], math.prod(mesh.model_dump(exclude_none=True).values())))
         with problems.checking():
-            best = CHIPS["v4" if config.attention == "splash" else "h100"]
-            choose_attention(config, arch, best, choose_precision(config.precision, best))
+            choose_kernels(config, arch, CHIPS["v4" if config.attention == "splash" else "h100"])
+
+
+def check_accelerator(config: TrainConfig, platform: str, hardware: str) -> None:
+    """Refuses hardware of another platform than the config asks for."""
+    if config.accelerator not in ("auto", platform):
+        cause = f"The config says `accelerator: {config.accelerator}`, and {hardware} is a {platform.upper()}."
+        raise InputError(cause, "Change one of them.")
+
+
+def choose_kernels(config: TrainConfig, arch: Architecture, chip: Chip, context: int | None = None) -> ComputeOptions:
+    """Chooses the precision and the kernels. `context` is that axis of the mesh, by default the config's or 1."""
+    precision = choose_precision(config.precision, chip)
+    attention = _choose_attention(config, arch, chip, precision, context or config.mesh.context or 1)
+    return ComputeOptions(precision, attention, experts=_EXPERT_KERNELS[chip.platform]).tuned_for(chip)
 
 
 def choose_precision(precision: str, chip: Chip) -> str:
@@ -72,18 +138,21 @@ def choose_precision(precision: str, chip: Chip) -> str:
     return "bfloat16" if chip.has_bfloat16 else "float32"
 
 
-def choose_attention(config: TrainConfig, arch: Architecture, chip: Chip, precision: str) -> str:
+def _choose_attention(config: TrainConfig, arch: Architecture, chip: Chip, precision: str, context: int) -> str:
+    splash_multiple = 128 if context == 1 else 256 * context
+    largest_head = 256 if chip.compute_capability >= HOPPER else 128
     needs = {
         "splash": {
             "a TPU from v4 on": chip.platform == "tpu" and chip.has_fused_attention,
-            "a sequence_length that is a multiple of 128": config.sequence_length % 128 == 0,
+            f"a sequence_length that is a multiple of {splash_multiple}": config.sequence_length % splash_multiple == 0,
         },
         "cudnn": {
             "an NVIDIA GPU from Ampere on": chip.platform == "gpu" and chip.has_fused_attention,
             "bfloat16": precision == "bfloat16",
             "an even sequence_length": config.sequence_length % 2 == 0,
-            "a head_dim that is a multiple of 8, up to 128": arch.head_dim <= 128 and arch.head_dim % 8 == 0,
+            f"a head_dim up to {largest_head}": arch.head_dim <= largest_head,
             "a model without attn_logit_softcapping": not arch.attn_logit_softcapping,
+            "a mesh without `context`": context == 1,
         },
         "xla": {},
     }
@@ -92,38 +161,6 @@ def choose_attention(config: TrainConfig, arch: Architecture, chip: Chip, precis
     if unmet := [need for need, met in needs[config.attention].items() if not met]:
         raise InputError(f"`attention: {config.attention}` needs {' and '.join(unmet)}.", "Set `attention: auto`.")
     return config.attention
-
-
-def _meshes(config: TrainConfig, arch: Architecture, topology: Topology) -> list[dict[str, int]]:
-    """Lists the meshes that agree with the config. Only `data` crosses slices."""
-    wanted, devices, kv_heads = config.mesh, topology.devices, arch.num_key_value_heads
-    meshes = []
-    for tensor in [wanted.tensor] if wanted.tensor else _divisors(kv_heads):
-        # Every matrix has a hidden axis, so a mesh that divides hidden_size can shard them all.
-        most_fsdp = math.gcd(devices // ((wanted.data or topology.slices) * tensor), arch.hidden_size // tensor)
-        fsdp = wanted.fsdp or most_fsdp or 1
-        data = wanted.data or devices // (fsdp * tensor)
-        divides = all(size % tensor == 0 for size in (kv_heads, arch.intermediate_size, config.sequence_length))
-        divides &= arch.hidden_size % (fsdp * tensor) == 0
-        if data * fsdp * tensor == devices and data % topology.slices == 0 and divides:
-            meshes.append({"data": data, "fsdp": fsdp, "tensor": tensor})
-    if not meshes:
-        raise InputError(
-            f"The mesh {wanted.model_dump(exclude_none=True)} does not fit {devices} devices and this model.",
-            f"Remove `mesh`, or make its sizes multiply to {devices}, with `data` a multiple of {topology.slices}, "
-            f"`fsdp` x `tensor` a divisor of hidden_size, {arch.hidden_size}, and "
-            f"`tensor` a divisor of the {kv_heads} key-value heads, intermediate_size and sequence_length.",
-        )
-    return meshes
-
-
-def _grad_accum_choices(config: TrainConfig, mesh: dict[str, int]) -> list[int]:
-    per_device, left_over = divmod(config.batch_size, mesh["data"] * mesh["fsdp"])
-    return [] if left_over else [n for n in _divisors(per_device) if config.gradient_accumulation in (None, n)]
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def what_to_change(config: TrainConfig, arch: Architecture, topology: Topology) -> list[str]:
@@ -163,9 +200,13 @@ def _shorter_sequences(config: TrainConfig, topology: Topology) -> Iterator[_Sug
 
 
 def _more_chips(config: TrainConfig, topology: Topology) -> Iterator[_Suggestion]:
-    for factor in (2, 4, 8, 16, 32, 64):
-        larger = replace(topology, devices=topology.devices * factor)
-        batch_size = max(config.batch_size, larger.devices)
-        target = f"{topology.chip.name}-{larger.devices // topology.slices * topology.chip.counted}"
-        text = f"Use {target}" + (f", with `batch_size: {batch_size}`." if batch_size > config.batch_size else ".")
+    chip = topology.chip
+    for factor in (2, 4, 8, 16, 32, 64) if chip.platform != "cpu" else ():
+        devices = topology.devices * factor
+        nodes = max(topology.nodes, math.ceil(devices / chip.per_node)) if chip.platform == "gpu" else 1
+        larger = replace(topology, devices=devices, nodes=nodes if devices % nodes == 0 else topology.nodes)
+        batch_size = max(config.batch_size, devices)
+        text = f"Use {larger.target}" + (
+            f", with `batch_size: {batch_size}`." if batch_size > config.batch_size else "."
+        )
         yield text, config.model_copy(update={"batch_size": batch_size}), larger

@@ -1,17 +1,29 @@
 """Plans a recipe's train stages before any stage has run, from the shapes that the earlier stages will produce."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+from contextlib import suppress
 
+from graft.commands import train
 from graft.commands.expand import planned_vocab_size
-from graft.commands.plan import plan
-from graft.core.errors import InputError
-from graft.core.storage import Json
+from graft.commands.plan import plan_run, read_run
+from graft.core.errors import InputError, Problems
+from graft.core.storage import Json, is_bucket
+from graft.models.families import read_architecture
+from graft.models.folder import Model
 from graft.models.lookup import open_model
+from graft.models.params import parameter_count
 from graft.models.tokenizer.compare import group_tokenizers
+from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.preflight import check_references
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import AnyStage, ExpandStage, MergeStage, TrainStage, stage_named
+from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, MergeStage, TrainStage, stage_named
+from graft.trainer.planning.run import PlannedRun
+from graft.trainer.stages import last_step
+
+
+class UnknownDepth(InputError):
+    """A train stage cannot be planned before an earlier merge has run."""
 
 
 def plan_training(recipe: Recipe, target: str, compiled: bool, mfu: float) -> Json:
@@ -19,34 +31,91 @@ def plan_training(recipe: Recipe, target: str, compiled: bool, mfu: float) -> Js
 
     The key `stages` has each stage's own plan.
     """
-    check_references(recipe)
-    plans = {
-        name: _plan_stage(recipe, stage, target, compiled, mfu)
-        for name, stage in recipe.stages.items()
-        if isinstance(stage, TrainStage)
-    }
-    if not plans:
-        cause = f"The recipe {recipe.name} has no train stage to plan."
-        raise InputError(cause, "To check it, use `graft run --dry-run`.")
+    plans = {name: plan_run(run, target, compiled, mfu) for name, run in all_runs(recipe).items()}
     largest = max(plans.values(), key=lambda each: each["compiled_bytes_per_chip"] or each["bytes_per_chip"])
     totals = {key: sum(each[key] for each in plans.values()) for key in ("tokens", "hours")}
     return largest | totals | {"fits": all(each["fits"] for each in plans.values()), "stages": plans}
 
 
-def _plan_stage(recipe: Recipe, stage: TrainStage, target: str, compiled: bool, mfu: float) -> Json:
+def all_runs(recipe: Recipe) -> dict[str, PlannedRun]:
+    """Returns the run of each train stage, or raises the problems of all of them."""
+    check_references(recipe)
+    runs = {}
+    with Problems() as problems:
+        for name, stage in recipe.stages.items():
+            if isinstance(stage, TrainStage):
+                with problems.checking():
+                    runs[name] = _future_run(recipe, stage)
+    if not runs:
+        cause = f"The recipe {recipe.name} has no train stage to plan."
+        raise InputError(cause, "To check it, use `graft run --dry-run`.")
+    return runs
+
+
+def unfinished_runs(recipe: Recipe, folder: RunFolder | None) -> dict[str, PlannedRun | None]:
+    """Returns the run of each train stage that has steps left, or None for one that cannot be planned yet.
+
+    It leaves out a stage that its own check refuses.
+    """
+    runs: dict[str, PlannedRun | None] = {}
+    finished: set[str] = set()
+    for name, stage in recipe.stages.items():
+        with suppress(InputError):
+            has_inputs = folder is not None and finished.issuperset(stage.reads) and not folder.redone_inputs(stage)
+            result = folder.record(stage).get("result") if folder and has_inputs else None
+            if result and (not isinstance(stage, TrainStage) or result.get("steps") == last_step(stage.config)):
+                finished.add(name)
+            elif isinstance(stage, TrainStage) and folder and has_inputs:
+                runs[name] = train.checked_run(folder.resolved(stage).config, folder.out(stage))
+            elif isinstance(stage, TrainStage):
+                try:
+                    runs[name] = _future_run(recipe, stage)
+                except UnknownDepth:
+                    runs[name] = None
+    return runs
+
+
+def download_bytes(recipe: Recipe, stages: Collection[str], from_bucket: bool, one_host: bool) -> int:
+    """Estimates the bytes of the models that a host copies to its own disk for these stages.
+
+    A model from the Hub stays in the cache. One from a bucket is kept only while it is scored.
+    """
+    cached: dict[str, int] = {}
+    temporary = [0]
+    for stage in map(recipe.stages.__getitem__, stages):
+        is_scored = isinstance(stage, EvalStage)
+        for reference in stage.models if is_scored or (one_host and isinstance(stage, TrainStage)) else ():
+            with suppress(InputError):  # which the stage's own check reports
+                model, is_outside = open_model(recipe.origin(stage, reference)), not stage_named(reference)
+                if is_outside and model.on_hub:
+                    cached[reference] = stored_bytes(model)
+                elif is_scored and (is_bucket(model.folder) if is_outside else from_bucket):
+                    temporary.append(stored_bytes(model))
+    return sum(cached.values()) + max(temporary) if one_host else max(*cached.values(), *temporary, 0)
+
+
+def stored_bytes(model: Model) -> int:
+    """Estimates the size of a model's files, from its config."""
+    return 2 * parameter_count(read_architecture(model.config))
+
+
+def _future_run(recipe: Recipe, stage: TrainStage) -> PlannedRun:
     ancestors = recipe.ancestors(stage, stage.parent)
     if not ancestors:
-        return plan(stage.config, target, compiled, mfu)
+        return read_run(stage.config)
     origin = recipe.origin(stage, stage.parent)
     for ancestor in ancestors:
         if isinstance(ancestor, MergeStage) and _changes_depth(ancestor, origin):
-            raise InputError(
+            raise UnknownDepth(
                 f"`{stage.name}` cannot be planned yet: the merge `{ancestor.name}` changes the number of layers.",
                 f"Run that merge first, then plan with --set {stage.name}.train.model=FOLDER.",
             )
-    config = stage.config.model_copy(update={"model": origin})
-    untie = any(isinstance(ancestor, ExpandStage) and ancestor.config.untie for ancestor in ancestors)
-    return plan(config, target, compiled, mfu, vocab_size=_vocab_size(recipe, stage, stage.parent), untie=untie)
+    return read_run(
+        stage.config.model_copy(update={"model": origin}),
+        vocab_size=_vocab_size(recipe, stage, stage.parent),
+        untie=any(isinstance(ancestor, ExpandStage) and ancestor.config.untie for ancestor in ancestors),
+        new_tokens_to_come=any(ancestor.adds_tokens for ancestor in ancestors),
+    )
 
 
 def _changes_depth(stage: MergeStage, origin: str) -> bool:

@@ -16,18 +16,18 @@ Action = Literal["run", "resume", "update", "redo", "skip"]
 FINISHED: tuple[Action, ...] = ("skip", "update")  # the stage's model exists, and will keep its shape
 
 
-def preflight(folder: RunFolder) -> dict[str, Action]:
-    """Returns each stage's action, or raises the problems of all stages together."""
+def preflight(folder: RunFolder, last: str | None = None, with_disk: bool = True) -> dict[str, Action]:
+    """Returns the action of each stage up to `last`, or raises the problems of all of them together."""
     actions: dict[str, Action] = {}
     with Problems() as problems:
         with problems.checking():
             folder.output.check()
         reported = set(problems.errors)
-        for stage in folder.recipe.stages.values():
+        for stage in folder.recipe.until(last):
             actions[stage.name] = "run"
             found = Problems()
             with found.checking():
-                actions[stage.name] = _check_stage(folder, stage, actions)
+                actions[stage.name] = _check_stage(folder, stage, actions, with_disk)
             for text, error in found.errors.items():
                 if text not in reported:  # a bad model would come up again in every stage that descends from it
                     reported.add(text)
@@ -46,7 +46,7 @@ def check_references(recipe: Recipe) -> None:
                     _check_vocabularies(recipe, stage)
 
 
-def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action]) -> Action:
+def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Action], with_disk: bool) -> Action:
     with Problems() as problems:
         for model in stage.models:
             with problems.checking():
@@ -67,7 +67,7 @@ def _check_stage(folder: RunFolder, stage: AnyStage, actions: Mapping[str, Actio
             }
             pinned = stage.map_refs("model", lambda model: model if model in stand_ins else folder.resolve(model))
             pinned.check(stand_ins)
-            if isinstance(pinned, TrainStage) and action == "run":
+            if with_disk and isinstance(pinned, TrainStage) and action == "run":
                 pinned.check_disk(stand_ins, folder.out(stage))
         if isinstance(stage, MergeStage):
             with problems.checking():

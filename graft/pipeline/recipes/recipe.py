@@ -38,6 +38,11 @@ class Recipe:
     def default_out(self) -> str:
         return f"runs/{self.name}"
 
+    def until(self, last: str | None) -> list[AnyStage]:
+        """Returns the stages up to and with `last`, or all of them."""
+        stages = list(self.stages.values())
+        return stages if last is None else stages[: list(self.stages).index(last) + 1]
+
     def map_inputs(self, model: Callable[[str], str] = str, text: Callable[[str], str] = str) -> "Recipe":
         """Returns a copy with each outside model, adapter and text renamed. `@name` stays as it is."""
 

@@ -14,12 +14,10 @@ from graft.core.errors import InputError
 from graft.core.hosts import Hosts
 from graft.core.output import ALL_KEYS
 from graft.core.storage import Json, is_file, write_json
-from graft.models.decoder import open_decoder
-from graft.models.lookup import open_model
 from graft.models.output import ModelOutput
 from graft.models.writing.completion import is_complete
 from graft.pipeline.verdicts import require_passed_check
-from graft.trainer.planning.estimates import check_disk
+from graft.trainer.planning.storage import check_disk
 
 C = TypeVar("C", bound=Config)
 
@@ -159,8 +157,7 @@ class TrainStage(Stage[train.TrainConfig]):
 
     def check_disk(self, stand_ins: Mapping[str, StandIn], out: UPath) -> None:
         """Refuses a disk that is too small for the stand-in's checkpoints, before earlier stages spend their time."""
-        config = self._config_with(stand_ins)
-        check_disk(config, open_decoder(open_model(config.model)).architecture, 0, out)
+        check_disk(train.planned_run(self._config_with(stand_ins), None), out)
 
     def output(self, out: UPath) -> ModelOutput:
         return train.output(self.config, out)

@@ -248,7 +248,7 @@ def test_a_dry_run_refuses_an_output_that_a_launch_would_refuse(home, gcs, gcs_s
 
 def test_more_hosts_than_a_machine_can_run_are_refused(home):
     job = Job(job_of("train", TRAIN).command, "out", hosts=100_000)
-    for start in (run_here, lambda job: submit.dry_run(job, None)):
+    for start in (run_here, lambda job: dry_runs.dry_run(job, None)):
         with pytest.raises(InputError, match="--hosts is 100000, and this machine can run at most"):
             start(job)
 
@@ -274,9 +274,9 @@ def test_a_large_bill_for_pruned_checkpoints_is_refused_and_a_small_one_warned_o
         return job_of(command, stages if command == "run" else settings | changes, gcs / "out")
 
     with filtered((events := []).append):
-        submit.dry_run(job(), ClusterFile.read(RAY))
+        dry_runs.dry_run(job(), ClusterFile.read(RAY))
     assert "--clear-soft-delete" in str(events)
-    for start in (run_here, lambda job: submit.dry_run(job, None), lambda job: submit.launch(job, None, wait=False)):
+    for start in (run_here, lambda job: dry_runs.dry_run(job, None), lambda job: submit.launch(job, None, wait=False)):
         with pytest.raises(InputError, match=rf"(?s)may prune .*TB.*update gs://{gcs.drive} --clear-soft-delete"):
             start(job(steps=10**7, checkpoint={"every_steps": 1}))
     assert not list_names(gcs)
@@ -288,11 +288,11 @@ def test_a_run_that_does_not_fit_the_slice_is_refused_before_it_is_queued(home, 
     model = str(tiny_model(home / "deep", num_hidden_layers=16))
     settings = {"model": model, "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2, "batch_size": 16}
     cluster = ClusterFile.read(RAY.replace("ray.yaml", f"{backend}.yaml"))
-    submit.dry_run(job_of("train", settings, gcs / "out"), cluster)
+    dry_runs.dry_run(job_of("train", settings, gcs / "out"), cluster)
     too_large = {"batch_size": 2**17, "gradient_accumulation": 1, "remat": "none"}
     for changes, cause in (({"mesh": {"tensor": 7}}, "tensor|mesh"), (too_large, "on each chip")):
         with pytest.raises(InputError, match=cause):
-            submit.dry_run(job_of("run", {"a": {"train": settings | changes}}, gcs / "out"), cluster)
+            dry_runs.dry_run(job_of("run", {"a": {"train": settings | changes}}, gcs / "out"), cluster)
 
 
 def test_a_recipes_dry_run_checks_this_machines_devices(home, monkeypatch):
@@ -300,4 +300,4 @@ def test_a_recipes_dry_run_checks_this_machines_devices(home, monkeypatch):
     first = {"model": "c++ 모델", "special": ["<|x|>"]}
     second = {"model": "@a", "data": str(SAMPLE / "ko.train.jsonl"), "steps": 2}
     with pytest.raises(InputError, match="holds 2 GPUs"):
-        submit.dry_run(job_of("run", {"a": {"expand": first}, "b": {"train": second}}), None)
+        dry_runs.dry_run(job_of("run", {"a": {"expand": first}, "b": {"train": second}}), None)

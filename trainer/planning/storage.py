@@ -1,0 +1,60 @@
+"""The disk space and the host memory that a run's checkpoints take."""
+
+import math
+
+from upath import UPath
+
+from graft.core.errors import InputError
+from graft.core.progress import warn
+from graft.core.sizes import format_size
+from graft.core.storage import free_bytes, require_room
+from graft.models.params import parameter_count
+from graft.trainer.planning.estimates import opt_state_size
+from graft.trainer.planning.run import PlannedRun
+from graft.trainer.stages import last_step
+
+BUFFER_FACTOR = 1.1  # a save needs this many times the state, for the buffers of its writes
+
+
+def checkpoint_bytes(run: PlannedRun) -> int:
+    """Estimates one checkpoint's size."""
+    return _state_bytes(run) + run.carried_bytes
+
+
+def max_output_bytes(run: PlannedRun) -> int:
+    """Estimates the most that the output folder can hold. Saving by the clock may save at any step."""
+    return _output_bytes(run, last_step(run.config) if run.config.checkpoint.every_minutes else _scheduled_saves(run))
+
+
+def check_disk(run: PlannedRun, out: UPath) -> None:
+    fix = "Make room, lower `checkpoint.keep`, or write to another disk."
+    require_room(out, _output_bytes(run, _scheduled_saves(run)), fix)
+    free, most = free_bytes(out), max_output_bytes(run)
+    if free is not None and free < most:
+        warn(f"Checkpoints may come to take {format_size(most)}, and {out} has {format_size(free)} free. {fix}")
+
+
+def check_host_memory(run: PlannedRun, hosts: int, memory: int) -> None:
+    """Refuses hosts that cannot hold their share of a checkpoint, which a save copies from the accelerators."""
+    needed = BUFFER_FACTOR * _state_bytes(run) / hosts
+    if needed > memory:
+        raise InputError(
+            f"Saving a checkpoint needs {format_size(needed)} of memory on each host, which has {format_size(memory)}.",
+            "Give the job more memory (`memory` in a cluster file), or use more hosts.",
+        )
+
+
+def _state_bytes(run: PlannedRun) -> int:
+    return 4 * (parameter_count(run.arch) + opt_state_size(run.config, run.arch))
+
+
+def _scheduled_saves(run: PlannedRun) -> int:
+    steps = last_step(run.config)
+    return math.ceil(steps / (run.config.checkpoint.every_steps or steps))
+
+
+def _output_bytes(run: PlannedRun, saves: int) -> int:
+    config = run.config
+    checkpoints = min(saves, config.checkpoint.keep + 1)  # the oldest is removed only once the newest is complete
+    final_model = parameter_count(run.arch) * (4 if config.out_dtype == "float32" else 2) + run.carried_bytes
+    return checkpoints * checkpoint_bytes(run) + final_model
