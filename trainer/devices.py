@@ -1,7 +1,8 @@
 """Starts JAX on one host, joins the other hosts, and builds the mesh."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,21 +14,34 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
+from graft.core.errors import BadHardware
 from graft.core.hosts import Host
 from graft.core.retry import is_transient
+from graft.core.tpu_devices import describe_holders, wait_for_release
 from graft.trainer import hardware
 from graft.trainer.sharding import MESH_AXES
-from graft.trainer.topology import Chip, Topology, chip_of_kind
+from graft.trainer.topology import GPU_MEMORY_SHARE, Chip, Topology, chip_of_kind
 
 _JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
 _NO_GRPC_PROXY = "no_grpc_proxy"  # without it, gRPC asks a site's https_proxy for the coordinator, and never joins
+_MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # jaxlib refuses both at once
+_BUSY = re.compile(r"resource busy|already in use|busy or unavailable|DEVICE_UNAVAILABLE", re.IGNORECASE)
+# Other hosts would have the same software and settings, so they would fail too.
+_BAD_INSTALLATION = re.compile(
+    r"known backends|version|Unable to load|Failed to open.*\.so|shared object|installation|installed|flag|env var",
+    re.IGNORECASE,
+)
+EXCHANGE_SECONDS = 1500  # longer than the self-check, for which the hosts wait
 
 
 @contextmanager
-def use_devices(accelerator: str, host: Host, cache_dir: str | None = None) -> Iterator[Topology]:
+def use_devices(
+    accelerator: str, host: Host, cache_dir: str | None = None, before_start: Callable[[str], None] | None = None
+) -> Iterator[Topology]:
     """Starts JAX for the work in the block, and then restores JAX's settings and the environment.
 
     Compiled programs are cached in `cache_dir`, or else in the user's cache folder, unless JAX already has a cache.
+    `before_start` gets the platform when the hosts have met, and the devices are still free. It may set variables.
     """
     platform = hardware.choose_platform(accelerator)
     settings: dict[str, Any] = {"jax_platforms": _JAX_PLATFORMS[platform], "jax_platform_name": ""}
@@ -47,7 +61,8 @@ def use_devices(accelerator: str, host: Host, cache_dir: str | None = None) -> I
             stack.callback(compilation_cache.reset_cache)
         stack.enter_context(jax_settings(settings))
         stack.enter_context(hardware.temporary_env())
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        if not any(map(os.environ.get, _MEMORY_VARIABLES)):
+            os.environ[_MEMORY_VARIABLES[0]] = str(GPU_MEMORY_SHARE)
         if host.count == 1:  # with an inherited number of slices, libtpu would wait for the others
             for name in [name for name in os.environ if name.startswith("MEGASCALE_")]:
                 del os.environ[name]
@@ -55,6 +70,8 @@ def use_devices(accelerator: str, host: Host, cache_dir: str | None = None) -> I
             _join_hosts(host, host.coordinator)
             if platform == "cpu":
                 _bind_gloo_to(host.address)
+        if before_start:
+            before_start(platform)
         yield _find_topology(platform, host)
 
 
@@ -95,18 +112,43 @@ def _bind_gloo_to(address: str) -> None:
     xla_bridge.register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, gloo), fail_quietly=False)
 
 
+def has_started() -> bool:
+    """Whether this process has opened its devices. It then holds them until it ends."""
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def exchange(topic: str, text: str, host: Host) -> list[str]:
+    """Returns every host's text, on every host. It needs no device, so it works before JAX has started."""
+    from jax._src import distributed
+
+    if host.count == 1:
+        return [text]
+    store = distributed.global_state.client
+    assert store is not None
+    store.key_value_set(f"graft/{topic}/{host.index}", text)
+    return [store.blocking_key_value_get(f"graft/{topic}/{i}", 1000 * EXCHANGE_SECONDS) for i in range(host.count)]
+
+
 def _find_topology(platform: str, host: Host) -> Topology:
+    if platform == "tpu" and not has_started():
+        wait_for_release()
     try:
         devices = jax.devices()
     except RuntimeError as error:
-        # A peer may have gone away, or the last attempt may still hold the devices. The supervisor then tries again.
-        if platform == "cpu" or (host.count > 1 and is_transient(error)):
+        reason = " ".join(str(error).partition("(set JAX_PLATFORMS")[0].split()).rstrip(".")
+        is_busy = bool(_BUSY.search(reason))
+        if platform == "cpu" or (host.count > 1 and is_transient(error) and not is_busy):  # a peer has gone away
             raise
-        raise hardware.unusable(platform, str(error)) from None
+        if _BAD_INSTALLATION.search(reason) and not is_busy:
+            raise hardware.unusable(platform, reason) from None
+        cause = f"The {platform.upper()} does not start: {reason}. {describe_holders(os.getpid())}"
+        raise BadHardware(cause.strip(), "End any other program that holds it, or use another host.") from None
     if platform != "cpu" and devices[0].platform == "cpu":
         raise hardware.unusable(platform, "this process has already started JAX on the CPU")
     slices = len({getattr(device, "slice_index", 0) for device in devices}) if platform == "tpu" else 1
-    return Topology(_find_chip(platform), len(devices), slices)
+    return Topology(_find_chip(platform), len(devices), slices, nodes=jax.process_count() if platform == "gpu" else 1)
 
 
 def require_held_devices(topology: Topology) -> None:
@@ -121,12 +163,14 @@ def _find_chip(platform: str) -> Chip:
     if platform == "cpu":
         memory = hardware.host_memory() / jax.device_count()
         return Chip("CPU", "cpu", memory, None, has_bfloat16=hardware.cpu_has_bfloat16())
-    modern = platform == "tpu" or float(device.compute_capability) >= 8
+    capability = float(device.compute_capability) if platform == "gpu" else 0
+    modern = platform == "tpu" or capability >= 8
     unlisted = Chip("", platform, 0, None, has_bfloat16=modern, has_fused_attention=modern)
     chip = chip_of_kind(device.device_kind) or unlisted
     memory = (device.memory_stats() or {}).get("bytes_limit") or chip.memory
     # Hosts must choose the same plan, so they all plan for the smallest device.
-    return replace(chip, name=device.device_kind, memory=float(all_gather(memory / 2**20).min()) * 2**20)
+    memory = float(all_gather(memory / 2**20).min()) * 2**20
+    return replace(chip, name=device.device_kind, memory=memory, compute_capability=capability)
 
 
 def describe(topology: Topology) -> str:
@@ -135,8 +179,12 @@ def describe(topology: Topology) -> str:
 
 
 def build_mesh(sizes: dict[str, int], devices: list[jax.Device], slices: int = 1) -> Mesh:
+    """Arranges the devices so that `data` is the first axis to cross slow links: those between slices or nodes."""
     data, *others = (sizes.get(axis, 1) for axis in MESH_AXES)
-    if slices > 1:
+    if devices[0].platform != "tpu":
+        by_node = sorted(devices, key=lambda device: (device.process_index, device.id))
+        grid = np.reshape(np.array(by_node), (data, *others))
+    elif slices > 1:
         within_slice, across_slices = (data // slices, *others), (slices, *(1 for _ in others))
         grid = mesh_utils.create_hybrid_device_mesh(
             within_slice, across_slices, devices, allow_split_physical_axes=True
