@@ -42,4 +42,4 @@ def test_a_disk_too_small_for_the_model_is_refused_before_the_download(in_bucket
     monkeypatch.setattr("graft.core.storage.free_bytes", lambda _: 1000)
     with pytest.raises(JobError) as refused:
         open_model(str(in_bucket)).kept_locally()
-    assert "TMPDIR" in refused.value.fix
+    assert "TMPDIR" in refused.value.mend
