@@ -39,6 +39,7 @@ _OPTIMIZER_GUESSES = _guesses(
     beta2="b2 adam_beta2",
     epsilon="eps adam_epsilon",
     clip_norm="max_grad_norm grad_clip gradient_clipping clip_grad_norm",
+    balance_loss="router_aux_loss_coef aux_loss_coef load_balance_loss_weight",
 )
 _LENGTH_GUESSES = _guesses(steps="max_steps num_steps num_train_steps total_steps", tokens="max_tokens num_tokens")
 _TRAIN_GUESSES = _guesses(
@@ -82,6 +83,7 @@ class OptimizerConfig(Config):
     epsilon: Annotated[float, Field(ge=1e-37, le=1)] = 1e-8
     clip_norm: Annotated[float, Field(ge=1e-10, le=1e30)] | None = 1.0
     z_loss: Share = 0.0
+    balance_loss: Share | None = None  # None takes the model's `router_aux_loss_coef`
 
 
 class TrainLength(Config):
@@ -105,9 +107,26 @@ class StageConfig(TrainLength):
         return self
 
 
+class RopeConfig(Config):
+    """Changes to the model's RoPE, under the names of transformers' `rope_parameters`."""
+
+    guessed_keys: ClassVar[Mapping[str, str]] = {"type": "rope_type", "theta": "rope_theta"}
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
+    rope_theta: Annotated[float, Field(gt=1, le=1e15)] | None = None
+    factor: Annotated[float, Field(ge=1, le=4096)] | None = None
+    original_max_position_embeddings: Annotated[int, Field(gt=0, lt=2**32)] | None = None
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
 class MeshConfig(Config):
     data: PositiveInt | None = None
     fsdp: PositiveInt | None = None
+    expert: PositiveInt | None = None
+    context: PositiveInt | None = None
     tensor: PositiveInt | None = None
 
 
@@ -144,6 +163,7 @@ class TrainConfig(TrainLength):
     ]
     valid: dict[str, TextRef] = Field(default={})
     sequence_length: Annotated[int, Field(ge=2)] = 256
+    rope: RopeConfig | None = None
     batch_size: BatchSize = 8
     stages: list[StageConfig] = Field(default=[])
     restart: bool | None = None

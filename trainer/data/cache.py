@@ -32,7 +32,7 @@ from graft.core.storage import (
     write_whole,
 )
 from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data.encoding import TOKEN, encode
+from graft.trainer.data.encoding import TOKEN, encode, long_documents
 from graft.trainer.data.sources import THREADS, DataSource, confirm
 
 FORMAT = 2
@@ -111,6 +111,7 @@ class _Group:
     files: list[Json]
     text_field: str
     compose: bool
+    min_document_tokens: int
 
     @property
     def size(self) -> int:
@@ -147,6 +148,9 @@ def tokenize(
 
     def assemble(source: DataSource, groups: list[_Group]) -> TokenizedSource:
         parts = tuple(part for group in groups for part in group.parts(indexes[group.name]))
+        if not parts and source.min_document_tokens:
+            cause = f"{source.path} has no document of {source.min_document_tokens:,} tokens or more."
+            raise InputError(cause, "Lower `min_document_tokens`, or give a corpus with longer documents.")
         if not parts:
             raise InputError(f"{source.path} holds no text.", "Give a corpus with at least one document.")
         sizes = (size for group in groups for size in indexes[group.name]["parts"])
@@ -162,9 +166,10 @@ def _groups(cache: UPath, tokenizer_key: str, source: DataSource, pin: Json, com
         size += file["size"]
         if size >= GROUP_BYTES or len(group) == GROUP_FILES or number == len(pin["files"]):
             contents = [(file["path"].rpartition("/")[2], file["size"], file["checksum"]) for file in group]
-            name = f"v{FORMAT}/{tokenizer_key}/{_key(source.text_field, contents, compose)}"
+            selection = [source.min_document_tokens] if source.min_document_tokens else []
+            name = f"v{FORMAT}/{tokenizer_key}/{_key(source.text_field, contents, compose, *selection)}"
             version_1_name = f"v1/{tokenizer_key}/{_key(source.text_field, contents)}"
-            yield _Group(cache, name, version_1_name, group, source.text_field, compose)
+            yield _Group(cache, name, version_1_name, group, source.text_field, compose, source.min_document_tokens)
             group, size = [], 0
 
 
@@ -231,7 +236,7 @@ def _keep_private(group: _Group) -> None:
 
 def _version_1_index(group: _Group) -> Json | None:
     """Returns the index of a whole group of version 1, if that has the tokens that are wanted. It composed no text."""
-    if is_file(group.cache / group.name / _INDEX):
+    if group.min_document_tokens or is_file(group.cache / group.name / _INDEX):
         return None
     index = _read_index(group, version_1=True)
     if not index["complete"] or (group.compose and any(text != composed(text) for text in _documents(group, False))):
@@ -263,9 +268,9 @@ def _tokenize_group(tokenizer: Tokenizer, group: _Group) -> Json:
         write_json(folder / _INDEX, index)
 
     with closing(encode(_documents(group, group.compose), tokenizer, skip=count)) as encoded:
-        for tokens in encoded:
+        for tokens, pieces in long_documents(encoded, group.min_document_tokens):
             part += tokens.data
-            count += 1
+            count += pieces
             if len(part) >= PART_TOKENS * TOKEN.itemsize:
                 commit(complete=False)
     commit(complete=True)

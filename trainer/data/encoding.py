@@ -73,6 +73,23 @@ def encode(documents: Iterable[str], tokenizer: Tokenizer, skip: int = 0) -> Gen
                     yield tokens[int(tokenizer.adds_bos) + piece.context_tokens :]
 
 
+def long_documents(pieces: Iterable[np.ndarray], min_tokens: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Leaves out shorter documents. Yields tokens, each time with the number of pieces read since the last time.
+
+    Pieces may begin in the middle of a document, where an earlier attempt has stopped. That one was long enough.
+    """
+    held: list[np.ndarray] = []
+    missing = count = 0
+    for piece in pieces:
+        if len(piece) and piece[0] >= DOCUMENT_START:
+            held, missing = [], min_tokens
+        held.append(piece)
+        missing, count = missing - len(piece), count + 1
+        if missing <= 0:
+            yield np.concatenate(held) if len(held) > 1 else piece, count
+            held, count = [], 0
+
+
 def _batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
     limit = BATCH_CHARACTERS_PER_CORE * usable_cores()
     batch, size = [], 0

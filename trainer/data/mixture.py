@@ -12,6 +12,7 @@ from graft.trainer.data.encoding import DOCUMENT_START, TOKEN
 from graft.trainer.data.order import Interleaving, shuffled
 
 READS_AT_ONCE = 64
+SAMPLE_TOKENS, SAMPLE_SEQUENCES = 2**24, 512  # the most that `document_lengths` reads
 
 
 class Batch(NamedTuple):
@@ -56,6 +57,18 @@ class Mixture:
         first, end = (-(-n * source.tokens // self.length) for n in (epoch, epoch + 1))
         sequence = first + shuffled(sequence - first, end - first, f"{self.seed} {number} {epoch}")
         return source.read(sequence * self.length, self.length + 1)
+
+
+class DocumentLengths(NamedTuple):
+    share_past: float  # of the trained tokens, at the position that was asked about or later
+    longest: int  # the most tokens of one document in one sequence
+
+
+def document_lengths(sources: Sequence[TokenizedSource], sequence_length: int, position: int) -> DocumentLengths:
+    """Measures, on a sample of sequences, which positions training reaches. They restart with each document."""
+    count = max(1, min(SAMPLE_SEQUENCES, SAMPLE_TOKENS // sequence_length))
+    positions = Mixture(sources, sequence_length, seed=0).batch(range(count)).positions
+    return DocumentLengths(float(np.mean(positions >= position)), int(positions.max()) + 1)
 
 
 def _pack(windows: np.ndarray) -> Batch:

@@ -28,6 +28,7 @@ class DataSource(Config):
     path: TextRef  # a file or a glob
     weight: Annotated[float, Field(ge=1e-12, le=1e15)] = 1.0  # a share of the tokens
     text_field: str = "text"
+    min_document_tokens: Annotated[int, Field(ge=0, le=10**8)] = 0  # shorter documents are left out
 
 
 def pin_sources(sources: Sequence[DataSource]) -> list[Json]:
