@@ -3,21 +3,13 @@
 graft.weights.training describes the format, and reads it without JAX.
 """
 
-import glob
 import json
-import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import fsspec
-import jax
-import jax.numpy as jnp
-from etils import epath
-from jax import Array
-from orbax.checkpoint import v1 as orbax
 from upath import UPath
 
 from graft.core.errors import InputError, JobError
@@ -39,14 +31,14 @@ from graft.models.writing.folder import finish_folder
 from graft.models.writing.side_files import json_file
 from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
 from graft.trainer.config import TrainConfig
-from graft.trainer.devices import is_first_host, on_any_host, wait_for_all_hosts
+from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model_io import CarriedFiles
+from graft.trainer.orbax_arrays import load_arrays, save_arrays
 from graft.trainer.run_state import RunState, read_run_state, saved_config
 from graft.trainer.train_step import TrainState
 from graft.weights.training import MANIFEST, RUN_STATE, STATE, TRAIN_CONFIG, UNFINISHED, saved_steps
-from graft.weights.training.arrays import CHUNK_BYTES, MIX_MULTIPLIERS, POSITION_MULTIPLIER, is_damage, is_denied
 from graft.weights.training.manifest import Damaged, TensorNames, read_manifest, write_manifest
-from graft.weights.training.saved import access_error, write_carried
+from graft.weights.training.saved import write_carried
 
 
 class CheckpointManager:
@@ -60,7 +52,7 @@ class CheckpointManager:
         self._unproven: int | None = None  # the newest checkpoint's step, until a normal loss has followed it
 
     def save(self, run: RunState, state: TrainState) -> None:
-        """Returns once the state is off the devices. It is written in the background."""
+        """Returns once the state is off the devices. It is written in the background, if host memory can hold it."""
         self.wait()
         folder = self.folder / str(run.step)
         if is_first_host():
@@ -166,9 +158,11 @@ class CheckpointManager:
     def _prune(self, healthy_step: int) -> None:
         """Keeps the newest checkpoints, the last healthy one, and each at which the run had once finished."""
         steps = saved_steps(self.folder)
-        last_healthy = next((step for step in steps if step <= healthy_step), None)
-        for step in steps[self.config.checkpoint.keep :]:
-            if step != last_healthy and not _is_final(self.folder / str(step)):
+        complete = [step for step in steps if is_file(self.folder / str(step) / MANIFEST)]
+        oldest_kept = min(complete[: self.config.checkpoint.keep], default=0)
+        last_healthy = next((step for step in complete if step <= healthy_step), None)
+        for step in steps:
+            if step < oldest_kept and step != last_healthy and not _is_final(self.folder / str(step)):
                 _remove(self.folder / str(step))
 
     def _move_aside(self, folder: UPath, reason: str) -> None:
@@ -193,79 +187,3 @@ def _remove(folder: UPath) -> None:
         for name in (MANIFEST, *list_names(folder) - {MANIFEST, UNFINISHED}):
             remove_tree(folder / name)
     remove_tree(folder)
-
-
-def save_arrays(folder: UPath, arrays: dict[str, Array]) -> tuple[dict[str, int], Any]:
-    """Starts an Orbax save. Returns the arrays' checksums, and a future for the writing."""
-    sums = {name: int(total) for name, total in checksums(arrays).items()}
-    context = _orbax_context(folder)
-    context.asynchronous.timeout_secs = 24 * 3600  # a slow link to a bucket takes more than Orbax's 20 minutes
-    context.array.saving.use_compression = False  # floats barely shrink
-    context.array.saving.scoped_storage_options_creator = _storage_options
-    with context:
-        return sums, orbax.save_async(str(folder), arrays)
-
-
-def load_arrays(folder: UPath, abstract: dict[str, Any], expected_sums: dict[str, int]) -> dict[str, Array]:
-    """Loads arrays and verifies their checksums. Every host calls this, and all get the arrays or all raise."""
-    failure = None
-    context = _orbax_context(folder)  # without Orbax's barrier, at which the others would wait for a host that failed
-    this_host = orbax.multihost.process_index()  # not jax.process_index(), which on a TPU follows the slice's wiring
-    context.multiprocessing.active_processes = {this_host}
-    context.multiprocessing.primary_host = this_host
-    try:
-        with context:
-            arrays = orbax.load(str(folder), abstract)
-    except Exception as error:
-        failure = error
-    reason = " ".join(str(failure).split())[:300] if failure else "another host failed"
-    flags = (True, is_denied(failure), not is_damage(failure)) if failure else (False, False, False)
-    failed, denied, worth_retrying = on_any_host(*flags)
-    if denied:
-        raise access_error(folder, reason)
-    if worth_retrying:
-        raise ConnectionError(f"{folder} could not be read just now: {reason}")
-    if failed:
-        raise Damaged(f"its arrays cannot be read ({reason})")
-    for name, total in checksums(arrays).items():
-        if int(total) != expected_sums.get(name):
-            raise Damaged(f"{name} fails its checksum")
-    return arrays
-
-
-@jax.jit
-def checksums(arrays: dict[str, Array]) -> dict[str, Array]:
-    """Computes the checksums of sharded arrays. Each device sums its own shard, and any mesh gives the same total."""
-    return jax.tree.map(_checksum, arrays)
-
-
-def _checksum(array: Array) -> Array:
-    """Sums mix(bits + position * odd constant) modulo 2^32. mix is one to one, so any single change shows."""
-    position = jnp.zeros(array.shape, jnp.uint32)
-    for axis, size in enumerate(array.shape):
-        position = position * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
-    word = jax.lax.bitcast_convert_type(array, jnp.uint32) + position * jnp.uint32(POSITION_MULTIPLIER)
-    for multiplier in MIX_MULTIPLIERS:
-        word = (word ^ (word >> 16)) * jnp.uint32(multiplier)
-    return jnp.sum(word ^ (word >> 16), dtype=jnp.uint32)
-
-
-class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
-    """A path whose own name is never read as a pattern. Orbax would miss its files under a name such as `[2026]`."""
-
-    def glob(self, pattern: str) -> Iterator[epath.Path]:
-        return epath.Path(glob.escape(os.fspath(self))).glob(pattern)
-
-
-def _orbax_context(folder: UPath) -> orbax.Context:
-    if not is_local(folder):  # Orbax caches listings, and graft has moved and removed folders without it
-        fsspec.filesystem("gcs").invalidate_cache()
-    context = orbax.Context()
-    context.file_options.path_class = _LiteralPath
-    return context
-
-
-def _storage_options(_: Any, array: Any) -> Any:
-    """Splits stacks of matrices first along their stack axes, so that one tensor can be read without the rest."""
-    options = orbax.options.ArrayOptions.Saving.StorageOptions
-    return options(chunk_byte_size=CHUNK_BYTES, shard_axes=tuple(range(array.ndim - 2)) or None)

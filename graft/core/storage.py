@@ -15,6 +15,7 @@ from typing import Any
 
 from upath import UPath
 
+from graft.core.bucket_folders import is_empty_folder, remove_empty_folders
 from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.extras import install_command
 from graft.core.retry import Backoff, http_status, is_transient, retry
@@ -102,7 +103,10 @@ def is_file(path: UPath) -> bool:
 
 def is_folder(path: UPath) -> bool:
     """Tells whether a folder exists. In a bucket, it does while some file is under it."""
-    return path.is_dir() if is_local(path) else _remote_kind(path) == "directory"
+    if is_local(path):
+        return path.is_dir()
+    with translate_storage_errors(path):
+        return _remote_kind(path) == "directory" and not is_empty_folder(path)
 
 
 def _remote_kind(path: UPath) -> str | None:
@@ -129,11 +133,12 @@ def list_names(folder: UPath) -> set[str]:
         if is_local(folder):
             return set(os.listdir(folder.path))
         with translate_storage_errors(folder):
-            entries = folder.fs.ls(folder.path, detail=False)
+            # Cloud consoles make a folder by storing an empty file under its own name.
+            listing = folder.fs.ls(folder.path, detail=True)
+            entries = [(entry["name"][len(folder.path) :].strip("/"), entry["type"]) for entry in listing]
+            return {name for name, kind in entries if name and (kind == "file" or not is_empty_folder(folder / name))}
     except (FileNotFoundError, NotADirectoryError):
         return set()
-    # Cloud consoles make a folder by storing an empty file under its own name.
-    return {entry[len(folder.path) :].strip("/") for entry in entries} - {""}
 
 
 def list_tree(folder: UPath, depth: int = 3) -> dict[str, int]:
@@ -173,7 +178,8 @@ def matches(pattern: Location) -> dict[str, bool]:
 def _remote_matches(path: UPath) -> dict[str, bool]:
     with translate_storage_errors(path):
         found = path.fs.glob(path.path, detail=True)
-    files = {path.with_segments(name): found[name]["type"] == "directory" for name in sorted(found)}
+        files = {path.with_segments(name): found[name]["type"] == "directory" for name in sorted(found)}
+        files = {file: kind for file, kind in files.items() if not (kind and is_empty_folder(file))}
     return {str(file): kind for file, kind in files.items() if path.name.startswith(".") or file.name[:1] != "."}
 
 
@@ -291,6 +297,7 @@ def remove_tree(path: UPath) -> None:
     if not is_local(path):
         with translate_storage_errors(path), ThreadPoolExecutor(16) as pool:
             list(pool.map(partial(_delete, path.fs), path.fs.find(path.path)))
+            remove_empty_folders(path)
     elif os.path.lexists(path.path):
         refuse_linked_folders(path)
         if path.is_dir() and not path.is_symlink():
@@ -311,6 +318,7 @@ def move_tree(folder: UPath, to: UPath, last: str = "") -> None:
         for file in sorted(folder.fs.find(prefix), key=lambda file: file.startswith(f"{prefix}/{last}")):
             folder.fs.cp_file(file, to.path + file.removeprefix(prefix))
             _delete(folder.fs, file)
+        remove_empty_folders(folder)
 
 
 def _delete(fs: Any, file: str) -> None:

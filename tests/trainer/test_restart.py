@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.models.lookup import open_model
-from graft.trainer.checkpoint import checksums
 from graft.trainer.data import Mixture
+from graft.trainer.orbax_arrays import checksums
 from graft.weights.training.arrays import checksum, chunk_shape, chunk_slices
 from graft.weights.training.rewrite import rewrite_checkpoint
 from graft.weights.training.saved import SavedState

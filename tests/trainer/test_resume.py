@@ -12,7 +12,8 @@ from gcsfs.retry import HttpError
 
 from graft.commands.train import TrainConfig, preflight
 from graft.core.errors import InputError, TransientError
-from graft.trainer.checkpoint import CheckpointManager, checksums
+from graft.trainer.checkpoint import CheckpointManager
+from graft.trainer.orbax_arrays import checksums
 from tests.support.command import GRAFT, graft
 from tests.support.files import amend
 from tests.support.tiny import read_json, tiny_model, write_json, write_yaml
@@ -118,7 +119,7 @@ def test_a_network_failure_is_not_damage(model, unfinished, monkeypatch):
     def fail(*_):
         raise ValueError("UNAVAILABLE: the bucket answered 503")
 
-    monkeypatch.setattr("graft.trainer.checkpoint.orbax.load", fail)
+    monkeypatch.setattr("graft.trainer.orbax_arrays.orbax.load", fail)
     with pytest.raises(ConnectionError, match="could not be read just now"):
         train_here(model, unfinished, **LONG)
     assert sorted(folder.name for folder in (unfinished / "checkpoints").iterdir()) == ["280", "300"]

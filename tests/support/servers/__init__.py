@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from graft.core.storage import locate
-from tests.support.servers.gcs import Gcs
+from tests.support.servers.gcs import Gcs, StorageControl
 from tests.support.servers.hub import Hub
 from tests.support.servers.hub_writes import WRITER
 
@@ -44,6 +44,20 @@ def gcs(gcs_server):
     gcs_server.reset()
     gcs_server.buckets = {name: {}}
     return locate(f"gs://{name}")
+
+
+@pytest.fixture
+def hierarchical_gcs(gcs, gcs_server, monkeypatch):
+    """An empty gs:// bucket that keeps empty folders. In this process, gcsfs knows that it does."""
+    from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
+
+    async def control_client(fs):
+        return StorageControl(gcs_server)
+
+    gcs_server.folders[gcs.drive] = set()
+    monkeypatch.setattr(ExtendedGcsFileSystem, "_serves_control_api", lambda fs: True)
+    monkeypatch.setattr(ExtendedGcsFileSystem, "_get_control_plane_client", control_client)
+    return gcs
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A mock of Google Cloud Storage's JSON API: what gcsfs, TensorStore and so Orbax use of it.
 
-It keeps the rules that graft relies on: conditional writes, and at most 32 sources to a compose.
+It keeps the rules that graft relies on: conditional writes, and at most 32 sources to a compose. A bucket that
+is made hierarchical keeps its folders when they are empty.
 """
 
 import base64
@@ -15,6 +16,7 @@ from urllib.parse import unquote
 from tests.support.servers.base import MockServer, Reply, ranged
 
 _ROUTE = re.compile(r"(?:/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?([^/]+)?(?:/(compose|rewriteTo)(.*))?")
+_FOLDER_ROUTE = re.compile(r"/storage/v1/b/([^/]+)/folders(?:/([^/]+))?")
 
 
 @dataclass
@@ -33,7 +35,13 @@ class Gcs(MockServer):
         self.buckets, self.uploads, self.numbers = {}, {}, itertools.count(1)
         self.layouts = {}  # by bucket, for those that are not in us-central2
         self.settings = {}  # by bucket: more of its record
+        self.folders = {}  # by bucket, for those with a hierarchical namespace. Each name ends with a slash
         super().__init__()
+
+    def make_folder(self, bucket, name):
+        """Makes each folder on the way to a file or folder, if the bucket has folders."""
+        if bucket in self.folders:
+            self.folders[bucket] |= {name[: at + 1] for at, letter in enumerate(name) if letter == "/"}
 
     def environment(self, empty_folder):
         return {
@@ -41,7 +49,7 @@ class Gcs(MockServer):
             "TENSORSTORE_GCS_HTTP_URL": self.url,
             "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
             "TENSORSTORE_GCS_BACKEND": "gcs",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it speaks gRPC
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": None,  # the default class, which uses no gRPC at an http:// address
             # No client may find real credentials, or look for a metadata server.
             "FSSPEC_GS_TOKEN": "anon",
             "FSSPEC_GCS_TOKEN": "anon",
@@ -53,13 +61,16 @@ class Gcs(MockServer):
         }
 
     def answer(self, request):
+        if (route := _FOLDER_ROUTE.fullmatch(request.path)) and route[1] in self.buckets:
+            return self._answer_for_folders(route[1], unquote(route[2] or ""), request)
         route = _ROUTE.fullmatch(request.path)
         if not route or route[1] not in self.buckets:
             return _error(404, "The specified bucket does not exist.")
         bucket, objects, name, verb, target = route.groups()
         if not objects and name == "storageLayout":
             layout = self.layouts.get(bucket, {"location": "US-CENTRAL2", "locationType": "region"})
-            return Reply(200, {"kind": "storage#storageLayout", "bucket": bucket, **layout})
+            namespace = {"hierarchicalNamespace": {"enabled": bucket in self.folders}}
+            return Reply(200, {"kind": "storage#storageLayout", "bucket": bucket, **namespace, **layout})
         if not objects:
             return Reply(200, {"kind": "storage#bucket", "name": bucket, **self.settings.get(bucket, {})})
         if not name:
@@ -87,6 +98,20 @@ class Gcs(MockServer):
             return ranged(request, blobs[name].data, {"x-goog-generation": blobs[name].generation})
         return Reply(200, self._describe(bucket, name))
 
+    def _answer_for_folders(self, bucket, name, request):
+        if bucket not in self.folders:
+            return _error(409, "The bucket does not support hierarchical namespace.")
+        folders = self.folders[bucket]
+        if request.method == "GET":
+            names = sorted(name for name in folders if name.startswith(request.query.get("prefix", "")))
+            return Reply(200, {"kind": "storage#folders", "items": [{"name": name} for name in names]})
+        if name not in folders:
+            return _error(404, "The folder does not exist.")
+        if any(other != name and other.startswith(name) for other in (*folders, *self.buckets[bucket])):
+            return _error(409, "The folder you tried to delete is not empty.")
+        folders.remove(name)
+        return Reply(204)
+
     def _unmet(self, blob, query):
         generation = str(blob.generation if blob else 0)
         if query.get("ifGenerationMatch", generation) != generation:
@@ -97,6 +122,7 @@ class Gcs(MockServer):
         if refusal := self._unmet(self.buckets[bucket].get(name), query):
             return refusal
         self.buckets[bucket][name] = Blob(data, next(self.numbers))
+        self.make_folder(bucket, name)
         digest = base64.b64encode(hashlib.md5(data).digest()).decode()
         return Reply(200, {**self._describe(bucket, name), "md5Hash": digest})
 
@@ -111,7 +137,9 @@ class Gcs(MockServer):
     def _list(self, bucket, query):
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
         is_folder = {}
-        for name in self.buckets[bucket]:
+        # Google lists empty folders if it is asked to, and gcsfs asks once it has learned the bucket's kind by gRPC.
+        folders = self.folders.get(bucket, set()) - {prefix} if delimiter else ()
+        for name in (*self.buckets[bucket], *folders):
             if name.startswith(prefix) and query.get("startOffset", "") <= name < query.get("endOffset", "\U0010ffff"):
                 head, found, _ = name[len(prefix) :].partition(delimiter or "\0")
                 is_folder[prefix + head + found] = bool(found)
@@ -152,3 +180,38 @@ class Gcs(MockServer):
             return Reply(308, headers={"Range": f"bytes=0-{len(data) - 1}"})
         del self.uploads[number]
         return self._store(bucket, name, bytes(data), query)
+
+
+class StorageControl:
+    """Stands in for the gRPC client by which gcsfs learns a bucket's kind, and reaches its folders."""
+
+    def __init__(self, server):
+        from google.cloud import storage_control_v2
+
+        self.server, self.types = server, storage_control_v2
+
+    async def get_storage_layout(self, name, **_):
+        return self.types.StorageLayout(hierarchical_namespace={"enabled": name.split("/")[3] in self.server.folders})
+
+    async def get_folder(self, request, **_):
+        from google.api_core.exceptions import NotFound
+
+        bucket, _, name = request.name.removeprefix("projects/_/buckets/").partition("/folders/")
+        if f"{name}/" not in self.server.folders[bucket]:
+            raise NotFound(name)
+        return self.types.Folder(name=request.name)
+
+    async def create_folder(self, request, **_):
+        with self.server.lock:
+            self.server.make_folder(request.parent.split("/")[3], f"{request.folder_id.rstrip('/')}/")
+
+    async def list_folders(self, request, **_):
+        with self.server.lock:
+            names = sorted(self.server.folders[request.parent.split("/")[3]])
+
+        async def folders():
+            for name in names:
+                if name.startswith(request.prefix):
+                    yield self.types.Folder(name=f"{request.parent}/folders/{name}")
+
+        return folders()
