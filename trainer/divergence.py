@@ -89,13 +89,24 @@ class DivergenceDetector:
     batch_loss: Callable[[int], float]  # of the present weights, on the batch that starts at a sequence
     has_finite_weights: Callable[[], bool]
 
+    def needs_weights(self, step: int, health: Health) -> bool:
+        """Whether `check` may score the weights after a step, given the health before it.
+
+        Only an explosion comes with no sign. It may be judged by the weights of the step after it.
+        """
+        return (
+            step == self.last_step
+            or health.high_loss_steps + 1 >= self._patience
+            or health.has_recent_spike
+            or self._non_finite_cause(step, health.after_non_finite(step)) is not None
+        )
+
     def check(self, step: int, health: Health) -> Health:
         """Judges the run after a step. Returns its health, or raises `Diverged`."""
         self._check_non_finite(step, health)
         if step == self.last_step:
             return self._check_end(step, health)
-        patience = self.config.max_high_loss_steps or min(max(30, self.last_step // 50), 200)
-        if health.high_loss_steps < patience and not health.has_exploded:
+        if health.high_loss_steps < self._patience and not health.has_exploded:
             return health
         loss = self._score_baseline(step, health)
         if health.is_normal(loss):  # so the data has become harder
@@ -104,15 +115,24 @@ class DivergenceDetector:
             health = replace(health, healthy_step=step)
         return replace(health, high_loss_steps=0)
 
-    def _check_non_finite(self, step: int, health: Health) -> None:
+    @property
+    def _patience(self) -> int:
+        return self.config.max_high_loss_steps or min(max(30, self.last_step // 50), 200)
+
+    def _non_finite_cause(self, step: int, health: Health) -> str | None:
+        """Says why the non-finite steps so far are too many, if they are."""
         streak = health.non_finite_streak
         # In a long run the share is of the steps so far, so that it does not waste a tenth of its budget first.
         allowed = max(2, MAX_NON_FINITE_SHARE * min(self.last_step, max(step, 200)))
         if len(streak) >= self.config.max_bad_steps or (streak and step == self.last_step and not health.baseline):
-            cause = f"Steps {streak[0]} to {step} were all non-finite."
-        elif streak and health.non_finite_steps > allowed:
-            cause = f"{health.non_finite_steps} of the first {step} steps were non-finite, and were skipped."
-        else:
+            return f"Steps {streak[0]} to {step} were all non-finite."
+        if streak and health.non_finite_steps > allowed:
+            return f"{health.non_finite_steps} of the first {step} steps were non-finite, and were skipped."
+        return None
+
+    def _check_non_finite(self, step: int, health: Health) -> None:
+        cause, streak = self._non_finite_cause(step, health), health.non_finite_streak
+        if cause is None:
             return
         if health.baseline and health.is_within(SOUND_MARGIN, self.batch_loss(health.baseline.first_sequence)):
             fix = (

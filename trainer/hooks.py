@@ -3,27 +3,33 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import jax
 from upath import UPath
 
 from graft.core.errors import Interrupted
 from graft.core.process import is_own_process
-from graft.core.progress import Bar, begin, note
+from graft.core.progress import Bar, begin, note, spending
 from graft.core.storage import Json
 from graft.trainer.checkpoint import CheckpointManager
 from graft.trainer.config import CheckpointConfig
-from graft.trainer.devices import on_any_host
 from graft.trainer.metrics import MetricsLog
 from graft.trainer.run_state import RunState
+from graft.trainer.step_queue import MaxOverHosts
 from graft.trainer.train_step import TrainState
 
-Hook = Callable[[int, TrainState, Json], None]  # of the step, the state after it, and its metrics
-
 _RESUME = "Run the same command to resume."
+
+
+class Hook(Protocol):
+    def needs_state(self, step: int) -> bool:
+        """Whether the next step must wait for this hook. If none says so, `state` is already that of the next step."""
+
+    def __call__(self, step: int, state: TrainState, metrics: Json) -> None: ...
 
 
 @dataclass
@@ -34,6 +40,9 @@ class LogMetrics:
     log: MetricsLog | None
     peak_tokens_per_second: float | None
     first: tuple[int, float] | None = None  # this attempt's first step, and when it ended
+
+    def needs_state(self, step: int) -> bool:
+        return False
 
     def __call__(self, step: int, state: TrainState, metrics: Json) -> None:
         self.first = self.first or (step, time.monotonic())
@@ -62,35 +71,54 @@ class SaveCheckpoint:
     log: MetricsLog | None
     last_step: int
     signals: Collection[int]  # those that have come
+    on_any_host: MaxOverHosts
     saved_at: float = field(default_factory=time.monotonic)
     due: bool = False
+    stopping: bool = False
 
-    def __call__(self, run: RunState, state: TrainState) -> None:
+    def needs_state(self, step: int) -> bool:
+        return self.due or self._is_scheduled(step)
+
+    def __call__(self, run: RunState, state: TrainState | None) -> None:
+        """`state` is None if the next step has started. Then a save or a stop that falls due comes after that one."""
         if not self.checkpoints.busy:
             self.checkpoints.wait()  # a failed save is reported now, not at the next one
             self.checkpoints.prune(run.health.healthy_step)
-        step, minutes, steps = run.step, self.config.every_minutes, self.config.every_steps
-        late = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
-        begin("waiting for the other hosts", brief=True)
-        late, stopping = on_any_host(late, bool(self.signals))
-        self.due |= late or stopping or (steps is not None and step % steps == 0)
+        step, minutes = run.step, self.config.every_minutes
+        is_late = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
+        late, stopping = map(bool, self.on_any_host(is_late, bool(self.signals), wait=state is not None))
+        self.stopping |= stopping
+        self.due |= late or stopping or self._is_scheduled(step)
+        if state is None:
+            return
         # Weights that give non-finite steps may be ruined, and would be no place to resume from.
         if step == self.last_step or (self.due and not run.health.non_finite_streak):
-            if signal.SIGINT in self.signals:
-                note(f"Saving step {step}. Press Ctrl-C again to stop at once.")
+            self._save(run, state)
+        if self.stopping and step < self.last_step:
+            self._stop(step)
+
+    def _is_scheduled(self, step: int) -> bool:
+        return step == self.last_step or (self.config.every_steps is not None and step % self.config.every_steps == 0)
+
+    def _save(self, run: RunState, state: TrainState) -> None:
+        if signal.SIGINT in self.signals:
+            note(f"Saving step {run.step}. Press Ctrl-C again to stop at once.")
+        with spending("save"):
             begin("saving")
             if self.log:
                 self.log.flush()
             self.checkpoints.save(run, state)
-            self.saved_at, self.due = time.monotonic(), False
-        if stopping and step < self.last_step:
+        self.saved_at, self.due = time.monotonic(), False
+
+    def _stop(self, step: int) -> None:
+        with spending("save"):
             begin("saving")
             self.checkpoints.wait_on_all_hosts()
-            cause = f"Stopped after step {step}{'' if self.due else ', which is saved'}."
-            if signal.SIGINT not in self.signals:
-                raise Interrupted(cause, _RESUME)
-            note(f"{cause} {_RESUME}")
-            raise KeyboardInterrupt
+        cause = f"Stopped after step {step}{'' if self.due else ', which is saved'}."
+        if signal.SIGINT not in self.signals:
+            raise Interrupted(cause, _RESUME)
+        note(f"{cause} {_RESUME}")
+        raise KeyboardInterrupt
 
 
 @dataclass
@@ -100,6 +128,9 @@ class Profile:
     folder: UPath
     first_step: int
     last_step: int
+
+    def needs_state(self, step: int) -> bool:
+        return step in (self.first_step, self.first_step + 3)
 
     def __call__(self, step: int, state: TrainState, metrics: Json) -> None:
         if step == self.first_step < self.last_step:

@@ -25,7 +25,7 @@ from graft.weights.training import TRAIN_CONFIG, is_training_checkpoint, saved_s
 from graft.weights.training.manifest import Damaged, read_manifest
 
 _START_AT_0 = "set `restart: false` to train these weights from step 0"
-_RUN_FOLDERS = ("checkpoints", "model", "tokens", "tensorboard", "profile", "wandb")
+_RUN_FOLDERS = ("checkpoints", "model", "tokens", "tensorboard", "profile", "wandb", "unfinished")
 
 
 @dataclass(frozen=True)

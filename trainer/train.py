@@ -1,10 +1,9 @@
 """One host's share of `graft train`: start or resume, run the training loop for each stage, and write the model."""
 
 import math
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 from graft.core.errors import InputError, JobError
 from graft.core.hosts import Host
 from graft.core.output import PRIVATE
-from graft.core.progress import begin, note, progress, warn
+from graft.core.progress import begin, enter_phase, note, progress, spending, warn
 from graft.core.sizes import format_size
 from graft.core.storage import Json, is_local, remove_tree
 from graft.models.decoder import StoredDecoder, open_decoder
@@ -43,6 +42,7 @@ from graft.trainer.resume import RunHistory
 from graft.trainer.run_state import RunState
 from graft.trainer.sharding import global_batch
 from graft.trainer.stages import TrainStage, stage_at, trainable_params
+from graft.trainer.step_queue import MaxOverHosts, StepQueue
 from graft.trainer.topology import Topology
 from graft.trainer.train_step import TrainState, TrainStep, all_finite, eval_step
 from graft.weights.dtypes import parse_dtype
@@ -58,7 +58,8 @@ def train_on_host(job: TrainJob, host: Host) -> Json:
             trainer.train()
         except Diverged as diverged:
             raise JobError(f"{diverged.cause} {trainer.save_last_healthy(diverged)}", diverged.fix) from None
-        trainer.write_model()
+        with spending("save"):
+            trainer.write_model()
         run = trainer.run
         return {
             "steps": run.step,
@@ -105,6 +106,13 @@ def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, Step
             yield topology, plan
 
 
+@dataclass(frozen=True)
+class _FinishedStep:
+    metrics: Json
+    data_wait: float
+    is_newest: bool  # False if the next step has started, and so the trainer's state is already that step's
+
+
 class Trainer:
     """A run on this host. It starts from the newest good checkpoint, or else from the model."""
 
@@ -135,13 +143,19 @@ class Trainer:
     def train(self) -> None:
         with ExitStack() as stack:
             hooks, save = self._hooks(stack)
-            for metrics in stack.enter_context(closing(self._steps(self.last_step))):
+            longest_wait = MaxOverHosts(self.mesh)
+            stack.enter_context(spending("step"))
+            steps = self._steps(self.last_step, lambda step: any(hook.needs_state(step) for hook in (*hooks, save)))
+            for step in stack.enter_context(closing(steps)):
+                [data_wait] = longest_wait(step.data_wait, wait=step.is_newest)
+                enter_phase("step", data_wait)
                 for hook in hooks:
-                    hook(self.run.step, self.state, metrics)
+                    hook(self.run.step, self.state, step.metrics)
                 self._check_health()
-                save(self.run, self.state)
-            begin("saving")
-            self.checkpoints.wait()
+                save(self.run, self.state if step.is_newest else None)
+            with spending("save"):
+                begin("saving")
+                self.checkpoints.wait()
 
     def save_last_healthy(self, diverged: Diverged) -> str:
         """Leaves the last healthy state as the newest checkpoint. Returns a sentence that names it.
@@ -154,7 +168,8 @@ class Trainer:
         if step not in saved_steps(folder) and step > (self.job.start.step if self.job.start else 0):
             note(f"{diverged.cause} Going back to save step {step}, the last healthy one.")
             self.state = TrainState({}, None)  # frees the devices
-            with suppress(InputError, Diverged):  # the starting model is gone, or the steps did not repeat exactly
+            # The starting model may be gone, or the steps may not repeat exactly.
+            with suppress(InputError, Diverged), spending("lost"):
                 self._resume_or_start()
                 for _ in self._steps(step):
                     self._check_health()
@@ -176,44 +191,56 @@ class Trainer:
         if is_first_host():
             remove_tree(self.job.out / PRIVATE / CARRIED)
 
-    def _steps(self, last: int) -> Generator[Json, None, None]:
-        """The training loop. It takes the steps up to `last`, and yields the metrics of each."""
+    def _steps(
+        self, last: int, needs_state: Callable[[int], bool] = lambda step: False
+    ) -> Generator[_FinishedStep, None, None]:
+        """The training loop. It takes the steps up to `last`, and yields each once its metrics are on the host.
+
+        A step overwrites the state. So it starts before the one before it is yielded, unless that state is needed.
+        """
         for stage in self.stages:
             steps = range(self.run.step + 1, min(last, stage.steps[-1]) + 1)
             if not steps:
                 continue
-            with closing(prefetch(self._batches(self.run.sequences, len(steps)))) as batches:
-                train_step = self._start_stage(stage)
-                started, warm = time.perf_counter(), False
-                for step, batch in zip(steps, batches, strict=True):
-                    begin("taking a step" if warm else "taking a first step", brief=warm)
-                    rate = stage.learning_rate(step)
-                    metrics: Json = {"step": step, "loss": None, "tokens_per_second": 0.0, "learning_rate": rate}
-                    if self.config.skips(step):
-                        metrics["skipped"] = "skip_steps"
-                    else:
-                        metrics |= self._take_step(train_step, batch, rate)
-                        metrics["tokens_per_second"], warm = batch.tokens.size / (time.perf_counter() - started), True
-                    loss = math.nan if metrics.get("skipped") == "non-finite" else metrics["loss"]
-                    self.run = self.run.after_step(self.config, stage, loss)
-                    yield metrics
-                    begin("reading data", brief=True)
-                    started = time.perf_counter()
+            with (
+                closing(prefetch(self._batches(self.run.sequences, len(steps)))) as batches,
+                closing(StepQueue(self._start_stage(stage), batches)) as queue,
+            ):
+                for step in steps:
+                    self.state = queue.start(self.state, stage.learning_rate(step), self.config.skips(step))
+                    if len(queue) > 1:
+                        yield self._finish_step(stage, queue)
+                    is_checked = self._detector.needs_weights(step, self.run.health)
+                    if step in (steps[0], steps[-1]) or is_checked or needs_state(step):
+                        yield self._finish_step(stage, queue)
 
-    def _take_step(self, train_step: jax.stages.Compiled, batch: Batch, learning_rate: float) -> Json:
-        self.state, step_metrics = train_step(self.state, batch, np.float32(learning_rate))
-        loss, grad_norm, applied = jax.device_get(step_metrics)
-        if applied:
-            return {"loss": float(loss), "gradient_norm": float(grad_norm)}
-        warn(f"Step {self.run.step + 1} has a non-finite loss or gradient, so it was skipped.")
-        return {"skipped": "non-finite"}
+    def _finish_step(self, stage: TrainStage, queue: StepQueue) -> _FinishedStep:
+        step, result, loss = self.run.step + 1, queue.finish(), None
+        line: Json = {"step": step, "loss": None, "tokens_per_second": 0.0, "learning_rate": stage.learning_rate(step)}
+        if result.metrics is None:
+            line["skipped"] = "skip_steps"
+        else:
+            line["tokens_per_second"] = self.config.tokens_per_step / result.seconds
+            if result.metrics.applied:
+                loss = float(result.metrics.loss)
+                line |= {"loss": loss, "gradient_norm": float(result.metrics.grad_norm)}
+                line |= {name: float(value) for name, value in result.metrics._asdict().get("experts", {}).items()}
+            else:
+                warn(f"Step {step} has a non-finite loss or gradient, so it was skipped.")
+                line["skipped"], loss = "non-finite", math.nan
+        self.run = self.run.after_step(self.config, stage, loss)
+        return _FinishedStep(line, result.data_wait, is_newest=len(queue) == 0)
 
-    def _check_health(self) -> None:
-        detector = DivergenceDetector(
+    @property
+    def _detector(self) -> DivergenceDetector:
+        return DivergenceDetector(
             self.config, self.last_step, self._batch_loss, lambda: bool(all_finite(self.state.params))
         )
-        self.run = replace(self.run, health=detector.check(self.run.step, self.run.health))
 
+    def _check_health(self) -> None:
+        self.run = replace(self.run, health=self._detector.check(self.run.step, self.run.health))
+
+    @spending("eval")
     def _batch_loss(self, first_sequence: int) -> float:
         shape, sums = (self.microbatch_size, self.config.sequence_length), np.zeros(2)
         for first in range(first_sequence, first_sequence + self.config.batch_size, self.microbatch_size):
@@ -221,6 +248,7 @@ class Trainer:
             sums += self.eval_step(self.state.params, global_batch(self.mixture.batch, first, shape, self.mesh))
         return float(sums[0] / max(1, sums[1]))
 
+    @spending("compile")
     def _start_stage(self, stage: TrainStage) -> jax.stages.Compiled:
         """Gives a stage fresh optimizer state, unless it is being resumed, and compiles its step."""
         begin("compiling")
@@ -294,4 +322,5 @@ class Trainer:
         ]
         if self.job.profile:
             hooks.insert(0, Profile(out / "profile", step + 1, self.last_step))
-        return hooks, SaveCheckpoint(config.checkpoint, self.checkpoints, log, self.last_step, signals)
+        on_any_host = MaxOverHosts(self.mesh)
+        return hooks, SaveCheckpoint(config.checkpoint, self.checkpoints, log, self.last_step, signals, on_any_host)

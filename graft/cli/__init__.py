@@ -46,7 +46,9 @@ def build_app() -> typer.Typer:
     app.command("heal", cls=CliCommand)(checkpoints.heal)
     app.command("status", cls=CliCommand)(jobs.status)
     app.command("logs", cls=CliCommand)(jobs.logs)
+    app.command("wait", cls=CliCommand)(jobs.wait)
     app.command("stop", cls=CliCommand)(jobs.stop)
+    app.command("move", cls=CliCommand)(jobs.move)
     app.command("doctor", cls=CliCommand)(clusters.doctor)
     app.add_typer(clusters.build_group(), name="cluster")
     return app

@@ -44,6 +44,7 @@ def _job_from_version_1(record: Json) -> Json:
 
 
 JOB_RECORD = RecordFormat("job record", version=2, migrations={1: _job_from_version_1})
+MOVE_FILE, MOVE_RECORD = "move.json", RecordFormat("record of a move")
 
 
 class Output:
@@ -74,7 +75,8 @@ class Output:
         refuse_link(self.private)
         self.record = read_record(writable(self.path))
         if not self.record:
-            _check_unused(self.path, self.adopts)
+            refuse_unfinished_move(self.path)
+            check_unused(self.path, self.adopts)
             return
         if self.record["command"] != self.command:
             cause = f"{self.path} is the output of `graft {self.record['command']}`."
@@ -183,6 +185,18 @@ def read_record(folder: UPath) -> Json:
     return record
 
 
+def is_being_moved(folder: UPath) -> bool:
+    """Tells whether `graft move` has yet to finish filling the folder. The job record is the last file it copies."""
+    move = MOVE_RECORD.read(folder / PRIVATE / MOVE_FILE)
+    return bool(move) and not move["complete"] and not read_record(folder)
+
+
+def refuse_unfinished_move(folder: UPath) -> None:
+    if is_being_moved(folder):
+        source = MOVE_RECORD.read(folder / PRIVATE / MOVE_FILE)["source"]
+        raise InputError(f"The move to {folder} is not finished.", f"Run `graft move {source} {folder}` again.")
+
+
 def _rebased(value: Any, old: str, folder: UPath) -> Any:
     is_inside = isinstance(value, str) and (value == old or value.startswith((old + "/", old + os.sep)))
     return str(folder) + value.removeprefix(old) if is_inside else value
@@ -225,7 +239,8 @@ def _as_typed(stored: Json, config: BaseModel) -> Json:
     return redact_json(stored)
 
 
-def _check_unused(folder: UPath, adopts: Collection[str]) -> None:
+def check_unused(folder: UPath, adopts: Collection[str] = ()) -> None:
+    """Refuses a folder that cannot be made, or that holds any name but those in `adopts`."""
     if is_file(folder):
         raise InputError(f"{folder} is a file that graft did not write.", "Choose a new or empty folder.")
     if names := list_names(folder) - _CLUTTER - {PRIVATE, *adopts}:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
@@ -10,6 +11,7 @@ from typing import Any, TextIO
 from graft.core.redaction import redact
 
 _owned = False
+_IMPORTED_AT = time.time()
 
 
 @contextmanager
@@ -33,6 +35,11 @@ def own_process() -> Iterator[None]:
 
 def is_own_process() -> bool:
     return _owned
+
+
+def command_started_at() -> float:
+    """Returns when the command began: with its process, or just now if a Python program has called it."""
+    return _IMPORTED_AT if _owned else time.time()
 
 
 class _TolerantStream:

@@ -53,11 +53,22 @@ class Activity:
     brief: bool = False
 
 
-Event = Message | Position
+@dataclass(frozen=True)
+class Phase:
+    """A change of the line of the time account that this process's time goes to, such as "compile" or "save"."""
+
+    line: str
+    ended: str  # the line until now
+    seconds: float  # spent in that line since the last such event
+    data_wait: float = 0  # the part of those seconds in which the devices waited for data
+
+
+Event = Message | Position | Phase
 _listener: Callable[[Event], None] | None = None
 _watcher: Callable[[Activity], None] | None = None
 _quiet = False
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
+_phase: ContextVar[tuple[str, float]] = ContextVar("phase", default=("setup", time.monotonic()))
 
 
 def watch(watcher: Callable[[Activity], None] | None) -> None:
@@ -72,6 +83,24 @@ def begin(activity: str, brief: bool = False) -> None:
         check()
     if _watcher:
         _watcher(Activity(activity, brief))
+
+
+def enter_phase(line: str, data_wait: float = 0) -> None:
+    """Reports the time since the last call, and counts the time from now on under `line`."""
+    (ended, since), now = _phase.get(), time.monotonic()
+    _phase.set((line, now))
+    emit(Phase(line, ended, now - since, data_wait))
+
+
+@contextmanager
+def spending(line: str) -> Iterator[None]:
+    """Counts the time of a block under a line of the time account. Time in no such block is set-up."""
+    outer, _ = _phase.get()
+    enter_phase(line)
+    try:
+        yield
+    finally:
+        enter_phase(outer)
 
 
 def listen(listener: Callable[[Event], None] | None) -> None:

@@ -2,18 +2,22 @@
 
 from upath import UPath
 
-from graft.core.errors import InputError
-from graft.core.output import read_record, writable
+from graft.core.errors import InputError, JobError
+from graft.core.output import read_record, refuse_unfinished_move, writable
 from graft.core.storage import Json, Location, locate
-from graft.launch.control.job_state import ControllerState, DriverState, ProcessState, is_stop_requested
-from graft.launch.failures import FailureKind
+from graft.launch.control.job_state import ControllerState, DriverState, Outcome, ProcessState, is_stop_requested
+from graft.launch.control.tracker import time_so_far
+from graft.launch.failures import RESUME, FailureKind
+from graft.launch.polling import poll_until
 
 ACTIVE = ("waiting", "running", "stopping")
+_FAILED = (FailureKind.REFUSED, FailureKind.CHECK_FAILED, FailureKind.BAD_HARDWARE, FailureKind.CRASHED)
 
 
 def job_folder(location: Location) -> UPath:
     """Returns the folder, if it is the output of a job."""
     out = writable(locate(location))
+    refuse_unfinished_move(out)
     if not read_record(out) and ControllerState.read(out) is None:
         raise InputError(f"{out} is not the output of a graft job.", "Name the folder that the job writes to.")
     return out
@@ -21,15 +25,11 @@ def job_folder(location: Location) -> UPath:
 
 def status(out: UPath) -> Json:
     """Returns what `graft status --json` prints."""
-    controller, driver, record = ControllerState.read(out), DriverState.read(out), read_record(out)
-    if controller and driver and driver.attempt == 0 and driver.updated_at > controller.updated_at:
-        controller = None  # a run without a controller has come since
+    (controller, driver), record = _processes(out), read_record(out)
     state, detail = _state(out, controller, driver, record)
     figures, result = driver or DriverState(), record.get("result") or {}
-    if state in ACTIVE:
-        seconds: float | None = figures.seconds_until_now(controller.request.job.launched_at if controller else 0)
-    else:
-        seconds = driver.seconds if driver else None
+    time = time_so_far(driver, controller, is_active=state in ACTIVE) if driver or controller else None
+    seconds = sum(time.values()) if time else None
     return {
         "folder": str(out),
         "command": controller.request.job.command if controller else record["command"],
@@ -44,11 +44,38 @@ def status(out: UPath) -> Json:
         "restarts": figures.restarts,
         "preemptions": controller.preemptions if controller else 0,
         "seconds": seconds,
+        "time": time,
+        "lost_steps": figures.lost_steps,
         "useful_share": min(1, figures.useful_seconds / seconds) if seconds else None,
         "cluster": controller.cluster_name if controller else None,
         "controller": _process(controller),
         "driver": _process(driver),
     }
+
+
+def wait_for_outcome(out: UPath) -> Outcome:
+    """Waits until the job has ended, and returns how."""
+
+    def ended() -> Json | None:
+        job = status(out)
+        return None if job["state"] in ACTIVE else job
+
+    job = poll_until(ended, retry_on=(OSError, JobError))  # a bucket may be unreachable for a while
+    controller, driver = _processes(out)
+    if (reporter := controller or driver) and reporter.outcome:
+        return reporter.outcome
+    if job["state"] == "finished":
+        return Outcome(state="finished", result=read_record(out)["result"])
+    return Outcome(
+        state=FailureKind.CRASHED, problems=[(f"The job in {out} is not finished.", job["detail"] or RESUME)]
+    )
+
+
+def _processes(out: UPath) -> tuple[ControllerState | None, DriverState | None]:
+    controller, driver = ControllerState.read(out), DriverState.read(out)
+    if controller and driver and driver.attempt == 0 and driver.updated_at > controller.updated_at:
+        return None, driver  # a run without a controller has come since
+    return controller, driver
 
 
 def _state(
@@ -59,8 +86,8 @@ def _state(
     if reporter is None:
         return "finished" if "result" in record else "unknown", None
     if outcome := reporter.outcome:
-        failed = outcome.state in (FailureKind.REFUSED, FailureKind.CHECK_FAILED, FailureKind.CRASHED)
-        return "failed" if failed else str(outcome.state), str(outcome.error) if outcome.error else None
+        state = "failed" if outcome.state in _FAILED else str(outcome.state)
+        return state, str(outcome.error) if outcome.error else None
     working = driver is not None and driver.is_alive() and driver.attempt == (controller.attempt if controller else 0)
     if controller and not controller.is_alive():
         detail = "Its controller has died, and may have left a cluster up. Run the same command again, or `graft stop`."

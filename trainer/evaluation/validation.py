@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from graft.core.corpus import read_corpus
-from graft.core.progress import begin, note, progress
+from graft.core.progress import begin, note, progress, spending
 from graft.core.storage import Json
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.config import TrainConfig
@@ -41,8 +41,14 @@ class Validate:
             if next(groups, None):
                 note(f"Scoring the first {self.texts[name].bytes:,} bytes of {path}, by evaluation.max_bytes.")
 
+    def needs_state(self, step: int) -> bool:
+        is_due = step == self.last_step or (self.every_steps is not None and step % self.every_steps == 0)
+        return is_due and bool(self.texts)
+
     def __call__(self, step: int, state: TrainState, metrics: Json) -> None:
-        if step == self.last_step or (self.every_steps and step % self.every_steps == 0):
+        if not self.needs_state(step):
+            return
+        with spending("eval"):
             for name, text in self.texts.items():
                 begin("evaluating")
                 bits = text.score(self._summed_loss(name, text, state.params)).figures()["bits_per_byte"]

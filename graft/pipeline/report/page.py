@@ -12,6 +12,7 @@ from graft.core.output import ALL_KEYS
 from graft.core.privacy import allowed_mode, restrict
 from graft.core.records import RecordFormat
 from graft.core.storage import Json, write_whole
+from graft.core.time_account import current_account
 from graft.models.lookup import open_model
 from graft.models.output import ModelOutput
 from graft.models.tokenizer.reader import load_tokenizer
@@ -49,6 +50,7 @@ def write_report(folder: RunFolder, run: Json) -> UPath:
         name=folder.recipe.name,
         curves=curves,
         vocabularies=vocabularies,
+        account=current_account(),
         version=__version__,
         **without_local_paths({"run": run, "evals": evals}, folder),
     )
