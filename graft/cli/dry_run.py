@@ -72,10 +72,13 @@ def _print_summary(summary: Result) -> None:
         needed, available = (format_size(summary[key]) for key in ("bytes_per_chip", "available_bytes_per_chip"))
         rows["memory"] = [f"about {needed} of {available} per chip"]
     rows["epochs"] = [
-        f"{'unknown' if count is None else f'about {count:.2g}' if count < 100 else f'about {count:,.0f}'} of {path}"
-        + (f", in {name}" if len(summary["epochs"]) > 1 else "")
+        f"{_epochs(count)} of {path}" + (f", in {name}" if len(summary["epochs"]) > 1 else "")
         for name, by_path in summary["epochs"].items()
         for path, count in by_path.items()
+    ]
+    rows["context"] = [
+        f"about {share:.1%} of the tokens of `{name}` lie past the base's old context"
+        for name, share in summary["past_old_context"].items()
     ]
     if summary["output_bytes"]:
         most, one = (format_size(summary[key]) for key in ("output_bytes", "checkpoint_bytes"))
@@ -91,6 +94,12 @@ def _print_summary(summary: Result) -> None:
     for label, lines in rows.items():
         for index, line in enumerate(lines):
             print(f"  {'' if index else label:13}{line}", flush=True)
+
+
+def _epochs(count: float | None) -> str:
+    if count is None:
+        return "an unknown number"
+    return f"about {count:.2g}" if count < 10 else f"about {count:,.0f}"
 
 
 def _hardware(summary: Result) -> list[str]:

@@ -1,6 +1,7 @@
 """`graft init`: copies a bundled config, with the JSON Schema that lets an editor check it."""
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from graft.core.errors import InputError
 from graft.core.storage import Json, Location, is_local, locate, write_whole
 
 _KINDS = {"recipes": "recipe", "train": "train", "merge": "merge", "clusters": "cluster"}  # by folder
+_CURRENT_BASES = ("gemma", "qwen")  # their recipes are listed first
 _NEXT_COMMANDS = {
     "recipe": "graft run {file} --dry-run",
     "train": "graft train {file} runs/{name} --dry-run",
@@ -32,11 +34,22 @@ class Example:
         first_line = self.path.read_text(encoding="utf-8").partition("\n")[0]
         return first_line.removeprefix("# ").partition(". ")[0].rstrip(".:")
 
+    @property
+    def target(self) -> str | None:
+        """The hardware that its opening comment plans it for."""
+        found = re.search(r"^#.* --on (\S+)", self.path.read_text(encoding="utf-8"), re.MULTILINE)
+        return found[1] if found else None
+
 
 def examples() -> dict[str, Example]:
     """Returns the bundled configs by name."""
-    found = ((kind, path) for folder, kind in _KINDS.items() for path in sorted((CONFIGS / folder).glob("*.yaml")))
-    return {path.stem: Example(kind, path) for kind, path in found}
+    return {
+        path.stem: Example(kind, path)
+        for folder, kind in _KINDS.items()
+        for path in sorted(
+            (CONFIGS / folder).glob("*.yaml"), key=lambda path: (not path.name.startswith(_CURRENT_BASES), path)
+        )
+    }
 
 
 def refuse_other_kinds(file: str, settings: Json, wanted: str) -> None:
@@ -55,7 +68,7 @@ def refuse_other_kinds(file: str, settings: Json, wanted: str) -> None:
 
 def listing() -> str:
     """Returns a line for each bundled config: its name, kind and summary."""
-    return "\n".join(f"  {name:16}{example.kind:9}{example.summary}" for name, example in examples().items())
+    return "\n".join(f"  {name:19}{example.kind:9}{example.summary}" for name, example in examples().items())
 
 
 def init(name: str, file: Location | None = None) -> Json:
@@ -82,4 +95,6 @@ def init(name: str, file: Location | None = None) -> Json:
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.", "Choose another folder.") from None
     command = _NEXT_COMMANDS[example.kind].format(file=shlex.quote(file), name=name)
+    if example.target:  # this machine need not have that hardware
+        command += f" --on {example.target}"
     return {"file": str(path), "kind": example.kind, "schema": str(schema), "next": command}

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from graft.commands.train import check_settings, planned
+from graft.commands.train import check_settings
 from graft.core.storage import Json
 from graft.models.families import read_architecture
 from graft.models.lookup import open_model
-from graft.models.params import parameter_count
+from graft.models.params import active_parameter_count, parameter_count
+from graft.models.rope_extension import with_rope
 from graft.models.tying import says_tied
 from graft.trainer.config import TrainConfig
 from graft.trainer.hardware import temporary_env
@@ -58,11 +59,15 @@ def read_run(
 ) -> PlannedRun:
     """Returns the run on a model that earlier stages may yet change, once its settings have passed the job's checks."""
     model = open_model(config.model)
-    arch = read_architecture(model.config)
-    tied = arch.tie_word_embeddings and says_tied(model.config) and not untie
-    run = planned(config, replace(arch, vocab_size=vocab_size or arch.vocab_size, tie_word_embeddings=tied))
-    check_settings(config, model, run.arch, new_tokens_to_come)
-    return run
+    base = read_architecture(model.config)
+    tied = base.tie_word_embeddings and says_tied(model.config) and not untie
+    arch = read_architecture(with_rope(model.config.settled(), config.rope, config.sequence_length))
+    arch = replace(arch, tie_word_embeddings=tied)
+    if vocab_size:
+        per_layer = arch.per_layer_embeddings and replace(arch.per_layer_embeddings, vocab_size=vocab_size)
+        arch = replace(arch, vocab_size=vocab_size, per_layer_embeddings=per_layer)
+    check_settings(config, model, arch, new_tokens_to_come)
+    return PlannedRun(config, arch, base.max_position_embeddings)
 
 
 def plan_run(run: PlannedRun, target: str, compiled: bool, mfu: float) -> Json:
@@ -86,7 +91,7 @@ def plan_run(run: PlannedRun, target: str, compiled: bool, mfu: float) -> Json:
     return {
         "target": target,
         "parameters": parameter_count(arch),
-        "active_parameters": parameter_count(arch),
+        "active_parameters": active_parameter_count(arch),
         "mesh": step_plan.shown_mesh,
         "precision": step_plan.options.precision,
         "attention": step_plan.options.attention,

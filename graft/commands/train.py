@@ -29,11 +29,20 @@ from graft.models.writing.completion import is_complete, mark_complete
 from graft.models.writing.self_check import check_output
 from graft.models.writing.side_files import side_files
 from graft.trainer.config import TrainConfig
-from graft.trainer.data import DamagedCache, Mixture, TokenizedSource, content_of, find_again, pin_sources, tokenize
+from graft.trainer.data import (
+    DamagedCache,
+    Mixture,
+    TokenizedSource,
+    content_of,
+    document_lengths,
+    find_again,
+    pin_sources,
+    tokenize,
+)
 from graft.trainer.hardware import choose_platform, host_memory, temporary_env
 from graft.trainer.job import TrainJob
 from graft.trainer.metrics import check_wandb, read_metrics
-from graft.trainer.planning.corpus_size import estimate_epochs
+from graft.trainer.planning.data_preview import long_position, report_long_positions
 from graft.trainer.planning.run import PlannedRun
 from graft.trainer.planning.step_plan import check_shapes
 from graft.trainer.planning.storage import check_disk, check_host_memory
@@ -141,16 +150,6 @@ def checked_run(config: TrainConfig, out: Location | None) -> PlannedRun:
     return run
 
 
-def planned(config: TrainConfig, arch: Architecture, carried_bytes: int = 0) -> PlannedRun:
-    """Returns a new run on a model of this architecture."""
-    return PlannedRun(config, arch, arch.max_position_embeddings, carried_bytes)
-
-
-def preview_data(run: PlannedRun) -> dict[str, float | None]:
-    """Estimates the epochs of each source from a sample of its text."""
-    return estimate_epochs(run, load_tokenizer(open_model(run.config.model)))
-
-
 def output(config: TrainConfig, out: Location) -> ModelOutput:
     """Returns the run's output folder, with the settings that may change in it."""
     return _output(config, RunHistory(locate(out)))
@@ -189,7 +188,9 @@ def find_topology(accelerator: str, hosts: Hosts = THIS_PROCESS) -> Topology:
 
 def _planned(config: TrainConfig, decoder: StoredDecoder) -> PlannedRun:
     tensors = decoder.model.weights.tensors
-    return planned(config, decoder.architecture, sum(tensors[name].nbytes for name in decoder.carried_tensors))
+    carried_bytes = sum(tensors[name].nbytes for name in decoder.carried_tensors)
+    arch = decoder.with_rope(config.rope, config.sequence_length).architecture
+    return PlannedRun(config, arch, decoder.architecture.max_position_embeddings, carried_bytes)
 
 
 def _check_host(run: PlannedRun, host_count: int, host: int) -> None:
@@ -260,6 +261,7 @@ def _check_texts(config: TrainConfig) -> None:
 
 
 def _check_decoder(config: TrainConfig, decoder: StoredDecoder, new_tokens_to_come: bool = False) -> None:
+    decoder = decoder.with_rope(config.rope, config.sequence_length)
     with Problems() as problems:
         with problems.checking():
             check_settings(config, decoder.model, decoder.architecture, new_tokens_to_come)
@@ -324,7 +326,7 @@ def _pinned_data(config: TrainConfig, job: ModelOutput) -> list[Json]:
 
 def _tokenize_and_train(config: TrainConfig, inputs: _Inputs, job: ModelOutput, hosts: Hosts, profile: bool) -> Json:
     decoder = inputs.decoder
-    work = _train_job(config, decoder, job.path)
+    work = _train_job(inputs.run, decoder, job.path)
     if inputs.start:
         job.replace("model", decoder.model.pinned)
         job.replace("weights", fingerprint_model(decoder.model).to_json())
@@ -337,6 +339,8 @@ def _tokenize_and_train(config: TrainConfig, inputs: _Inputs, job: ModelOutput, 
     sequences = run.sequences + (run.last_step(config) - run.step) * config.batch_size
     for path, count in Mixture(sources, config.sequence_length, config.seed).epochs(sequences).items():
         note(f"The run will see {count:.3g} epochs of {path}.")
+    if position := long_position(inputs.run):
+        report_long_positions(inputs.run, document_lengths(sources, config.sequence_length, position).share_past)
     work = replace(work, start=inputs.start, sources=sources, data=list(map(content_of, pinned)), profile=profile)
     return hosts.together(partial(_train_on_host, work))[0]
 
@@ -358,9 +362,9 @@ def _check_visible(folders: list[UPath], host: int) -> None:
             raise InputError(f"A host cannot see {folder}.", "Use a bucket, or a disk that every host has.")
 
 
-def _train_job(config: TrainConfig, decoder: StoredDecoder, out: UPath) -> TrainJob:
-    pinned = config.model_copy(update={"model": decoder.model.pinned})
-    return TrainJob(pinned, decoder.architecture, out, fingerprint_reference(pinned.model).content)
+def _train_job(run: PlannedRun, decoder: StoredDecoder, out: UPath) -> TrainJob:
+    pinned = run.config.model_copy(update={"model": decoder.model.pinned})
+    return TrainJob(pinned, run.arch, out, fingerprint_reference(pinned.model).content)
 
 
 def _topology_on_host(accelerator: str, host: Host) -> Topology:

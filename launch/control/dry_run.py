@@ -102,16 +102,19 @@ def _summary(preflight: Preflight, refusals: list[InputError]) -> Json:
 
 def _data_and_storage(preflight: Preflight) -> Json:
     if not preflight.runs:
-        return {"epochs": {}, "output_bytes": None, "checkpoint_bytes": None}
-    from graft.commands.train import preview_data
+        return {"epochs": {}, "past_old_context": {}, "output_bytes": None, "checkpoint_bytes": None}
+    from graft.trainer.planning.data_preview import preview_data
     from graft.trainer.planning.storage import checkpoint_bytes, max_output_bytes
 
-    runs, epochs = preflight.runs, {}
+    runs, previews = preflight.runs, {}
     for name, run in runs.items() if preflight.sees_inputs else ():
         with suppress(InputError):  # which the checks have reported
-            epochs[name or "train"] = preview_data(run)
+            previews[name or "train"] = preview_data(run)
     return {
-        "epochs": epochs,
+        "epochs": {name: preview.epochs for name, preview in previews.items()},
+        "past_old_context": {
+            name: preview.past_old_context for name, preview in previews.items() if preview.past_old_context is not None
+        },
         "output_bytes": sum(map(max_output_bytes, runs.values())),
         "checkpoint_bytes": max(map(checkpoint_bytes, runs.values())),
     }

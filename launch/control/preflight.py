@@ -57,7 +57,7 @@ class Preflight:
                 with problems.checking():
                     self._check_shapes(job, self.cluster)
             if self.sees_out and self.runs:
-                check_storage_cost(job.path, self.runs)
+                check_storage_cost(job, self.runs)
 
     @property
     def hours(self) -> dict[str, float] | None:

@@ -20,6 +20,11 @@ from tests.support.outside import ROOT
 from tests.support.tiny import tiny_model
 
 HUB_MODELS = ["mistralai/Mistral-7B-v0.3", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+CURRENT_BASES = {  # with their published counts of text parameters, in billions: all, and active
+    "gemma3-12b": ("google/gemma-3-12b-pt", 11.8, 11.8),
+    "qwen3.5-9b": ("Qwen/Qwen3.5-9B-Base", 9.0, 9.0),
+    "qwen3-30b-a3b": ("Qwen/Qwen3-30B-A3B-Base", 30.5, 3.3),
+}
 
 
 def of_kind(*kinds):
@@ -41,7 +46,12 @@ def here(tmp_path, monkeypatch):
 def project(tmp_path_factory):
     """Small files wherever the configs expect a user's. A folder of a Hub id's name is taken before the Hub."""
     folder = tmp_path_factory.mktemp("project")
-    for model in [*HUB_MODELS, "runs/expanded", "runs/quickstart/trained/model"]:
+    for model in [
+        *HUB_MODELS,
+        *(base for base, _, _ in CURRENT_BASES.values()),
+        "runs/expanded",
+        "runs/quickstart/trained/model",
+    ]:
         tiny_model(folder / model, max_position_embeddings=4096)
     make_chatty(folder / HUB_MODELS[2])
     new_rows = {"format": 1, "first_new_id": 380, "count": 4}
@@ -75,6 +85,24 @@ def test_a_7b_recipe_fits_the_machines_that_it_names(language, kind, target, tmp
     file = init(f"{language}-{kind}")["file"]
     assert target in (tmp_path / file).read_text(encoding="utf-8")
     assert plan_training(load_recipe(file), target, False, 0.45)["fits"]
+
+
+@pytest.mark.parametrize("base", CURRENT_BASES)
+@pytest.mark.parametrize(
+    ("kind", "target"), [("tpu", "v4-64"), ("tpu", "v5e-64"), ("tpu", "v6e-64"), ("gpu", "h100-8")]
+)
+def test_a_recipe_for_a_current_base_fits_a_granted_slice_and_eight_h100s(base, kind, target, tmp_path):
+    model, parameters, active = CURRENT_BASES[base]
+    config_only(tmp_path / model, base)
+    file = init(f"{base}-{kind}")["file"]
+    assert target in (tmp_path / file).read_text(encoding="utf-8")
+    plan = plan_training(load_recipe(file), target, False, 0.45)
+    assert plan["fits"] and plan["attention"] == {"tpu": "splash", "gpu": "cudnn"}[kind]
+    assert (plan["parameters"], plan["active_parameters"]) == pytest.approx((parameters * 1e9, active * 1e9), rel=0.03)
+
+
+def test_the_list_leads_with_current_bases():
+    assert {name.rpartition("-")[0] for name in list(examples())[:6]} == set(CURRENT_BASES)
 
 
 @pytest.mark.parametrize("name", of_kind("merge"))

@@ -13,6 +13,22 @@ LARGE = {
     "nemo-12b": _config("mistral", 131072, 5120, 14336, 40, 32, 8, head_dim=128, sliding_window=None),
     "llama-8b": _config("llama", 128256, 4096, 14336, 32, 32, 8, max_position_embeddings=131072),
     "llama-1b": _config("llama", 128256, 2048, 8192, 16, 32, 8, max_position_embeddings=8192, tie_word_embeddings=True),
+    "gemma3-12b": {
+        "model_type": "gemma3",
+        "text_config": _config("gemma3_text", 262208, 3840, 15360, 48, 16, 8, head_dim=256, sliding_window=1024),
+    },
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5",
+        "text_config": _config("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, head_dim=256, linear_num_value_heads=32),
+    },
+    "qwen3-30b-a3b": _config(
+        *("qwen3_moe", 151936, 2048, 6144, 48, 32, 4),
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
 }
 # The Korean recipes with other models and machines: the model, the target, and a batch's rows and their length.
 POD_RUNS = {

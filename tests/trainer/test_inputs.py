@@ -217,7 +217,7 @@ def test_the_plan_the_dry_run_and_the_job_refuse_the_same(tiny, tmp_path, change
 
 def test_a_run_far_too_large_for_this_machine_is_refused(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "host_memory", lambda: 100_000)
-    with pytest.raises(InputError, match="does not fit .* on each chip"):
+    with pytest.raises(InputError, match=r"does not fit .* on each chip"):
         dry_run(Job(TrainCommand(TrainConfig(**train_settings(tiny))), str(tmp_path / "out")), None)
 
 

@@ -17,7 +17,7 @@ from graft.trainer.topology import chip_of_kind, parse_target
 from tests.support.command import graft
 from tests.support.large_models import POD_RUNS, config_only, pod_run
 from tests.support.outside import ROOT
-from tests.support.tiny import write_yaml
+from tests.support.tiny import write_json, write_yaml
 
 LARGE_RUN = {"data": "absent.jsonl", "sequence_length": 4096, "batch_size": 64, "tokens": 1e9}
 
@@ -42,6 +42,9 @@ def test_the_eeve_config_has_seven_stages(tmp_path):
     config = TrainConfig(
         **read_yaml(ROOT / "configs/train/eeve.yaml", [f"model={config_only(tmp_path, 'mistral-7b')}"])
     )
+    with pytest.raises(InputError, match="new tokens, but the model has none"):
+        plan(config, "v4-32")
+    write_json(tmp_path / "graft_vocabulary.json", {"format": 1, "first_new_id": 31000, "count": 1000})
     assert len(config.stages) == 7 and plan(config, "v4-32")["fits"]
 
 

@@ -1,4 +1,4 @@
-"""Compiles the real training step for a TPU slice that is not present, with libtpu."""
+"""Compiles the real training step for hardware that is not present, with libtpu or with XLA's GPU compiler."""
 
 import math
 import os
@@ -13,10 +13,12 @@ from graft.core.errors import InputError
 from graft.core.extras import jax_install_command
 from graft.core.progress import note
 from graft.models.architecture import Architecture
+from graft.trainer.compute import with_tpu_flags
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import build_mesh, jax_settings, matmul_precision
 from graft.trainer.hardware import temporary_env
 from graft.trainer.planning.estimates import StepPlan
+from graft.trainer.planning.gpu_target import absent_gpus, without_cudnn
 from graft.trainer.stages import largest_trainable
 from graft.trainer.topology import Topology
 from graft.trainer.train_step import TrainStep
@@ -40,8 +42,10 @@ def compiled_bytes(config: TrainConfig, arch: Architecture, plan: StepPlan, topo
 def compile_step(config: TrainConfig, arch: Architecture, plan: StepPlan, topology: Topology) -> jax.stages.Compiled:
     """Compiles the largest stage's step. Raises JaxRuntimeError, with the compiler's report, if it does not fit."""
     variables = _OFFLINE | {"TPU_ACCELERATOR_TYPE": os.environ.get("TPU_ACCELERATOR_TYPE", "v4-8")}
-    with temporary_env(variables), jax_settings({"jax_platforms": "cpu"}):
-        mesh = build_mesh(plan.mesh, _devices(topology), topology.slices)
+    variables["LIBTPU_INIT_ARGS"] = with_tpu_flags(os.environ.get("LIBTPU_INIT_ARGS", ""), topology.chip.generation)
+    with temporary_env(variables), jax_settings({"jax_platforms": "cpu"}), without_cudnn():
+        devices = _absent_tpus(topology) if topology.chip.platform == "tpu" else absent_gpus(topology)
+        mesh = build_mesh(plan.mesh, devices, topology.slices)
         step = TrainStep(arch, plan.options, config.optimizer, largest_trainable(config, arch), mesh)
         with matmul_precision(plan.options.precision, topology.chip):
             return step.lower(plan.batch_shape(config)).compile()
@@ -53,10 +57,8 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
     return memory.peak_memory_in_bytes
 
 
-def _devices(topology: Topology) -> list[jax.Device]:
+def _absent_tpus(topology: Topology) -> list[jax.Device]:
     name = topology.chip.name
-    if topology.chip.platform != "tpu":
-        raise InputError(f"Only TPU programs compile without their hardware, and {name} is a GPU.", "Drop --compile.")
     if not find_spec("libtpu"):
         raise InputError("--compile needs libtpu.", f"On x86-64 Linux, run `{jax_install_command('tpu')}`.")
     chips = topology.devices // topology.slices // (2 if name in ("v2", "v3") else 1)

@@ -1,15 +1,17 @@
-"""Estimates of a run's device memory, arithmetic and disk space. benchmarks/plans.py compares with the compiler's."""
+"""Estimates of a step's device memory and arithmetic. tests/trainer/test_gpu_compiler.py compares with the compiler."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
-from graft.models.architecture import Architecture
-from graft.models.params import Role, head_name, param_table, parameter_count
+from graft.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer
+from graft.models.params import Axis, Role, active_size, head_name, layer_params, param_table, parameter_count
 from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions
 from graft.trainer.config import TrainConfig
 from graft.trainer.stages import largest_trainable, uses_muon
 
-MEMORY_ESTIMATE_MARGIN = 1.25  # up to this many times the memory, the compiler decides whether the step fits
+MEMORY_ESTIMATE_MARGIN = 1.0
+DELTA_NET_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,15 @@ class StepPlan:
 
     def microbatch_tokens(self, config: TrainConfig) -> int:
         """The tokens of one microbatch on each device."""
-        return config.tokens_per_step * self.mesh["tensor"] // (self.grad_accum_steps * math.prod(self.mesh.values()))
+        return config.tokens_per_step * self.size("tensor") // (self.grad_accum_steps * math.prod(self.mesh.values()))
+
+    def size(self, axis: str) -> int:
+        return self.mesh.get(axis, 1)
+
+    @property
+    def state_shards(self) -> int:
+        """The number of devices that share one copy of the weights and of the optimizer's state."""
+        return math.prod(self.mesh.values()) // self.size("data")
 
     @property
     def shown_mesh(self) -> dict[str, int]:
@@ -40,62 +50,161 @@ class StepPlan:
 
 def bytes_per_chip(config: TrainConfig, arch: Architecture, plan: StepPlan) -> int:
     """Estimates a training step's peak memory on each chip."""
-    options, tensor = plan.options, plan.mesh["tensor"]
-    shards = math.prod(plan.mesh.values()) // plan.mesh["data"]
-    itemsize = 2 if options.precision == "bfloat16" else 4
-    tokens = plan.microbatch_tokens(config)
-    table = param_table(arch)
-    stacks = [param for param in table.values() if param.layers]
-    layer_size = sum(math.prod(param.tensor_shape) for param in stacks)
-    grads = 4 * sum(table[name].size for name in largest_trainable(config, arch)) / shards
+    return MemoryEstimator(config, arch).bytes_per_chip(plan)
 
-    held = 4 * (parameter_count(arch) + opt_state_size(config, arch)) / shards
-    held += arch.num_hidden_layers * tokens * itemsize * _saved_activations(config, arch, options, tensor)
-    if options.precision == "bfloat16":  # the compiler casts all layers at once
-        held += 2 * sum(param.size for param in stacks) / shards
 
-    # The peak comes either in the loss, or in the backward pass through one layer.
-    head_size = table[head_name(arch)].size
-    logits_size = arch.vocab_size * min(LOSS_CHUNK, tokens)
-    in_loss: float = (4 + itemsize) * (head_size + logits_size) + 3 * itemsize * tokens * arch.hidden_size
-    if plan.grad_accum_steps > 1:
-        held += grads  # their running sum
-        in_loss += itemsize * head_size + grads  # fitted to the compiler's figures
-    widest = max(5 * itemsize * arch.intermediate_size / tensor, _attention_bytes(config, arch, options, tensor))
-    in_layer = grads + 2 * itemsize * layer_size / tensor + tokens * (widest + 10 * itemsize * arch.hidden_size)
-    return int(held + max(in_loss, in_layer))
+class MemoryEstimator:
+    """Counts a run's parameters once, to estimate many plans for it."""
+
+    def __init__(self, config: TrainConfig, arch: Architecture) -> None:
+        table = param_table(arch)
+        self.config, self.arch = config, arch
+        self.state_size = parameter_count(arch) + opt_state_size(config, arch)
+        self.trainable_size = sum(table[name].size for name in largest_trainable(config, arch))
+        self.stacked_size = sum(param.size for param in table.values() if param.layers)
+        self.head_size = table[head_name(arch)].size
+        self.layer_counts = Counter(arch.layers)
+        self.layer_sizes = {layer: _layer_sizes(arch, layer) for layer in self.layer_counts}
+
+    def bytes_per_chip(self, plan: StepPlan) -> int:
+        config, arch, shards = self.config, self.arch, plan.state_shards
+        activations = _Activations(config, arch, plan)
+        itemsize, tokens = activations.itemsize, plan.microbatch_tokens(config)
+        grads = 4 * self.trainable_size / shards
+
+        held = 4 * self.state_size / shards
+        held += tokens * sum(count * activations.saved(layer) for layer, count in self.layer_counts.items())
+        if itemsize == 2:  # the compiler casts all layers at once
+            held += 2 * self.stacked_size / shards
+
+        # The peak comes either in the loss, or in the backward pass through one layer.
+        logits_size = arch.vocab_size * min(LOSS_CHUNK, tokens)
+        in_loss: float = (4 + itemsize) * (self.head_size + logits_size) + 3 * itemsize * tokens * arch.hidden_size
+        if plan.grad_accum_steps > 1:
+            held += grads  # their running sum
+            in_loss += itemsize * self.head_size + grads  # fitted to the compiler's figures
+        in_layer = grads + max(
+            self._gathered(layer, plan, itemsize) + tokens * activations.temporary(layer) for layer in self.layer_counts
+        )
+        return int(held + max(in_loss, in_layer))
+
+    def _gathered(self, layer: Layer, plan: StepPlan, itemsize: int) -> float:
+        """Counts the bytes of one layer's weights in use, and of their gradients."""
+        dense, experts = self.layer_sizes[layer]
+        expert_itemsize = 2 * itemsize if plan.options.experts == "ragged" else 2 * itemsize + 4
+        return (2 * itemsize * dense + expert_itemsize * experts / plan.size("expert")) / plan.size("tensor")
+
+
+@dataclass(frozen=True)
+class _Activations:
+    """Counts a layer's bytes for each token of a device."""
+
+    config: TrainConfig
+    arch: Architecture
+    plan: StepPlan
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.plan.options.precision == "bfloat16" else 4
+
+    def saved(self, layer: Layer) -> float:
+        """What the layer keeps from the forward pass for the backward pass."""
+        arch, remat, tensor = self.arch, self.plan.options.remat, self.plan.size("tensor")
+        inputs = 2 * arch.per_layer_embeddings.size if arch.per_layer_embeddings else 0  # and their gradient
+        if remat == "full":
+            return self.itemsize * (arch.hidden_size + inputs)
+        mixer = self._attention_values(layer.attention) if layer.attention else self._delta_net_values(layer.delta_net)
+        if remat == "light":
+            residuals = 2 if arch.norm_placement in ("pre", "parallel") else 3
+            return self.itemsize * (
+                residuals * arch.hidden_size + inputs + (mixer + 2 * self._mlp_size(layer)) / tensor
+            )
+        whole = (
+            12 * arch.hidden_size + inputs + (self._choices(layer.experts) * arch.hidden_size if layer.experts else 0)
+        )
+        scan = self._delta_rule_bytes(layer.delta_net) if layer.delta_net else 0
+        return self.itemsize * (whole + (mixer + 6 * self._mlp_size(layer)) / tensor) + scan
+
+    def temporary(self, layer: Layer) -> float:
+        """The most that its backward pass needs at once."""
+        itemsize, hidden = self.itemsize, self.arch.hidden_size
+        mlp = 5 * itemsize * self._mlp_size(layer) / self.plan.size("tensor")
+        if layer.experts:
+            is_tiled = self.plan.options.experts == "tiled"
+            mlp += 3 * itemsize * hidden * (self.plan.size("expert") if is_tiled else self._choices(layer.experts))
+        mixer = self._attention_bytes(layer.attention) if layer.attention else 0
+        mixer += 2 * self._delta_rule_bytes(layer.delta_net) if layer.delta_net else 0
+        return max(mlp, mixer) + 10 * itemsize * hidden
+
+    def _mlp_size(self, layer: Layer) -> float:
+        """The intermediate size of all the MLPs that a token passes through."""
+        experts, dense = layer.experts, layer.mlp.intermediate_size if layer.mlp else 0
+        return dense + experts.shared_size + self._choices(experts) * experts.intermediate_size if experts else dense
+
+    def _choices(self, experts: Experts) -> float:
+        """The rows of the experts' buffers, for each token. They have room for the most uneven routing."""
+        return experts.top_k * self.plan.size("expert")
+
+    def _attention_values(self, attention: Attention) -> float:
+        options, length = self.plan.options, self.config.sequence_length
+        queries, keys = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
+        projected = (2 * queries if attention.output_gate else queries) + 2 * keys
+        if options.remat == "light":
+            return projected if options.attention == "cudnn" else projected + queries
+        keeps_scores = options.attention == "xla" and length <= QUERY_BLOCK
+        return projected + 2 * queries + (attention.num_heads * length if keeps_scores else 0)
+
+    def _attention_bytes(self, attention: Attention) -> float:
+        """XLA's scores or cuDNN's mask, the gradients of queries, keys and values, and what `context` gathers."""
+        options, length, context = self.plan.options, self.config.sequence_length, self.plan.size("context")
+        heads = attention.num_heads / self.plan.size("tensor")
+        queries, keys = (
+            heads * attention.head_dim,
+            heads * attention.head_dim * attention.num_kv_heads / attention.num_heads,
+        )
+        block = min(QUERY_BLOCK, length)
+        working = {
+            "xla": 16 * heads * block * block * context / length,
+            "cudnn": 0 if options.packed_layout else 5 * length,
+            "splash": 0,
+        }
+        return working[options.attention] + (4 + 4 * self.itemsize) * queries + 2 * (4 + self.itemsize) * keys * context
+
+    def _delta_net_values(self, net: DeltaNet | None) -> float:
+        assert net
+        projected = 2 * (net.num_key_heads * net.key_head_dim + net.num_value_heads * net.value_head_dim)
+        return projected if self.plan.options.remat == "light" else 2 * projected
+
+    def _delta_rule_bytes(self, net: DeltaNet) -> float:
+        """The float32 values of the chunked delta rule, with one state for each chunk."""
+        key, value = net.key_head_dim, net.value_head_dim
+        per_head = 5 * key + 4 * value + 6 * DELTA_NET_CHUNK + key * value / DELTA_NET_CHUNK
+        return 4 * net.num_value_heads * per_head / self.plan.size("tensor")
 
 
 def opt_state_size(config: TrainConfig, arch: Architecture) -> int:
     """Counts the values of the largest stage's optimizer state. Adafactor's vectors are too few to count."""
     if config.optimizer.name == "adafactor":
         return 0
-    params = [param_table(arch)[name] for name in largest_trainable(config, arch)]
+    table = param_table(arch)
+    params = [table[name] for name in largest_trainable(config, arch)]
     return sum(p.size if config.optimizer.name == "muon" and uses_muon(p) else 2 * p.size for p in params)
 
 
-def _saved_activations(config: TrainConfig, arch: Architecture, options: ComputeOptions, tensor: int) -> float:
-    """Counts the values that each layer keeps of each token for the backward pass."""
-    queries, keys = arch.num_attention_heads * arch.head_dim, arch.num_key_value_heads * arch.head_dim
-    if options.remat == "full":
-        return arch.hidden_size
-    if options.remat == "light":
-        residuals = 3 if arch.post_norms else 2
-        attended = 0 if options.attention == "cudnn" else queries
-        return residuals * arch.hidden_size + (queries + attended + 2 * keys + 2 * arch.intermediate_size) / tensor
-    keeps_scores = options.attention == "xla" and config.sequence_length <= QUERY_BLOCK
-    scores = arch.num_attention_heads * config.sequence_length if keeps_scores else 0
-    return 12 * arch.hidden_size + (3 * queries + 2 * keys + 6 * arch.intermediate_size + scores) / tensor
-
-
-def _attention_bytes(config: TrainConfig, arch: Architecture, options: ComputeOptions, tensor: int) -> float:
-    """Counts, for each token, XLA's scores for a block of queries or cuDNN's dense mask, and their gradient."""
-    scores = 8 * arch.num_attention_heads / tensor * min(QUERY_BLOCK, config.sequence_length)
-    return {"xla": scores, "cudnn": 5 * config.sequence_length, "splash": 0}[options.attention]
-
-
 def flops_per_token(arch: Architecture, sequence_length: int) -> float:
-    """Counts six for each multiplied weight, plus attention as PaLM does (arXiv:2204.02311, appendix B)."""
+    """Counts six for each weight that a token uses, plus attention as PaLM does (arXiv:2204.02311, appendix B)."""
     multiplied = [p for p in param_table(arch).values() if p.role is not Role.EMBEDDING or p.name == head_name(arch)]
-    keys = sum(min(sequence_length, spec.sliding_window or sequence_length) for spec in arch.layers)
-    return 6 * sum(param.size for param in multiplied) + 12 * arch.num_attention_heads * arch.head_dim * keys
+    weights = sum(active_size(arch, param) for param in multiplied)
+    attention = sum(
+        2 * each.num_heads * each.head_dim * min(sequence_length, each.sliding_window or sequence_length)
+        for each in arch.attentions
+    )
+    delta_rule = sum(3 * net.num_value_heads * net.key_head_dim * net.value_head_dim for net in arch.delta_nets)
+    return 6 * (weights + attention + delta_rule)
+
+
+def _layer_sizes(arch: Architecture, layer: Layer) -> tuple[int, int]:
+    """Counts a layer's parameters outside its experts, and those inside them."""
+    params = layer_params(arch, layer).values()
+    in_experts = sum(param.size for param in params if Axis.EXPERT in param.axes)
+    return sum(param.size for param in params) - in_experts, in_experts

@@ -1,11 +1,67 @@
-"""Describes a GPU to XLA's compiler, so that it compiles for GPUs that are not present."""
+"""Lets XLA's GPU compiler run with no GPU: it gets a description of one, and a placeholder for cuDNN's attention."""
 
-from graft.trainer.topology import GPU_MEMORY_SHARE, Chip
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax._src import xla_bridge
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+from graft.core.errors import InputError
+from graft.core.extras import jax_install_command
+from graft.trainer.topology import GPU_MEMORY_SHARE, Chip, Topology
 
 _CORES = {"a100-40gb": 108, "a100": 108, "h100-pcie": 114, "b200": 148}  # the others have 132
 
 
-def target_config(chip: Chip) -> str:
+def absent_gpus(topology: Topology) -> list[jax.Device]:
+    """Returns devices that a program can be compiled for, and not run on. JAX's public function needs a real GPU."""
+    jax.devices()  # loads the plug-ins
+    if "cuda" not in xla_bridge._topology_factories:
+        raise InputError("--compile needs JAX's CUDA plug-in.", f"On Linux, run `{jax_install_command('cuda12')}`.")
+    shape = f"{topology.nodes}x1x{topology.devices // topology.nodes}"
+    described = xla_bridge._topology_factories["cuda"]("", topology=shape, target_config=_target_config(topology.chip))
+    assert described
+    return described._make_compile_only_devices()
+
+
+def without_cudnn() -> AbstractContextManager:
+    """Replaces cuDNN's attention, which only compiles on a GPU, by a call that holds as much memory."""
+
+    def attention(q: Array, k: Array, v: Array, **options: Any) -> Array:
+        return _placeholder(q, k, v)
+
+    return patch.object(cudnn, "dot_product_attention", attention)
+
+
+@jax.custom_vjp
+def _placeholder(q: Array, k: Array, v: Array) -> Array:
+    return _depending_on(q, k, v)
+
+
+def _placeholder_forward(*qkv: Array) -> tuple[Array, tuple[Array, ...]]:
+    output = _depending_on(*qkv)
+    return output, (*qkv, output)
+
+
+def _placeholder_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, ...]:
+    *qkv, output = saved
+    return tuple(_depending_on(array, grad, output) for array in qkv)
+
+
+_placeholder.defvjp(_placeholder_forward, _placeholder_backward)
+
+
+def _depending_on(like: Array, *others: Array) -> Array:
+    """Returns a new array for which the compiler must keep all the inputs whole."""
+    like, others = jax.lax.optimization_barrier((like, others))
+    return jax.lax.optimization_barrier(like + sum(jnp.sum(other, axis=2, keepdims=True) for other in others))
+
+
+def _target_config(chip: Chip) -> str:
     """Returns XLA's GpuTargetConfigProto, as text. Its speeds steer only the choice of fusions."""
     major, is_ampere = int(chip.compute_capability), chip.compute_capability < 9
     shared_kib = 164 if is_ampere else 228

@@ -99,18 +99,20 @@ def _rules(config: TrainConfig, arch: Architecture, topology: Topology) -> str:
 
 
 def _key_value_heads(arch: Architecture) -> int:
-    return arch.num_key_value_heads
+    return math.gcd(*(attention.num_kv_heads for attention in arch.attentions))
 
 
 def _tensor_limit(arch: Architecture) -> int:
     """Returns the number that `tensor` must divide."""
-    return math.gcd(arch.num_key_value_heads, arch.intermediate_size)
+    mlp_sizes = [mlp.intermediate_size for mlp in arch.mlps] + [each.intermediate_size for each in arch.expert_blocks]
+    shared_sizes = [experts.shared_size for experts in arch.expert_blocks]
+    return math.gcd(_key_value_heads(arch), *mlp_sizes, *shared_sizes)
 
 
 def _num_experts(arch: Architecture) -> int:
-    return 1
+    return math.gcd(*(experts.num_experts for experts in arch.expert_blocks)) or 1
 
 
 def _delta_net_heads(arch: Architecture) -> int:
     """Returns 0 for a model with no delta net. Its state runs along the sequence, so devices share out its heads."""
-    return 0
+    return math.gcd(*(net.num_key_heads for net in arch.delta_nets))

@@ -4,7 +4,7 @@ from graft.models.architecture import Architecture
 from graft.models.params import param_table, parameter_count
 from graft.trainer.config import TrainConfig
 from graft.trainer.planning.estimates import StepPlan, flops_per_token
-from graft.trainer.planning.meshes import crosses_nodes, state_shards
+from graft.trainer.planning.meshes import crosses_nodes
 from graft.trainer.stages import largest_trainable
 from graft.trainer.topology import Topology
 
@@ -56,5 +56,5 @@ def _sum_seconds(config: TrainConfig, arch: Architecture, plan: StepPlan, topolo
     """Returns the time to sum the float32 gradients over the slow links, once a step."""
     if topology.islands == 1 or plan.mesh["data"] == 1:
         return 0
-    shard = 4 * sum(param_table(arch)[name].size for name in largest_trainable(config, arch)) / state_shards(plan.mesh)
+    shard = 4 * sum(param_table(arch)[name].size for name in largest_trainable(config, arch)) / plan.state_shards
     return 2 * shard * (1 - 1 / topology.islands) / SLOW_LINK_BYTES[topology.chip.platform]

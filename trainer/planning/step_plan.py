@@ -10,7 +10,7 @@ from graft.core.sizes import format_size
 from graft.models.architecture import Architecture
 from graft.trainer.compute import HOPPER, ComputeOptions
 from graft.trainer.config import MeshConfig, TrainConfig
-from graft.trainer.planning.estimates import StepPlan, bytes_per_chip
+from graft.trainer.planning.estimates import MemoryEstimator, StepPlan, bytes_per_chip
 from graft.trainer.planning.meshes import Mesh, batch_shards, divisors, list_meshes
 from graft.trainer.planning.speed import relative_time, seconds_per_step
 from graft.trainer.topology import CHIPS, Chip, Topology, parse_target
@@ -56,19 +56,22 @@ def plan_step(
     """
     check_shapes(config, arch)
     choose_kernels(config, arch, topology.chip)
+    estimator = MemoryEstimator(config, arch)
 
     def tightness(plan: StepPlan) -> int:
-        share = bytes_per_chip(config, arch, plan) / topology.chip.memory
+        share = estimator.bytes_per_chip(plan) / topology.chip.memory
         return math.ceil(max(0, share - HEADROOM) / _TIGHTNESS_STEP)
 
     best = None
     for mesh in list_meshes(config, arch, topology):
         plans = _plans(config, arch, topology.chip, mesh, kernels)
         if plans:
-            plan = min(plans, key=lambda each: (tightness(each), relative_time(config, arch, each, topology)))
-            if not tightness(plan):
+            least = min(map(tightness, plans))
+            roomy = [plan for plan in plans if tightness(plan) == least]
+            plan = min(roomy, key=lambda each: relative_time(config, arch, each, topology))
+            if not least:
                 return plan
-            if not best or tightness(plan) < tightness(best):
+            if not best or least < tightness(best):
                 best = plan
     if not best:
         microbatches = config.gradient_accumulation or 1
@@ -150,8 +153,9 @@ def _choose_attention(config: TrainConfig, arch: Architecture, chip: Chip, preci
             "an NVIDIA GPU from Ampere on": chip.platform == "gpu" and chip.has_fused_attention,
             "bfloat16": precision == "bfloat16",
             "an even sequence_length": config.sequence_length % 2 == 0,
-            f"a head_dim up to {largest_head}": arch.head_dim <= largest_head,
-            "a model without attn_logit_softcapping": not arch.attn_logit_softcapping,
+            f"a head_dim up to {largest_head}": all(each.head_dim <= largest_head for each in arch.attentions),
+            "a model without attn_logit_softcapping": not any(each.softcap for each in arch.attentions),
+            "a model without attention sinks": not any(each.sinks for each in arch.attentions),
             "a mesh without `context`": context == 1,
         },
         "xla": {},

@@ -18,6 +18,7 @@ from graft.core.progress import filtered
 from graft.core.storage import list_names, locate
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
+from graft.launch.control import dry_run as dry_runs
 from graft.launch.control import inputs, submit
 from graft.launch.control.host_inputs import check_local_inputs, record_local_inputs
 from graft.launch.control.inputs import Inputs
