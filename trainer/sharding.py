@@ -23,22 +23,25 @@ from graft.models.params import Axis, Param, Role
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # those that need the fastest links come last
 FSDP_AXES = ("fsdp", "expert", "context")  # these shard a matrix at rest only
 
-# The mesh axes that shard each logical axis in use. Every device holds the other logical axes whole.
+# The mesh axes that shard each logical axis in use.
 RULES: dict[str, tuple[str, ...]] = {
+    Axis.LAYER: (),
     Axis.EXPERT: ("expert",),
     Axis.VOCAB: ("tensor",),
+    Axis.HIDDEN: (),
     Axis.HEADS: ("tensor",),
     Axis.KV_HEADS: ("tensor",),
+    Axis.HEAD_DIM: (),
     Axis.MLP: ("tensor",),
+    Axis.OTHER: (),
     "batch": ("data", "fsdp", "expert"),
     "sequence": ("context",),
     "loss_sequence": ("context", "tensor"),  # in the loss, every device takes tokens of its own
     "lookup_batch": ("data",),
     "lookup_columns": ("tensor", *FSDP_AXES),
     "split_hidden": ("tensor",),
-    "lookup_hidden": ("fsdp", "tensor"),
 }
-REPLICATED_ROLES = (Role.NORM, Role.BIAS)  # vectors, too small to be worth gathering
+REPLICATED_ROLES = (Role.NORM, Role.BIAS, Role.OTHER, Role.BUFFER)  # vectors, too small to be worth gathering
 STACK_AXES = (Axis.LAYER, Axis.EXPERT)  # these count a parameter's matrices or vectors
 MAX_LOOKUP_SHARDS = 32  # with more, a device's part of an embedding is narrower than a TPU's 128 lanes
 
@@ -195,5 +198,5 @@ def global_batch(read: Callable[[Sequence[int]], Tree], first: int, shape: tuple
 
 
 def _mesh_axes(axis: str | None, mesh: Mesh | AbstractMesh) -> tuple[str, ...]:
-    names = RULES.get(axis or "", ())
+    names = RULES[axis] if axis else ()
     return tuple(name for name in names if name in mesh.axis_names and name not in mesh.manual_axes)

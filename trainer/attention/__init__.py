@@ -35,8 +35,6 @@ def attend(
 
     A head's sink is one more score in each softmax, which has no value (gpt-oss).
     """
-    if isinstance(options, str):
-        options = ComputeOptions(attention=options)
     split = ContextSplit(q_BSHE.shape[1], axis_size("context"))
     kernels: dict[str, Callable[..., Array]] = {
         "xla": xla_attention,
