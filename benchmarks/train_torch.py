@@ -10,7 +10,10 @@ from transformers import AutoModelForCausalLM
 
 folder, device, setting = sys.argv[1:4]
 batch_size, length, steps = map(int, sys.argv[4:])
-model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa").to(device).train()
+options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
+for experts in {"eager", "grouped_mm", "batched_mm"} & set(setting.split("+")):
+    options |= {"experts_implementation": experts, "output_router_logits": True}  # graft adds the balance loss too
+model = AutoModelForCausalLM.from_pretrained(folder, **options).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 forward = torch.compile(model) if "compile" in setting else model
 speeds = []

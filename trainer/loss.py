@@ -11,13 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from graft.models.params import Axis
 from graft.trainer.compute import LOSS_CHUNK
-from graft.trainer.sharding import compute_spec, is_sharded
+from graft.trainer.model.fsdp import plan_gather
+from graft.trainer.model.matmul import input_grad, matmul, weight_grad
+from graft.trainer.sharding import compute_spec, is_sharded, mesh_axes, shard_map
 
 
 def logits(x_CD: Array, head_VD: Array, softcap: float | None) -> Array:
     """Returns the logits, vocabulary first: on the CPU, the three products of the loss are faster that way."""
-    logits_VC = jnp.einsum("vd,cd->vc", head_VD.astype(x_CD.dtype), x_CD, preferred_element_type=jnp.float32)
+    logits_VC = matmul(head_VD.astype(x_CD.dtype), x_CD, jnp.float32)
     return softcap * jnp.tanh(logits_VC / softcap) if softcap else logits_VC
 
 
@@ -30,13 +33,15 @@ def summed_loss(x_BSD: Array, head_VD: Array, targets_BS: Array, softcap: float 
     if not is_sharded():
         return _summed(x_BSD, head_VD, targets_BS, softcap, z_loss)
 
-    tokens, per_device = compute_spec("batch", "loss_sequence"), P(jax.sharding.get_abstract_mesh().axis_names)
+    tokens = compute_spec("batch", "loss_sequence")
+    gather = plan_gather(head_VD.shape, (Axis.VOCAB, Axis.HIDDEN), in_use=P())
 
-    @partial(jax.shard_map, in_specs=(tokens, P(), tokens), out_specs=per_device, check_vma=False)
     def on_each_device(x_BSD: Array, head_VD: Array, targets_BS: Array) -> Array:
-        return _summed(x_BSD, head_VD, targets_BS, softcap, z_loss)[None]
+        return _summed(x_BSD, gather(head_VD), targets_BS, softcap, z_loss)[None]
 
-    return on_each_device(x_BSD, head_VD, targets_BS).sum(axis=0)
+    return shard_map(on_each_device, (tokens, gather.in_spec, tokens), P(mesh_axes()))(x_BSD, head_VD, targets_BS).sum(
+        0
+    )
 
 
 def _forward(
@@ -52,8 +57,8 @@ def _forward(
         grad_VC = jnp.exp(logits_VC - log_z_C) * jnp.where(counted_C, 1 + 2 * z_loss * log_z_C, 0)
         grad_VC -= jnp.arange(len(head_VD))[:, None] == targets_C
         grad_VC = (grad_VC * (1 - (logits_VC / softcap) ** 2) if softcap else grad_VC).astype(x_CD.dtype)
-        head_grad_VD += jnp.einsum("vc,cd->vd", grad_VC, x_CD, preferred_element_type=jnp.float32)
-        return head_grad_VD, (sums, jnp.einsum("vc,vd->cd", grad_VC, head_VD))
+        head_grad_VD += input_grad(grad_VC, x_CD, jnp.float32)
+        return head_grad_VD, (sums, weight_grad(grad_VC, head_VD, x_CD.dtype))
 
     count, hidden_size = targets_BS.size, x_BSD.shape[-1]
     chunks = -(-count // LOSS_CHUNK)

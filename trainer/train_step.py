@@ -17,11 +17,12 @@ from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import OptimizerConfig
 from graft.trainer.data import Batch
 from graft.trainer.loss import summed_loss
-from graft.trainer.model import Params, forward
+from graft.trainer.model import Params, forward_with_stats
+from graft.trainer.model.moe import load_metrics, summed_balance_loss
 from graft.trainer.sharding import STACK_AXES, abstract_params, batch_sharding, constrain_like
 from graft.trainer.stages import TrainableParams, uses_muon
 
-DECAYED_ROLES = (Role.EMBEDDING, Role.HEAD, Role.PROJECTION)
+DECAYED_ROLES = (Role.EMBEDDING, Role.HEAD, Role.PROJECTION, Role.ROUTER)
 
 
 class TrainState(NamedTuple):
@@ -33,17 +34,38 @@ class StepMetrics(NamedTuple):
     loss: Array
     grad_norm: Array
     applied: Array
+    experts: dict[str, Array]  # the balance loss and the experts' load, if the model has experts
 
 
-def loss_fn(arch: Architecture, options: ComputeOptions, params: Params, batch: Batch, z_loss: float = 0) -> Array:
-    """Returns [objective, cross-entropy] in nats, summed over the batch's targets."""
-    x_BSD = forward(arch, options, params, batch.tokens, batch.segments, batch.positions)
-    return summed_loss(x_BSD, params[head_name(arch)], batch.targets, arch.final_logit_softcapping, z_loss)
+class LossSums(NamedTuple):
+    """Sums over a batch's targets."""
+
+    objective: Array  # what training lowers: the cross-entropy plus the z-loss and the balance loss
+    cross_entropy: Array  # in nats
+    balance_loss: Array | None = None
+    expert_counts_LN: Array | None = None  # the tokens of each expert of each layer
+
+
+def loss_fn(
+    arch: Architecture,
+    options: ComputeOptions,
+    params: Params,
+    batch: Batch,
+    z_loss: float = 0,
+    balance_coefficient: float = 0,
+) -> LossSums:
+    counted_BS = batch.targets >= 0
+    x_BSD, stats = forward_with_stats(arch, options, params, batch.tokens, batch.segments, batch.positions, counted_BS)
+    objective, nats = summed_loss(x_BSD, params[head_name(arch)], batch.targets, arch.final_logit_softcapping, z_loss)
+    if stats is None:
+        return LossSums(objective, nats)
+    balance_loss = summed_balance_loss(stats, counted_BS.sum(axis=1))
+    return LossSums(objective + balance_coefficient * balance_loss, nats, balance_loss, stats.counts_BN.sum(axis=1))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _loss_and_count(arch: Architecture, options: ComputeOptions, params: Params, batch: Batch) -> tuple[Array, Array]:
-    return loss_fn(arch, options, params, batch)[1], jnp.sum(batch.targets >= 0)
+    return loss_fn(arch, options, params, batch).cross_entropy, jnp.sum(batch.targets >= 0)
 
 
 def eval_step(
@@ -74,12 +96,19 @@ class TrainStep:
     def optimizer(self) -> optax.GradientTransformation:
         return build_optimizer(self.config, {name: param_table(self.arch)[name] for name in self.trainable})
 
+    @property
+    def balance_coefficient(self) -> float:
+        if self.config.balance_loss is not None:
+            return self.config.balance_loss
+        return self.arch.router_aux_loss_coef
+
     def train_step(
         self, state: TrainState, microbatches: Batch, learning_rate: Array
     ) -> tuple[TrainState, StepMetrics]:
         """Takes a step on [microbatch, batch, sequence]. If the loss or gradient is not finite, nothing changes."""
         params = self._trainable_params(state.params)
-        loss, grads = self._loss_and_grads(params, state.params, microbatches)
+        num_targets = jnp.maximum(1, jnp.sum(microbatches.targets >= 0))
+        sums, grads = self._sum_over_replicas(state.params, microbatches, num_targets)
         grads = self._keep_frozen_tokens(grads, jax.tree.map(jnp.zeros_like, grads))
         grad_norm = optax.tree.norm(grads)
         if self.config.clip_norm:
@@ -87,9 +116,13 @@ class TrainStep:
         updates, opt_state = self.optimizer.update(grads, state.opt_state, params)
         new_params = self._keep_frozen_tokens(optax.tree.add_scale(params, -learning_rate, updates), params)
 
+        loss = sums.cross_entropy / num_targets
         applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         new_params, opt_state = optax.tree.where(applied, (new_params, opt_state), (params, state.opt_state))
-        return TrainState(state.params | new_params, opt_state), StepMetrics(loss, grad_norm, applied)
+        experts = {}
+        if sums.balance_loss is not None and sums.expert_counts_LN is not None:
+            experts = {"balance_loss": sums.balance_loss / num_targets} | load_metrics(sums.expert_counts_LN)
+        return TrainState(state.params | new_params, opt_state), StepMetrics(loss, grad_norm, applied, experts)
 
     def abstract_state(self) -> TrainState:
         """Returns the state's shapes, types and shardings."""
@@ -121,25 +154,40 @@ class TrainStep:
     def _trainable_params(self, params: Params) -> Params:
         return {name: params[name] for name in self.trainable}
 
-    def _loss_and_grads(self, trainable: Params, params: Params, microbatches: Batch) -> tuple[Array, Params]:
-        """Returns the mean loss and its gradient. Every token counts the same, whichever microbatch holds it."""
-        num_targets = jnp.maximum(1, jnp.sum(microbatches.targets >= 0))
-        table = param_table(self.arch)
+    def _sum_over_replicas(self, params: Params, microbatches: Batch, num_targets: Array) -> tuple[LossSums, Params]:
+        """Sums the gradient over `data` once, after each replica's last microbatch: that axis has the slow links."""
+        if self.mesh.shape["data"] == 1:
+            return self._accumulate(params, microbatches, num_targets)
 
-        def microbatch_loss(trainable: Params, batch: Batch) -> tuple[Array, Array]:
-            sums = loss_fn(self.arch, self.options, params | trainable, batch, self.config.z_loss) / num_targets
-            return sums[0], sums[1]
+        @partial(
+            jax.shard_map, in_specs=(P(), P(None, "data"), P()), out_specs=P(), axis_names={"data"}, check_vma=False
+        )
+        def on_each_replica(params: Params, microbatches: Batch, num_targets: Array) -> tuple[LossSums, Params]:
+            return jax.lax.psum(self._accumulate(params, microbatches, num_targets), "data")
 
-        def microbatch_grads(batch: Batch) -> tuple[Array, Params]:
-            grads, loss = jax.grad(microbatch_loss, has_aux=True)(trainable, batch)
-            return loss, {name: constrain_like(grad, table[name]) for name, grad in grads.items()}
+        return on_each_replica(params, microbatches, num_targets)
 
-        def accumulate(total: tuple[Array, Params], batch: Batch) -> tuple[tuple[Array, Params], None]:
-            return optax.tree.add(total, microbatch_grads(batch)), None
+    def _accumulate(self, params: Params, microbatches: Batch, num_targets: Array) -> tuple[LossSums, Params]:
+        """Returns the losses and the mean's gradient. Every token counts the same, whichever microbatch holds it."""
+        trainable, table = self._trainable_params(params), param_table(self.arch)
+        coefficients = (self.config.z_loss, self.balance_coefficient)
+
+        def microbatch_loss(trainable: Params, batch: Batch) -> tuple[Array, LossSums]:
+            sums = loss_fn(self.arch, self.options, params | trainable, batch, *coefficients)
+            return sums.objective / num_targets, sums
+
+        def microbatch_grads(batch: Batch) -> tuple[LossSums, Params]:
+            grads, sums = jax.grad(microbatch_loss, has_aux=True)(trainable, batch)
+            return sums, {name: constrain_like(grad, table[name]) for name, grad in grads.items()}
+
+        def add_microbatch(total: Params, batch: Batch) -> tuple[Params, LossSums]:
+            sums, grads = microbatch_grads(batch)
+            return optax.tree.add(total, grads), sums
 
         if len(microbatches.tokens) == 1:
             return microbatch_grads(Batch(*(part[0] for part in microbatches)))
-        return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, trainable)), microbatches)[0]
+        grads, sums = jax.lax.scan(add_microbatch, jax.tree.map(jnp.zeros_like, trainable), microbatches)
+        return jax.tree.map(partial(jnp.sum, axis=0), sums), grads
 
     def _keep_frozen_tokens(self, values: Params, frozen: Params) -> Params:
         """Takes `frozen` in place of `values` for the embeddings of tokens that the stage does not train."""
