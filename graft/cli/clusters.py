@@ -96,6 +96,14 @@ def doctor(
     cluster: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also check this cluster's hosts, and the region of OUT.")
     ] = None,
+    bench: Annotated[
+        bool,
+        typer.Option(
+            "--bench",
+            help="Also test the kernels and measure speeds, in up to five minutes, and write a report. "
+            "With --cluster, this starts the cluster.",
+        ),
+    ] = False,
     quiet: QuietOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -107,6 +115,7 @@ def doctor(
     Examples:
       graft doctor
       graft doctor gs://my-bucket/korean --cluster tpu.yaml
+      graft doctor --bench
     """
     from graft.launch.doctor import doctor
 
@@ -114,7 +123,7 @@ def doctor(
         out = out_option
     elif out_option is not None:
         raise InputError("OUT is given twice.", "Leave out `--out`.")
-    result = doctor(cluster, out)
+    result = doctor(cluster, out, bench)
     if as_json:
         print_json(result)
     else:
@@ -123,6 +132,8 @@ def doctor(
         if cluster:
             unchecked = " No bucket was checked. To check its access and its region, give OUT."
             print(f"Checked {cluster} as a launch would.{unchecked if out is None else ''}\n")
+        if "report" in result:
+            print(f"{result['report']}\nPaste this report into a bug report. It is also in {result['report_file']}.\n")
         _print_findings(result["findings"], several_hosts=len(result["hosts"]) > 1)
     raise typer.Exit(1 if result["findings"] else 0)
 

@@ -2,7 +2,8 @@
 
 import json
 
-from graft.core.errors import GraftError, Problems
+from graft.core.errors import GraftError, InputErrors, Interrupted, Problems
+from graft.core.progress import note
 from graft.core.storage import Json, is_bucket, locate
 from graft.launch.clusters import ClusterFile
 from graft.launch.clusters.backend import Backend
@@ -13,12 +14,14 @@ from graft.launch.ssh.facts import check_versions
 HERE = "this machine"
 
 
-def doctor(cluster: str | None = None, out: str | None = None) -> Json:
+def doctor(cluster: str | None = None, out: str | None = None, bench: bool = False) -> Json:
     """Examines this machine, and any output and cluster. Returns `hosts` and `findings`.
 
-    It starts no machine and installs nothing. With neither a cluster nor a bucket, it contacts nothing.
+    With neither a cluster nor a bucket, it contacts nothing. Only `bench` starts a cluster or installs anything.
+    It adds `bench` with the figures, `report` with their text, and `report_file`.
     """
-    backend = ClusterFile.read(cluster).backend if cluster else None
+    cluster_file = ClusterFile.read(cluster) if cluster else None
+    backend = cluster_file.backend if cluster_file else None
     places = [locate(out)] if out is not None else []
     hosts, problems = {HERE: examine(*places)}, Problems()
     for place in places:
@@ -29,9 +32,31 @@ def doctor(cluster: str | None = None, out: str | None = None) -> Json:
             backend.check(places)
         with findings_of(problems):
             hosts |= _cluster_hosts(backend, [str(place) for place in places if is_bucket(place)], problems)
+    measured = _bench(cluster_file, out, hosts[HERE]["versions"], problems) if bench else {}
     found = [{"host": host, **finding} for host, info in hosts.items() for finding in info.pop("findings", [])]
     found += [{"host": None, "cause": error.cause, "mend": error.mend} for error in problems.errors.values()]
-    return {"hosts": hosts, "findings": found}
+    return {"hosts": hosts, "findings": found} | measured
+
+
+def _bench(cluster: ClusterFile | None, out: str | None, versions: Json, problems: Problems) -> Json:
+    from graft.launch.doctor import bench
+
+    if problems.errors:
+        note("The benchmark was left out, because a launch would be refused.")
+        return {}
+    try:
+        figures = bench.run_bench(cluster, out)
+    except Interrupted:
+        raise
+    except GraftError as error:
+        for each in error.errors if isinstance(error, InputErrors) else [error]:
+            problems.add(each.cause, each.mend)
+        return {}
+    for failure in bench.failures(figures):
+        problems.add(failure, "Please send the report with a bug report.")
+    backend, storage = cluster.settings["backend"] if cluster else None, locate(out or ".").protocol or "a disk"
+    report = bench.format_report(figures, versions, backend, storage)
+    return {"bench": figures, "report": report, "report_file": str(bench.write_report(report))}
 
 
 def _cluster_hosts(backend: Backend, buckets: list[str], problems: Problems) -> dict[str, Json]:

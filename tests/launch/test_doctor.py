@@ -10,6 +10,7 @@ import pytest
 from graft.core.errors import InputError, Problems
 from graft.launch.clusters.ssh.backend import SshCluster
 from graft.launch.doctor import devices, doctor, machine
+from graft.launch.doctor.bench import without_private_text
 from graft.launch.doctor.credentials import find_credentials
 from tests.launch.namespace import isolated, plain_environment
 from tests.support.command import GRAFT, graft
@@ -162,3 +163,26 @@ def test_hosts_are_examined_and_compared(healthy, monkeypatch, tmp_path):
     assert result["hosts"]["a"]["devices"] and result["hosts"]["c"] == {"installed": False}
     assert re.fullmatch(r"Full.\nd cannot be reached.\nb has JAX 0.4, and a has [\d.]+", causes(result))
     assert result["findings"][0]["host"] == "b"
+
+
+def test_the_benchmark_scales_down_on_a_cpu_and_leaves_only_its_report(healthy, monkeypatch, tmp_path):
+    monkeypatch.setattr("graft.trainer.bench.STEP_SECONDS", 0)
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_cuda_data_dir={tmp_path}")
+    monkeypatch.chdir(tmp_path)
+    result = doctor(out="new/out", bench=True)
+    (file,), report = tmp_path.glob("[gn]*"), result["report"]
+    assert result["findings"] == [] and result["report_file"] == str(file) and file.read_text("utf-8") == report
+    assert "| Self-check of experts | passed |" in report and "scaled down: the 1B model would not fit" in report
+    assert "--xla_gpu_cuda_data_dir=<path>" in report and str(tmp_path) not in report
+    figures = result["bench"]
+    assert figures["checkpoint"]["bytes"] == 4 * figures["training"]["parameters"]
+    assert figures["training"]["tokens_per_second"] > 0 and figures["training"]["mfu"] is None
+
+
+def test_a_report_hides_what_errors_tell_about_the_user(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    said = (
+        f"bot@team.iam.example {SECRET} cannot write gs://team/run or '/home/kim/a b' at 10.1.2.3, 5 GB/s, /dev/accel0"
+    )
+    hidden = "<account> <HF_TOKEN> cannot write <url> or '<path>' at <address>, 5 GB/s, /dev/accel0"
+    assert without_private_text(said) == hidden
