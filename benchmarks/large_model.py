@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from graft.core.storage import locate
 from graft.models.config import ModelConfig
 from graft.models.families import read_architecture
-from graft.models.params import PLAIN_LAYOUT
+from graft.models.stored_layout import PLAIN_LAYOUT
 from graft.models.writing.folder import finish_folder, start_folder
 from graft.weights.header import Tensor
 from graft.weights.writer import Writer
@@ -18,7 +18,7 @@ from tests.support.large_models import LARGE
 def write_large_model(folder: Path, name: str, random: bool) -> Path:
     """Writes a model whose tokens are single bytes. Without `random` its weights are zeros, in sparse files."""
     config, generator = ModelConfig(LARGE[name] | {"eos_token_id": 0}), np.random.default_rng(0)
-    parts = PLAIN_LAYOUT.tensors(read_architecture(config))
+    parts = PLAIN_LAYOUT.param_tensors(read_architecture(config))
     tensors = [Tensor(stored, "BF16", part.param.tensor_shape) for stored, part in parts.items()]
     writer = Writer(locate(folder), tensors)
     start_folder(locate(folder), [writer])

@@ -1,7 +1,7 @@
 """The names under which a training state is stored. They belong to the checkpoint format and must not change.
 
-An array is `weights:PARAM`, or `optimizer:SLOT` or `optimizer:SLOT:PARAM`. PARAM is Hugging Face's name without the
-decoder's prefix and the layer's number, as in `layers.mlp.up_proj.weight`. `_slots` spells out each optimizer's SLOTs.
+An array is `weights:PARAM`, or `optimizer:SLOT` or `optimizer:SLOT:PARAM`. PARAM is a name in the parameter
+table, as in `layers.mlp.up_proj.weight`. `_slots` spells out each optimizer's SLOTs.
 """
 
 from typing import Any
@@ -36,16 +36,20 @@ def from_arrays(arrays: dict[str, Any], like: TrainState) -> TrainState:
 
 
 def tensor_names(state: TrainState, decoder: StoredDecoder) -> dict[str, TensorNames]:
-    """Returns, for each array, the names that it has in safetensors, in the layout of the decoder's own files."""
-    table, names = param_table(decoder.architecture), {}
+    """Returns, for each array, the names that it has in safetensors, with the prefixes of the decoder's own files.
+
+    Weights are fused or split as in those files. The optimizer's state, which only graft reads, is as in the table.
+    """
+    arch, layout, names = decoder.architecture, decoder.layout, {}
     for name, array in to_arrays(state).items():
         _, *slot, last = name.split(":")
-        param = table.get(last)
-        if not param or (param.layers and array.ndim < 2):  # a step count, or Adafactor's placeholder for a stack
+        param = param_table(arch).get(last)
+        if not param or (slot and param.layers and array.ndim < 2):  # a step count, or Adafactor's placeholder
             names[name] = TensorNames(":".join([*slot, last]))
-        else:
-            pattern = ":".join([*slot, decoder.layout.tensor_name(param.name, "*")])
-            names[name] = TensorNames(pattern, (param.layers,) if param.layers else ())
+            continue
+        local_name, placement = (param.local_name, None) if slot else layout.place(arch, param)
+        pattern = ":".join([*slot, layout.tensor_name(local_name, "*" if param.layers else None)])
+        names[name] = TensorNames(pattern, (param.layers,) if param.layers else (), placement)
     return names
 
 

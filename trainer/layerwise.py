@@ -13,24 +13,37 @@ import numpy as np
 from jax import Array
 
 from graft.core.errors import InputError
-from graft.models.architecture import Architecture, AttentionSpec
+from graft.models.architecture import Architecture, Layer
 from graft.models.decoder import StoredDecoder
-from graft.models.params import EMBEDDING, FINAL_NORM, LAYER_PREFIX, head_name, param_table, parameter_count
-from graft.trainer.attention import attend, causal_mask, masked_attention
+from graft.models.params import (
+    Axis,
+    Role,
+    embedding_names,
+    head_name,
+    layer_params,
+    param_table,
+    parameter_count,
+)
+from graft.trainer.compute import ComputeOptions
 from graft.trainer.data import Batch
 from graft.trainer.loss import logits
-from graft.trainer.model import Params, decoder_layer, rms_norm, rope_cos_sin, scale_embeddings
+from graft.trainer.model import Params
+from graft.trainer.model.cache import Cache, empty_cache, needs_fresh_cache, run_cached_layer
+from graft.trainer.model.decoder import Activations, final_norm, first_activations
+from graft.trainer.model.layer import SharedKV, decoder_layer, packed_mixing
 from graft.trainer.topology import Chip
 
 VOCAB_BLOCK = 8192  # embeddings that are read at once
 
 Packing = tuple[np.ndarray, np.ndarray]  # segments and positions, each [S], shared by a batch's sequences
-LayerFn = Callable[[int, Params, Array, int], Array]  # of the layer's index and parameters, an input and its index
+# Of the layer's index and parameters, an input and its index.
+LayerFn = Callable[[int, Params, Activations, int], Activations]
 
 
-def fits_in_memory(arch: Architecture, chip: Chip) -> bool:
+def fits_in_memory(arch: Architecture, chip: Chip, precision: str) -> bool:
     """Whether the weights are small enough to keep once they have been read."""
-    return 4 * parameter_count(arch) < (1e9 if chip.platform == "cpu" else chip.memory / 2)
+    size = jnp.dtype(precision).itemsize * parameter_count(arch)
+    return size < (1e9 if chip.platform == "cpu" else chip.memory / 2)
 
 
 class LayerwiseModel:
@@ -38,58 +51,81 @@ class LayerwiseModel:
 
     def __init__(self, decoder: StoredDecoder, precision: str, keep_weights: bool) -> None:
         self.name, self.arch, self.precision = decoder.model.name, decoder.architecture, precision
-        self._weights, self._layout = decoder.model.weights, decoder.layout
+        self._decoder, self.layout = decoder, decoder.layout
         self._read = cache(self._read_tensor) if keep_weights else self._read_tensor
+        # Those that belong to no layer, and are small.
+        self._outer_params = {
+            name: self._read_tensor(name)
+            for name, param in param_table(self.arch).items()
+            if not param.layers and Axis.VOCAB not in param.axes
+        }
 
-    def embed(self, tokens_BS: np.ndarray) -> Array:
-        embeddings_BSD = np.empty((*tokens_BS.shape, self.arch.hidden_size), jnp.dtype(self.precision))
-        for block in np.unique(tokens_BS // VOCAB_BLOCK).tolist():
-            within = tokens_BS // VOCAB_BLOCK == block
-            block_VD = np.asarray(self._read(EMBEDDING, None, block * VOCAB_BLOCK))
-            embeddings_BSD[within] = block_VD[tokens_BS[within] % VOCAB_BLOCK]
-        return scale_embeddings(self.arch, jnp.asarray(embeddings_BSD), self.precision)
+    def look_up(self, tokens_BS: np.ndarray) -> dict[str, Array]:
+        """Returns the tokens' embeddings from each table."""
+        found = {}
+        for name in embedding_names(self.arch):
+            size = param_table(self.arch)[name].shape[1]
+            embeddings_BSD = np.empty((*tokens_BS.shape, size), jnp.dtype(self.precision))
+            for block in np.unique(tokens_BS // VOCAB_BLOCK).tolist():
+                within = tokens_BS // VOCAB_BLOCK == block
+                block_VD = np.asarray(self._read(name, None, block * VOCAB_BLOCK))
+                embeddings_BSD[within] = block_VD[tokens_BS[within] % VOCAB_BLOCK]
+            found[name] = jnp.asarray(embeddings_BSD)
+        return found
 
-    def map_layers(self, layer_fn: LayerFn, inputs: list[Array], reverse: bool = False) -> list[Array]:
+    def first_activations(self, embeddings: dict[str, Array]) -> Activations:
+        return _first_activations(self.arch, self._outer_params, embeddings)
+
+    def embed(self, tokens_BS: np.ndarray) -> Activations:
+        return self.first_activations(self.look_up(tokens_BS))
+
+    def map_layers(self, layer_fn: LayerFn, inputs: list[Activations], reverse: bool = False) -> list[Activations]:
         """Passes all inputs through a layer before it reads the next. It replaces the list's items, to free them."""
         layers = range(self.arch.num_hidden_layers)
         for layer in reversed(layers) if reverse else layers:
-            params = {
-                name.removeprefix(LAYER_PREFIX): self._read(name, layer)
-                for name, param in param_table(self.arch).items()
-                if layer in param.layers
-            }
+            params = {name: self._read(name, layer) for name in layer_params(self.arch, self.arch.layers[layer])}
             for i, x in enumerate(inputs):
-                inputs[i] = layer_fn(layer, params, x, i).block_until_ready()  # or layers would queue up in memory
+                inputs[i] = jax.block_until_ready(layer_fn(layer, params, x, i))  # or layers would queue up in memory
             del params
         return inputs
 
-    def run_layers(self, inputs: list[Array], packings: list[Packing], advance: Callable[[float], None]) -> list[Array]:
+    def run_layers(
+        self, inputs: list[Activations], packings: list[Packing], advance: Callable[[float], None]
+    ) -> list[Array]:
         """Turns embedded batches into the last layer's outputs. `advance` gets the share of the work just done."""
 
-        def layer_fn(layer: int, params: Params, x_BSD: Array, i: int) -> Array:
-            y_BSD = _run_layer(self.arch, self.arch.layers[layer], params, x_BSD, *packings[i])
-            self.require_finite(y_BSD, f"layer {layer}")
+        def layer_fn(layer: int, params: Params, x: Activations, i: int) -> Activations:
+            y = _after(x, *_run_layer(self.arch, self.arch.layers[layer], layer, params, x, packings[i]))
+            self.require_finite(y.x_BSD, f"layer {layer}")
             advance(1 / (len(inputs) * self.arch.num_hidden_layers))
-            return y_BSD
+            return y
 
-        return self.map_layers(layer_fn, inputs)
+        outputs = [y.x_BSD for y in self.map_layers(layer_fn, inputs)]
+        inputs.clear()
+        return outputs
 
-    def run_layers_vjp(self, x_BSD: Array, packing: Packing) -> tuple[Array, Callable[[Array], Array]]:
-        """Returns the last layer's output, and a function from its gradient to the gradient of `x_BSD`."""
-        layer_inputs = []
+    def run_layers_vjp(self, x: Activations, packing: Packing) -> tuple[Array, Callable[[Array], Activations]]:
+        """Returns the last layer's output, and a function from its gradient to the gradient of `x`."""
+        arch, layer_inputs = self.arch, []
 
-        def forward(layer: int, params: Params, x_BSD: Array, _: int) -> Array:
-            layer_inputs.append(x_BSD)
-            return _run_layer(self.arch, self.arch.layers[layer], params, x_BSD, *packing)
+        def forward(layer: int, params: Params, x: Activations, _: int) -> Activations:
+            layer_inputs.append(x)
+            return _after(x, *_run_layer(arch, arch.layers[layer], layer, params, x, packing))
 
-        def backward(layer: int, params: Params, grad_BSD: Array, _: int) -> Array:
-            return _layer_vjp(self.arch, self.arch.layers[layer], params, layer_inputs[layer], packing, grad_BSD)
+        def backward(layer: int, params: Params, grad: Activations, _: int) -> Activations:
+            return _layer_vjp(arch, arch.layers[layer], layer, params, layer_inputs[layer], packing, grad)
 
-        return self.map_layers(forward, [x_BSD])[0], lambda grad: self.map_layers(backward, [grad], reverse=True)[0]
+        def vjp(grad_BSD: Array) -> Activations:
+            return self.map_layers(backward, [jax.tree.map(jnp.zeros_like, y)._replace(x_BSD=grad_BSD)], reverse=True)[
+                0
+            ]
+
+        [y] = self.map_layers(forward, [x])
+        return y.x_BSD, vjp
 
     def final_norm(self, x_BSD: Array) -> Array:
         """Returns the last hidden states, [N, D], in the type of `x_BSD`."""
-        return _final_norm(self.arch, self._read(FINAL_NORM), x_BSD)
+        return _final_norm(self.arch, self._outer_params, x_BSD)
 
     def log_z_and_target_logits(
         self, hidden: list[Array], targets_BN: np.ndarray, allowed: np.ndarray | None = None
@@ -111,8 +147,8 @@ class LayerwiseModel:
         """Returns the cross-entropy in nats, summed over the targets. `advance` gets shares of the work."""
         head_share = 1 / (self.arch.num_hidden_layers + 1)
         packings = list(zip(batch.segments, batch.positions, strict=True))
-        hidden = list(self.embed(batch.tokens)[:, None])
-        hidden = self.run_layers(hidden, packings, lambda share: advance(share * (1 - head_share)))
+        inputs = split_batch(self.embed(batch.tokens), len(batch.tokens))
+        hidden = self.run_layers(inputs, packings, lambda share: advance(share * (1 - head_share)))
         for i, x_BSD in enumerate(hidden):  # in place, so that memory holds one copy
             hidden[i] = self.final_norm(x_BSD)
         sums = self.log_z_and_target_logits(hidden, batch.targets)
@@ -122,18 +158,20 @@ class LayerwiseModel:
         return float((log_z_BS - target_logits_BS)[batch.targets >= 0].sum())
 
     def generate(self, prompt: list[int], stop_ids: frozenset[int], max_new_tokens: int) -> list[int]:
-        """Decodes greedily, with a KV cache. The last token is a stop token if the model chose to stop."""
+        """Decodes greedily, with a cache. The last token is a stop token if the model chose to stop."""
         arch, answer, pending, position = self.arch, list[int](), prompt, 0
-        shape = (2, 1, len(prompt) + max_new_tokens, arch.num_key_value_heads, arch.head_dim)
-        kv_caches = [jnp.zeros(shape, self.precision)] * arch.num_hidden_layers
+        caches = [empty_cache(layer, len(prompt) + max_new_tokens, self.precision) for layer in arch.layers]
 
-        def layer_fn(layer: int, params: Params, x_BSD: Array, _: int) -> Array:
-            spec = arch.layers[layer]
-            y_BSD, kv_caches[layer] = _run_cached_layer(arch, spec, params, x_BSD, kv_caches[layer], position)
-            return y_BSD
+        def layer_fn(layer: int, params: Params, x: Activations, _: int) -> Activations:
+            output, caches[layer] = _run_cached_layer(
+                arch, arch.layers[layer], layer, params, x, caches[layer], position
+            )
+            return _after(x, *output)
 
         while len(answer) < max_new_tokens and not stop_ids.intersection(answer[-1:]):
-            [x_BSD] = self.map_layers(layer_fn, [self.embed(np.array([pending]))])
+            if needs_fresh_cache(arch, position):
+                pending, position = prompt + answer, 0
+            [(x_BSD, _, _)] = self.map_layers(layer_fn, [self.embed(np.array([pending]))])
             last_ND = self.final_norm(x_BSD[:, -1:])
             blocks = [np.asarray(_logits(arch, head_VD, last_ND)) for _, head_VD in self._head_blocks()]
             position += len(pending)
@@ -150,46 +188,57 @@ class LayerwiseModel:
         for first in range(0, self.arch.vocab_size, VOCAB_BLOCK):
             yield first, self._read(head_name(self.arch), None, first)
 
-    def _read_tensor(self, param: str, layer: int | None = None, first_token: int | None = None) -> Array:
+    def _read_tensor(self, local_name: str, layer: int | None = None, first_token: int | None = None) -> Array:
+        name = self.layout.tensor_name(local_name, layer)
         rows = slice(None) if first_token is None else slice(first_token, first_token + VOCAB_BLOCK)
-        values = jnp.asarray(self._weights.read(self._layout.tensor_name(param, layer), rows))
-        return values.astype(self.precision if values.ndim > 1 else jnp.float32)
+        is_matrix = self._decoder.param_tensors[name].param.role in (Role.EMBEDDING, Role.HEAD, Role.PROJECTION)
+        return jnp.asarray(self._decoder.weights.read(name, rows)).astype(self.precision if is_matrix else jnp.float32)
+
+
+def split_batch(x: Activations, count: int) -> list[Activations]:
+    """Cuts activations into `count` batches of equal size."""
+    leaves, structure = jax.tree.flatten(x)
+    return [structure.unflatten(part) for part in zip(*(jnp.split(leaf, count) for leaf in leaves), strict=True)]
+
+
+def _after(x: Activations, x_BSD: Array, new_kv: SharedKV) -> Activations:
+    return Activations(x_BSD, x.per_layer_BSLP, x.shared_kv | new_kv)
+
+
+def _layer_inputs(x: Activations, index: int) -> tuple[Array, Array | None, SharedKV]:
+    return x.x_BSD, None if x.per_layer_BSLP is None else x.per_layer_BSLP[:, :, index], x.shared_kv
+
+
+_first_activations = jax.jit(first_activations, static_argnums=0)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _run_layer(
-    arch: Architecture, spec: AttentionSpec, params: Params, x_BSD: Array, segments_S: Array, positions_S: Array
-) -> Array:
-    kernel = partial(
-        attend, "xla", segments_BS=segments_S[None], window=spec.sliding_window, softcap=arch.attn_logit_softcapping
-    )
-    return decoder_layer(arch, params, x_BSD, rope_cos_sin(spec.rope, arch.head_dim, positions_S[None]), kernel)
+    arch: Architecture, layer: Layer, index: int, params: Params, x: Activations, packing: Packing
+) -> tuple[Array, SharedKV]:
+    segments_BS, positions_BS = (jnp.broadcast_to(part, x.x_BSD.shape[:2]) for part in packing)
+    mixing = packed_mixing(arch, layer, ComputeOptions(), segments_BS, positions_BS)
+    return decoder_layer(arch, layer, ComputeOptions(), mixing, params, *_layer_inputs(x, index))[:2]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _layer_vjp(arch: Architecture, spec: AttentionSpec, params: Params, x: Array, packing: tuple, grad: Array) -> Array:
-    return jax.vjp(lambda x: _run_layer(arch, spec, params, x, *packing), x)[1](grad)[0]
+def _layer_vjp(
+    arch: Architecture, layer: Layer, index: int, params: Params, x: Activations, packing: Packing, grad: Activations
+) -> Activations:
+    return jax.vjp(lambda x: _after(x, *_run_layer(arch, layer, index, params, x, packing)), x)[1](grad)[0]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _run_cached_layer(
-    arch: Architecture, spec: AttentionSpec, params: Params, x_BSD: Array, kv_cache: Array, position: Array
-) -> tuple[Array, Array]:
-    positions_S = position + jnp.arange(x_BSD.shape[1])
-
-    def attend_with_cache(q_BSHE: Array, k_BSKE: Array, v_BSKE: Array) -> Array:
-        nonlocal kv_cache
-        kv_cache = jax.lax.dynamic_update_slice_in_dim(kv_cache, jnp.stack([k_BSKE, v_BSKE]), position, axis=2)
-        mask_ST = causal_mask(positions_S, jnp.arange(kv_cache.shape[2]), spec.sliding_window)
-        return masked_attention(q_BSHE, kv_cache[0], kv_cache[1], mask_ST[None], arch.attn_logit_softcapping)
-
-    cos_sin = rope_cos_sin(spec.rope, arch.head_dim, positions_S[None])
-    return decoder_layer(arch, params, x_BSD, cos_sin, attend_with_cache), kv_cache
+    arch: Architecture, layer: Layer, index: int, params: Params, x: Activations, cache: Cache, position: int
+) -> tuple[tuple[Array, SharedKV], Cache]:
+    output, cache = run_cached_layer(arch, layer, params, cache, position, *_layer_inputs(x, index))
+    return output[:2], cache
 
 
 @partial(jax.jit, static_argnums=0)
-def _final_norm(arch: Architecture, weight: Array, x_BSD: Array) -> Array:
-    return rms_norm(arch, weight, x_BSD).reshape(-1, arch.hidden_size)
+def _final_norm(arch: Architecture, params: Params, x_BSD: Array) -> Array:
+    return final_norm(arch, params, x_BSD).reshape(-1, arch.hidden_size)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -1,9 +1,10 @@
 """Moves weights between safetensors and sharded arrays. No host holds more than a little of the model at once."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ from graft.core.progress import note, progress
 from graft.core.storage import is_file, is_local, move_tree
 from graft.models.config import CONFIG_FILE
 from graft.models.decoder import StoredDecoder
-from graft.models.params import EMBEDDING, param_table
+from graft.models.params import EMBEDDING, Axis, Role, param_table
+from graft.models.stored_layout import StoredTensor
 from graft.models.writing.copying import copy_tensors
 from graft.models.writing.folder import finish_folder, start_folder
 from graft.models.writing.side_files import Files, content, note_left_behind, side_files
@@ -27,6 +29,7 @@ from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model import Params
 from graft.trainer.sharding import abstract_params, local_slices
 from graft.trainer.train_step import TrainState
+from graft.weights.fused import fuse_rows
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
 from graft.weights.training import CARRIED
@@ -37,13 +40,20 @@ from graft.weights.writer import Writer
 
 def load_params(decoder: StoredDecoder, mesh: Mesh) -> Params:
     """Loads the decoder's parameters in float32. Each host reads only the rows that its devices hold."""
-    abstract: Any = abstract_params(param_table(decoder.architecture), mesh)
-    return _load_state(decoder.model.weights, decoder, TrainState(abstract, None)).params
+    table, layout = param_table(decoder.architecture), decoder.layout
+    names = {
+        name: TensorNames(layout.tensor_name(param.local_name, "*"), (param.layers,))
+        if param.layers
+        else TensorNames(layout.tensor_name(name))
+        for name, param in table.items()
+    }
+    return _load_arrays(decoder.weights, names, abstract_params(table, mesh))
 
 
 def load_opt_state(tensors: Checkpoint, decoder: StoredDecoder, abstract: TrainState) -> optax.OptState:
     """Loads the optimizer state that came with the decoder."""
-    return _load_state(tensors, decoder, TrainState({}, abstract.opt_state)).opt_state
+    abstract = TrainState({}, abstract.opt_state)
+    return from_arrays(_load_arrays(tensors, tensor_names(abstract, decoder), to_arrays(abstract)), abstract).opt_state
 
 
 @dataclass(frozen=True)
@@ -78,12 +88,12 @@ def write_model(
         start_folder(out, [writer])
     wait_for_all_hosts()
 
-    gather = jax.jit(lambda x, index: x if index is None else x[index], out_shardings=NamedSharding(mesh, P()))
+    gather = jax.jit(lambda x, index: x[index], out_shardings=NamedSharding(mesh, P()))
     with progress("export", sum(tensor.nbytes for tensor in trained.values()), "bytes") as bar:
-        for number, (name, part) in enumerate(source.tensors.items()):
-            values = gather(params[part.param.name], part.index).block_until_ready()
-            if number % jax.process_count() == jax.process_index():
-                writer.write(name, 0, np.asarray(values))
+        for number, (name, tensor) in enumerate(source.tensors.items()):
+            for start, parts in _gather_pieces(params, tensor, gather):
+                if number % jax.process_count() == jax.process_index():
+                    writer.write(name, start, _stored_values(tensor, parts))
             bar.advance(trained[name].nbytes)
     if is_first_host() and source.carried_tensors:
         copy_tensors(carried.tensors, source.carried_tensors, writer)
@@ -94,6 +104,29 @@ def write_model(
         config = source.config.with_dtype(trained[source.layout.tensor_name(EMBEDDING)].dtype)
         finish_folder(out, [writer], carried.side_files, config)
     wait_for_all_hosts()
+
+
+def _gather_pieces(
+    params: Params, tensor: StoredTensor, gather: Callable[..., jax.Array]
+) -> Iterator[tuple[int, list[jax.Array]]]:
+    """Yields a stored tensor's parts, with their offset in it. Experts come one by one, as all may not fit a device."""
+    param = tensor.parts[0][0].param
+    experts: list[tuple[int, ...]] = [()]
+    if tensor.expert is not None:
+        experts = [(tensor.expert,)]
+    elif Axis.EXPERT in param.axes and param.role is Role.PROJECTION:
+        experts = [(expert,) for expert in range(tensor.shape[0])]
+    for number, expert in enumerate(experts):
+        parts = [
+            gather(params[part.param.name], () if part.index is None else (part.index, *expert))
+            for part, _ in tensor.parts
+        ]
+        yield number * math.prod(tensor.shape[1:]), jax.block_until_ready(parts)
+
+
+def _stored_values(tensor: StoredTensor, parts: list[jax.Array]) -> np.ndarray:
+    placed = [(place, np.asarray(part)) for (_, place), part in zip(tensor.parts, parts, strict=True) if place]
+    return fuse_rows(placed, range(tensor.shape[-2]), np.asarray) if placed else np.asarray(parts[0])
 
 
 def _move_finished_model_aside(folder: UPath) -> None:
@@ -107,13 +140,15 @@ def _move_finished_model_aside(folder: UPath) -> None:
         note(f"The earlier model is kept in {aside}.")
 
 
-def _load_state(tensors: Checkpoint, decoder: StoredDecoder, abstract: TrainState) -> TrainState:
-    names, arrays = tensor_names(abstract, decoder), {}
+def _load_arrays(
+    tensors: Checkpoint, names: Mapping[str, TensorNames], abstract: Mapping[str, jax.ShapeDtypeStruct]
+) -> dict[str, jax.Array]:
+    arrays = {}
     with progress("load", len(names), "arrays") as bar:
-        for name, like in to_arrays(abstract).items():
+        for name, like in abstract.items():
             arrays[name] = _load_array(tensors, names[name], like)
             bar.advance()
-    return from_arrays(arrays, abstract)
+    return arrays
 
 
 def _load_array(tensors: Checkpoint, names: TensorNames, like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -126,22 +161,31 @@ def _load_array(tensors: Checkpoint, names: TensorNames, like: jax.ShapeDtypeStr
             raise InputError(f"The saved state has no {name} of shape {list(like.shape[depth:])}.", fix)
     stacked_names = np.array(list(places), object).reshape(like.shape[:depth])
 
-    def what_to_read(index: tuple[slice, ...]) -> tuple[tuple[int, int], ...]:
-        """Returns a shard's ranges along the stack axes, and along the rows of each tensor."""
-        return tuple(part.indices(size)[:2] for part, size in zip(index[: depth + 1], like.shape, strict=False))
+    # A tensor of experts is read one matrix at a time, since a shard may hold only some rows of each.
+    row_axis = depth + 1 if like.ndim - depth == 3 and like.shape[-2] > 1 else depth
+
+    def what_to_read(index: tuple[slice, ...]) -> tuple[range, ...]:
+        """Returns a shard's ranges along each axis up to that of the rows."""
+        return tuple(range(size)[part] for part, size in zip(index[: row_axis + 1], like.shape, strict=False))
+
+    def read_rows(name: str, matrix: tuple[int, ...], rows: range) -> np.ndarray:
+        row_size = math.prod(like.shape[row_axis + 1 :])
+        first = rows.start + sum(matrix) * like.shape[row_axis]
+        return tensors.read_flat(name, first * row_size, (first + len(rows)) * row_size, ahead=False)
 
     @lru_cache(maxsize=1)  # neighbouring devices often hold other columns of the same rows
-    def read(ranges: tuple[tuple[int, int], ...]) -> np.ndarray:
-        slices: list[Any] = [slice(*bounds) for bounds in ranges]
-        chosen = stacked_names[(*slices[:depth], ...)]
-        parts = [tensors.read(name, *slices[depth:]) for name in chosen.flat]
-        return np.stack(parts).reshape(*chosen.shape, *parts[0].shape) if depth else parts[0]
+    def read(ranges: tuple[range, ...]) -> np.ndarray:
+        if like.ndim == depth:  # a number in each tensor
+            return np.array([tensors.read(name) for name in places], like.dtype).reshape(like.shape)
+        *outer, rows = ranges
+        values = np.empty((*map(len, ranges), *like.shape[row_axis + 1 :]), like.dtype)
+        for place, index in zip(values.reshape(math.prod(map(len, outer)), -1), product(*outer), strict=True):
+            place[:] = read_rows(stacked_names[index[:depth]], index[depth:], rows)
+        return values
 
     shards = []
-    for device, index in sorted(
-        local_slices(like.sharding, like.shape).items(), key=lambda item: what_to_read(item[1])
-    ):
-        columns: Any = (..., *index[depth + 1 :])
-        shard = read(what_to_read(index))[columns]
-        shards.append(jax.device_put(shard.astype(like.dtype), device))
+    slices = local_slices(like.sharding, like.shape)
+    for device in sorted(slices, key=lambda device: [part.start for part in what_to_read(slices[device])]):
+        columns: Any = (..., *slices[device][row_axis + 1 :])
+        shards.append(jax.device_put(read(what_to_read(slices[device]))[columns], device))
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture
-from graft.models.params import Axis, Param, Role, head_name, param_table
+from graft.models.params import Axis, Param, Role, embedding_names, head_name, param_table
 from graft.trainer.config import OptimizerConfig, Part, StageConfig, TrainConfig
 
 TrainableParams = dict[str, range | None]  # each with the token ids that it trains, or None for all its values
@@ -93,8 +93,8 @@ def last_step(config: TrainConfig) -> int:
 
 def trainable_params(parts: list[Part], arch: Architecture, new_ids: range | None) -> TrainableParams:
     """Returns what a stage trains. In a tied model the input and the head are one matrix, so either trains both."""
-    table = param_table(arch)
-    inputs, head = [name for name, param in table.items() if param.role is Role.EMBEDDING], [head_name(arch)]
+    table = {name: param for name, param in param_table(arch).items() if param.role is not Role.BUFFER}
+    inputs, head = embedding_names(arch), [head_name(arch)]
     whole = {
         "everything": list(table),
         "layers": [name for name, param in table.items() if Axis.VOCAB not in param.axes],

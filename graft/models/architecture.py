@@ -1,17 +1,89 @@
 """What a text decoder computes. `families.read_architecture` reads it from a config."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from graft.models.rope import Rope
 
+Activation = Literal["silu", "gelu", "xielu", "clamped_swiglu"]  # gelu is the tanh approximation
+
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    """How one layer attends to earlier tokens."""
+class Attention:
+    """Causal grouped-query attention."""
 
-    rope: Rope
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    query_scale: float
+    rope: Rope | None
     sliding_window: int | None = None
+    biased_projections: tuple[str, ...] = ()  # such as q_proj
+    qk_norm: Literal["each_head", "all_heads"] | None = None
+    softcap: float | None = None  # bounds the scores by a tanh
+    interleaved_rope: bool = False  # RoPE pairs neighbouring channels, and not the two halves of a head
+    output_gate: bool = False  # q_proj also gives each head a sigmoid gate for its result
+    sinks: bool = False  # each head has a learned score that takes part in the softmax, and has no value
+    value_norm: bool = False  # an RMS norm with no weight
+    values_from_keys: bool = False  # there is no v_proj
+    shared_kv: str | None = None  # the name under which it leaves its keys and values for later layers, or finds them
+    reuses_kv: bool = False  # it has no keys and values of its own
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Linear attention by the gated delta rule (Yang et al. 2024, arXiv:2412.06464)."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    conv_size: int
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A dense MLP. It has a gate_proj, unless its activation is xIELU."""
+
+    intermediate_size: int
+    activation: Activation
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated MLPs, of which a router picks `top_k` for each token."""
+
+    num_experts: int
+    top_k: int
+    intermediate_size: int
+    activation: Activation
+    normalize: bool = True  # the picked experts' weights sum to 1
+    bias: bool = False  # in the router and in every expert
+    shared_size: int = 0  # the intermediate size of a further expert that every token uses, through a sigmoid gate
+    swiglu_alpha: float | None = None  # of clamped_swiglu
+    swiglu_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer has attention or a delta net, and then an MLP, experts, or both side by side as in Gemma 4."""
+
+    attention: Attention | None = None
+    delta_net: DeltaNet | None = None
+    mlp: Mlp | None = None
+    experts: Experts | None = None
+
+    rope = property(lambda self: self.attention and self.attention.rope)  # TEMP
+    sliding_window = property(lambda self: self.attention and self.attention.sliding_window)  # TEMP
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddings:
+    """A second table of embeddings, which gives every layer an input of its own for each token."""
+
+    vocab_size: int
+    size: int  # for one layer
 
 
 @dataclass(frozen=True)
@@ -21,24 +93,61 @@ class Architecture:
     model_type: str  # of the text decoder
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
     max_position_embeddings: int
-    rms_norm_eps: float
+    norm_eps: float
     tie_word_embeddings: bool
-    activation: Literal["silu", "gelu"]  # gelu is the tanh approximation
-    query_scale: float
-    layers: tuple[AttentionSpec, ...]
-    biased_projections: tuple[str, ...] = ()  # such as q_proj
-    qk_norm: bool = False  # an RMS norm over each head of the queries and of the keys
-    post_norms: bool = False  # a norm after attention and after the MLP, as well as before them
+    layers: tuple[Layer, ...]
+    # Where a layer's norms are: on each block's input, on its output, on both, or one that feeds both blocks at once.
+    norm_placement: Literal["pre", "post", "sandwich", "parallel"] = "pre"
+    norm_type: Literal["rms", "layer"] = "rms"  # neither has a bias
     norm_offset: float = 0.0  # norms multiply by this plus their weight
     embedding_scale: float = 1.0
-    attn_logit_softcapping: float | None = None
+    residual_scale: float = 1.0  # of each block's output
+    logit_scale: float = 1.0  # the last hidden states include it
     final_logit_softcapping: float | None = None
+    layer_scalars: bool = False  # each layer's output is multiplied by a stored number
+    per_layer_embeddings: PerLayerEmbeddings | None = None
+    router_aux_loss_coef: float = 0.0
+
+    head_dim = property(lambda self: self.attentions[0].head_dim)  # TEMP
+    num_attention_heads = property(lambda self: self.attentions[0].num_heads)  # TEMP
+    num_key_value_heads = property(lambda self: self.attentions[0].num_kv_heads)  # TEMP
+    attn_logit_softcapping = property(lambda self: self.attentions[0].softcap)  # TEMP
+    intermediate_size = property(lambda self: (self.mlps or self.expert_blocks)[0].intermediate_size)  # TEMP
+    post_norms = property(lambda self: self.norm_placement == "sandwich")  # TEMP
 
     @property
     def num_hidden_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """The attention of each layer that has one."""
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
+    def delta_nets(self) -> list[DeltaNet]:
+        return [layer.delta_net for layer in self.layers if layer.delta_net]
+
+    @property
+    def mlps(self) -> list[Mlp]:
+        return [layer.mlp for layer in self.layers if layer.mlp]
+
+    @property
+    def expert_blocks(self) -> list[Experts]:
+        return [layer.experts for layer in self.layers if layer.experts]
+
+    def with_attention(self, **changes: Any) -> Self:
+        """Returns a copy with these changes to the attention of every layer."""
+        layers = (_with_attention(layer, changes) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def with_rope_only_in(self, has_rope: list[bool]) -> Self:
+        """Returns a copy in which the unmarked layers have no position embedding."""
+        marked = zip(self.layers, has_rope, strict=True)
+        layers = (layer if keeps else _with_attention(layer, {"rope": None}) for layer, keeps in marked)
+        return replace(self, layers=tuple(layers))
+
+
+def _with_attention(layer: Layer, changes: dict[str, Any]) -> Layer:
+    return replace(layer, attention=replace(layer.attention, **changes)) if layer.attention else layer

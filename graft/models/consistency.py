@@ -12,9 +12,9 @@ from graft.core.errors import InputError
 from graft.models import tensor_names
 from graft.models.architecture import Architecture
 from graft.models.config import CONFIG_FILE, ModelConfig, is_token_id_key
-from graft.models.families import FAMILIES, WRAPPERS
+from graft.models.families import FAMILIES, WRAPPERS, stored_layouts
 from graft.models.layers import layer_count_problems
-from graft.models.params import EMBEDDING, HEAD, PLAIN_LAYOUTS
+from graft.models.params import EMBEDDING, HEAD
 from graft.models.tokenizer.files import GENERATION_CONFIG, TokenizerFiles, as_ids
 from graft.models.transformers_api import MAX_LAYERS
 from graft.models.tying import may_be_tied
@@ -28,6 +28,8 @@ _OWN_CONFIG = "Use the config.json that was saved with these weights."
 _OWN_WEIGHTS = "Use all the weights, and the config.json that was saved with them."
 _MEDIA = ("image_token", "video_token", "audio_token")
 _SIZE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# The types whose tensors follow from sizes and biases alone. Others need transformers, so `open_decoder` checks them.
+CHECKED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 # What a family reads beside sizes and biases. None of it changes a tensor's name or shape.
 _SHAPELESS_SETTINGS = {
     **dict.fromkeys(("layer_types", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping")),
@@ -166,13 +168,13 @@ def _config_ids(table: Tensor, vocabulary: _Vocabulary, files: TokenizerFiles | 
 def _names_and_shapes(tensors: Tensors, config: ModelConfig, check_vocab_axis: bool) -> Iterator[Mismatch]:
     """Compares the text decoder with its family's table. A missing head has a check of its own."""
     wrapper = WRAPPERS.get(config.model_type or "")
-    layouts = wrapper.layouts if wrapper else PLAIN_LAYOUTS
+    layouts = stored_layouts(config)
     architecture = _architecture(config.text if wrapper else config)
     if not architecture or config.quantization or _has_own_code(config):
         return
     tables = {layout: layout.tensors(architecture) for layout in layouts}
     layout = max(layouts, key=lambda each: len(tables[each].keys() & tensors.keys()))
-    expected = {name: part.param.tensor_shape for name, part in tables[layout].items()}
+    expected = {name: tensor.shape for name, tensor in tables[layout].items()}
     present = [tensors[name] for name in expected if name in tensors]
     if not present or any(tensor.dtype not in CONFIG_NAMES for tensor in present):
         return  # in another program's format, such as Mistral's own or MLX
@@ -214,7 +216,7 @@ def _architecture(config: ModelConfig) -> Architecture | None:
     """Returns an architecture with the right names and shapes, head included. Its other settings mean nothing."""
     family = FAMILIES.get(config.model_type or "")
     sizes = {key: config.get(key) for key in _SIZE_KEYS}
-    if not family or config.get("per_layer_config"):
+    if not family or config.model_type not in CHECKED_TYPES or config.get("per_layer_config"):
         return None
     settings = SimpleNamespace(
         **_SHAPELESS_SETTINGS,

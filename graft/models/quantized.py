@@ -1,4 +1,4 @@
-"""Quantized models. FP8 is read as plain weights, with its scales applied. Other forms can only be copied."""
+"""Quantized models. FP8 and MXFP4 are read as plain weights, with their scales applied. Others can only be copied."""
 
 import re
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 from graft.core.errors import InputError
 from graft.core.fingerprint import digest
 from graft.models.config import ModelConfig
+from graft.models.mxfp4 import Mxfp4Weights, mxfp4_weights
 from graft.models.tensor_names import is_recomputed
 from graft.weights.dtypes import BITS, CONFIG_NAMES, NUMPY, is_float, parse_dtype
 from graft.weights.header import Tensor
@@ -40,12 +41,16 @@ class Scales(NamedTuple):
 
 def dequantized(stored: Checkpoint, config: ModelConfig, model: str, dtype: str | None = None) -> Checkpoint:
     """Returns the weights with their scales applied, in `dtype` or else in the type that the config states."""
+    if config.model_type == "gpt_oss" and (packed := mxfp4_weights(stored.tensors)):
+        stored = Mxfp4Weights(stored, packed, parse_dtype(dtype or config.dtype or "bfloat16"))
     for tensor in stored.tensors.values():
         if _is_codes(tensor, config):
             settings = config.quantization
             method = settings.get("quant_method") if isinstance(settings, dict) else settings
             found = ", ".join(map(str, filter(None, [method, f"{tensor.name} is {tensor.dtype}"])))
-            cause = f"{model} is quantized ({found}), and of such models graft computes only with FP8."
+            cause = (
+                f"{model} is quantized ({found}), and of such models graft computes only with FP8 and gpt-oss's MXFP4."
+            )
             raise Quantized(cause, _USE_UNQUANTIZED)
     scales = _find_scales(stored.tensors, config, model)
     if not scales:

@@ -62,6 +62,15 @@ def single_documents(tokens):
     return Batch(tokens, targets, np.zeros_like(tokens), np.indices(tokens.shape, np.int32)[1])
 
 
+def packed_documents(documents, shape):
+    """A batch of this shape, which the documents fill exactly."""
+    from graft.trainer.data import Batch
+
+    alone = [single_documents([ids]) for ids in documents]
+    numbered = [batch._replace(segments=batch.segments + number) for number, batch in enumerate(alone)]
+    return Batch(*(np.concatenate(parts, axis=1).reshape(shape) for parts in zip(*numbered, strict=True)))
+
+
 def decoder_logits(arch, params, batch):
     import jax
 

@@ -8,12 +8,14 @@ from scipy import sparse
 
 from graft.core.progress import progress
 from graft.models.decoder import StoredDecoder
+from graft.models.params import embedding_names
 from graft.tokenizer.init.embeddings import EmbeddingMatrices, NewEmbeddings
 from graft.tokenizer.init.mean import mean
 from graft.tokenizer.mapping import VocabMapping
 from graft.trainer.embedding_init.frozen import FrozenModel, frozen_model
 from graft.trainer.embedding_init.head import HiddenStates, fit_head
 from graft.trainer.embedding_init.sample import BATCH, CalibrationText, Snippets
+from graft.trainer.layerwise import split_batch
 
 TOKENS = 8192
 LENGTH = 64  # of a snippet
@@ -34,7 +36,8 @@ def calibrate(
     def blend(name: str, weigh: Callable[[int], np.ndarray]) -> np.ndarray:
         return matrices.by_name[name].weighted_sums(_shares(mapping.sub_tokens, mapping.old.size, weigh))
 
-    embeddings = {matrices.embedding: blend(matrices.embedding, lambda n: LATER_PIECE_WEIGHT ** np.arange(-n, 0.0))}
+    inputs = [frozen.base.layout.tensor_name(name) for name in embedding_names(frozen.base.arch)]
+    embeddings = {name: blend(name, lambda n: LATER_PIECE_WEIGHT ** np.arange(-n, 0.0)) for name in inputs}
     first_KD, mean_KD = blend(matrices.head, lambda n: np.eye(1, n)[0]), blend(matrices.head, np.ones)
     start_KD = embeddings.get(matrices.head, mean_KD)
     guesses_GKD, features_KF = np.stack([first_KD, mean_KD, start_KD]), sample.features(as_input=False)
@@ -44,7 +47,7 @@ def calibrate(
     early = len(snippets) // (3 * BATCH) * BATCH if matrices.tied else 0
     with progress("Calibrating the new embeddings", len(snippets) * snippets.length, "tokens") as bar:
         for part in filter(len, (snippets[:early], snippets[early:])):
-            recorded.append(record(frozen, part, embeddings[matrices.embedding], bar.advance))
+            recorded.append(record(frozen, part, embeddings, bar.advance))
             states, softcap = HiddenStates.join(recorded), frozen.softcap
             targets_NK = sample.targets(snippets[: len(states.hidden_ND) // snippets.length])
             embeddings[matrices.head] = fit_head(
@@ -58,18 +61,15 @@ def with_mean_for_special_tokens(
 ) -> NewEmbeddings:
     """Gives new special tokens the mean. A corpus never shows them, so a fit would make them impossible."""
     special = np.isin(mapping.new_ids, list(mapping.new.backend.get_added_tokens_decoder()))
-    return {
-        name: np.where(special[:, None], means, embeddings[name]) for name, means in mean(matrices, mapping).items()
-    }
+    means = mean(matrices, mapping)  # they also serve a table that the decoder does not use, such as a draft layer's
+    return means | {name: np.where(special[:, None], means[name], values) for name, values in embeddings.items()}
 
 
 def record(
-    frozen: FrozenModel, snippets: Snippets, embeddings_KD: np.ndarray, advance: Callable[[float], None]
+    frozen: FrozenModel, snippets: Snippets, embeddings: NewEmbeddings, advance: Callable[[float], None]
 ) -> HiddenStates:
     count, targets = len(snippets) // BATCH, snippets.ids[:, 1:]
-    hidden_ND = frozen.hidden_states(
-        jnp.split(frozen.embed(snippets.ids[:, :-1], jnp.asarray(embeddings_KD)), count), advance
-    )
+    hidden_ND = frozen.hidden_states(split_batch(frozen.embed(snippets.ids[:, :-1], embeddings), count), advance)
     log_z_N, _ = np.asarray(frozen.old_logits(jnp.split(hidden_ND, count), targets.reshape(count, -1)))
     frozen.base.require_finite(log_z_N, "its head")
     return HiddenStates(np.asarray(hidden_ND), log_z_N, snippets.from_corpus.repeat(snippets.length))

@@ -1,6 +1,7 @@
 """`distill`: trains new embeddings until the model reads a new token as it read the pieces (arXiv 2505.20133)."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,18 +39,17 @@ def _train_embeddings(
 ) -> NewEmbeddings:
     sample, random = CalibrationText(mapping, seed), np.random.default_rng(seed)
     start, states = calibrate(matrices, mapping, frozen, sample, min(tokens or TOKENS, TOKENS))
-    english = _english_states(frozen, sample, start[matrices.embedding], tokens)
+    english = _english_states(frozen, sample, start, tokens)
     axes = PrincipalAxes.of(np.r_[states.hidden_ND, np.resize(english.hidden_ND, states.hidden_ND.shape)])
     features_KF = np.c_[sample.features(as_input=True)[:, 1:], sample.features(as_input=False)[:, 1:]]
-    descents = {
-        name: Descent.begin(embeddings, features_KF, axes, name == matrices.head) for name, embeddings in start.items()
-    }
+    trained = dict.fromkeys([matrices.embedding, matrices.head])  # per-layer embeddings stay as they were calibrated
+    descents = {name: Descent.begin(start[name], features_KF, axes, name == matrices.head) for name in trained}
 
     snippets = sample.with_english(covering(sample.corpus(LENGTH)[::-1], mapping.new_places), tokens)
     steps, softcap = len(snippets) // BATCH, frozen.softcap
     with progress("Distilling the new embeddings", len(snippets) * LENGTH, "tokens") as bar:
         for step in range(steps):
-            embeddings = {name: descent.embeddings_KD for name, descent in descents.items()}
+            embeddings: dict[str, Any] = start | {name: descent.embeddings_KD for name, descent in descents.items()}
             grads = _grads(frozen, sample, matrices, embeddings, snippets[step * BATCH : (step + 1) * BATCH])
             drawn = np.resize(random.permutation(len(english.hidden_ND)), ENGLISH_STATES)
             grads[matrices.head] += _english_grad(
@@ -57,7 +57,7 @@ def _train_embeddings(
             )
             descents = {name: descend(descent, grads[name], step, steps) for name, descent in descents.items()}
             bar.advance(BATCH * LENGTH)
-    return {name: np.asarray(descent.embeddings_KD) for name, descent in descents.items()}
+    return start | {name: np.asarray(descent.embeddings_KD) for name, descent in descents.items()}
 
 
 def covering(snippets: np.ndarray, new_places: np.ndarray) -> np.ndarray:
@@ -79,18 +79,18 @@ def teacher_states(frozen: FrozenModel, mapping: VocabMapping, ids_BS: np.ndarra
     ]
     ends = np.cumsum([len(pieces) for pieces in pieces_by_token])
     old_ids = [old for pieces in pieces_by_token for old in pieces]
-    x_BSD = frozen.base.embed(np.pad(old_ids, (0, -len(old_ids) % TEACHER_PADDING))[None])
+    x = frozen.base.embed(np.pad(old_ids, (0, -len(old_ids) % TEACHER_PADDING))[None])
     starts = [0, *ends.reshape(ids_BS.shape)[:, -1]]
-    return frozen.hidden_states([x_BSD], lambda _: None, starts)[ends - 1]
+    return frozen.hidden_states([x], lambda _: None, starts)[ends - 1]
 
 
 def _english_states(
-    frozen: FrozenModel, sample: CalibrationText, embeddings_KD: np.ndarray, tokens: int | None
+    frozen: FrozenModel, sample: CalibrationText, embeddings: NewEmbeddings, tokens: int | None
 ) -> HiddenStates:
     """Records where an old token comes next. New embeddings hardly change these states, so once is enough."""
     snippets = sample.english(LENGTH, tokens)
     with progress("Reading English", len(snippets) * LENGTH, "tokens") as bar:
-        states = record(frozen, snippets, embeddings_KD, bar.advance)
+        states = record(frozen, snippets, embeddings, bar.advance)
     return HiddenStates(*(part[frozen.new_places[snippets.ids[:, 1:].ravel()] < 0] for part in states))
 
 
@@ -109,8 +109,11 @@ def _grads(
     snippets: Snippets,
 ) -> dict[str, Array]:
     ids_BS, targets_N = snippets.ids[:, :-1], snippets.ids[:, 1:].ravel()
-    x_BSD, through_embedding = jax.vjp(partial(frozen.embed, ids_BS), embeddings[matrices.embedding])
-    hidden_ND, through_layers = frozen.hidden_states_vjp(x_BSD)
+    x, through_embedding = jax.vjp(
+        lambda input_KD: frozen.embed(ids_BS, embeddings | {matrices.embedding: input_KD}),
+        embeddings[matrices.embedding],
+    )
+    hidden_ND, through_layers = frozen.hidden_states_vjp(x)
     old_2N, through_old_head = jax.vjp(lambda hidden: frozen.old_logits([hidden], targets_N[None]), hidden_ND)
     paired_N = (frozen.new_places[ids_BS] >= 0).cumsum(axis=1).ravel() > 0  # from the first new token on
     given = (

@@ -1,8 +1,8 @@
 """The frozen base model, reading text in the new vocabulary."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,12 @@ from jax import Array
 from graft.core.errors import InputError
 from graft.core.hosts import Host
 from graft.core.progress import note, warn
-from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder
 from graft.tokenizer.mapping import VocabMapping
 from graft.trainer.devices import matmul_precision, use_devices
 from graft.trainer.hardware import choose_platform
 from graft.trainer.layerwise import LayerwiseModel, Packing, fits_in_memory
-from graft.trainer.model import scale_embeddings
+from graft.trainer.model.decoder import Activations
 from graft.trainer.planning.step_plan import choose_precision
 
 
@@ -28,27 +27,31 @@ class FrozenModel:
         self.softcap = base.arch.final_logit_softcapping
         self._kept = np.isin(np.arange(base.arch.vocab_size), mapping.source)
 
-    def embed(self, ids_BS: np.ndarray, new_KD: Array) -> Array:
-        old_BSD = self.base.embed(np.maximum(self.source[ids_BS], 0))
-        return _with_new_embeddings(self.base.arch, old_BSD, new_KD, self.new_places[ids_BS])
+    def embed(self, ids_BS: np.ndarray, new: Mapping[str, Array | np.ndarray]) -> Activations:
+        """Embeds tokens. `new` has the new tokens' embeddings, under the stored name of each table."""
+        old, places_BS = self.base.look_up(np.maximum(self.source[ids_BS], 0)), self.new_places[ids_BS]
+        stored_name = self.base.layout.tensor_name
+        return self.base.first_activations(
+            {name: _with_new_embeddings(old_BSD, new[stored_name(name)], places_BS) for name, old_BSD in old.items()}
+        )
 
     def hidden_states(
-        self, batches: list[Array], advance: Callable[[float], None], starts: list[int] | None = None
+        self, batches: list[Activations], advance: Callable[[float], None], starts: list[int] | None = None
     ) -> Array:
         """Returns the last hidden states [N, D] of embedded batches. `advance` gets numbers of tokens.
 
         A sequence is one text, unless `starts` says where each of several begins.
         """
-        packings = [_packing(batches[0].shape[1], starts or [0])] * len(batches)
-        tokens = sum(x_BSD.shape[0] * x_BSD.shape[1] for x_BSD in batches)
+        packings = [_packing(batches[0].x_BSD.shape[1], starts or [0])] * len(batches)
+        tokens = sum(x.x_BSD.shape[0] * x.x_BSD.shape[1] for x in batches)
         outputs = self.base.run_layers(list(batches), packings, lambda share: advance(share * tokens))
         hidden_ND = jnp.concatenate([self._final_norm(x_BSD) for x_BSD in outputs])
         self.base.require_finite(hidden_ND, "its last layer")
         return hidden_ND
 
-    def hidden_states_vjp(self, x_BSD: Array) -> tuple[Array, Callable[[Array], Array]]:
-        """Returns the last hidden states, and a function from their gradient to the gradient of `x_BSD`."""
-        y_BSD, layers_vjp = self.base.run_layers_vjp(x_BSD, _packing(x_BSD.shape[1], [0]))
+    def hidden_states_vjp(self, x: Activations) -> tuple[Array, Callable[[Array], Activations]]:
+        """Returns the last hidden states, and a function from their gradient to the gradient of `x`."""
+        y_BSD, layers_vjp = self.base.run_layers_vjp(x, _packing(x.x_BSD.shape[1], [0]))
         hidden_ND, norm_vjp = jax.vjp(self._final_norm, y_BSD)
         return hidden_ND, lambda grad_ND: layers_vjp(norm_vjp(grad_ND)[0])
 
@@ -72,8 +75,11 @@ def frozen_model(decoder: StoredDecoder, mapping: VocabMapping) -> Iterator[Froz
         chip = topology.chip
         precision = choose_precision("auto", chip)
         note(f"Running {decoder.model.name} on {chip.name}, in {precision}, to initialize the new embeddings.")
+        keep_weights = fits_in_memory(decoder.architecture, chip, precision)
+        if not keep_weights:
+            decoder = replace(decoder, model=decoder.model.kept_locally())
         with matmul_precision(precision, chip):
-            yield FrozenModel(LayerwiseModel(decoder, precision, fits_in_memory(decoder.architecture, chip)), mapping)
+            yield FrozenModel(LayerwiseModel(decoder, precision, keep_weights), mapping)
 
 
 def _packing(length: int, starts: list[int]) -> Packing:
@@ -81,6 +87,6 @@ def _packing(length: int, starts: list[int]) -> Packing:
     return segments, np.arange(length) - np.array(starts)[segments]
 
 
-@partial(jax.jit, static_argnums=0)
-def _with_new_embeddings(arch: Architecture, old_BSD: Array, new_KD: Array, places_BS: Array) -> Array:
-    return jnp.where(places_BS[..., None] < 0, old_BSD, scale_embeddings(arch, new_KD[places_BS], old_BSD.dtype.name))
+@jax.jit
+def _with_new_embeddings(old_BSD: Array, new_KD: Array, places_BS: Array) -> Array:
+    return jnp.where(places_BS[..., None] < 0, old_BSD, new_KD[places_BS].astype(old_BSD.dtype))

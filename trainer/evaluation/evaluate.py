@@ -9,6 +9,7 @@ from graft.core.storage import Json
 from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.lookup import open_model
+from graft.models.params import embedding_names, param_table
 from graft.models.tokenizer.chat import encode_prompt
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import Batch
@@ -25,13 +26,13 @@ DEFAULT_LENGTH = 2048
 def evaluate_model(config: EvalConfig, reference: str, arch: Architecture) -> Json:
     with use_devices(config.accelerator, Host()) as topology:
         stored, chip = open_model(reference), topology.chip
-        keep_weights = fits_in_memory(arch, chip)
+        precision = choose_precision(config.precision, chip)
+        keep_weights = fits_in_memory(arch, chip, precision)
         if keep_weights:
             stored.download()
         else:
             stored = stored.kept_locally()
         decoder = open_decoder(stored, arch)
-        precision = choose_precision(config.precision, chip)
         note(f"Evaluating {reference} on {chip.name}, in {precision}.")
         model = LayerwiseModel(decoder, precision, keep_weights)
         length = config.sequence_length or min(DEFAULT_LENGTH, arch.max_position_embeddings)
@@ -46,7 +47,7 @@ def evaluate_model(config: EvalConfig, reference: str, arch: Architecture) -> Js
 
 def _score(model: LayerwiseModel, tokenizer: Tokenizer, name: str, path: str, field: str, length: int) -> Score:
     total = Score()
-    batch_size = max(1, HIDDEN_STATE_BYTES // (4 * length * model.arch.hidden_size))
+    batch_size = max(1, HIDDEN_STATE_BYTES // (4 * length * _values_per_token(model.arch)))
     with progress(f"score {name}", sum(len(text.encode()) for text in read_corpus(path, field)), "bytes") as bar:
         for documents in group_documents(read_corpus(path, field), 1_000_000):
             text = pack(tokenizer, documents, length, shrink=True)
@@ -56,6 +57,12 @@ def _score(model: LayerwiseModel, tokenizer: Tokenizer, name: str, path: str, fi
                 nats += model.summed_loss(batch, _scaled(bar.advance, text.bytes * len(batch.tokens) / count))
             total += text.score(nats)
     return total
+
+
+def _values_per_token(arch: Architecture) -> int:
+    """Counts what passes from layer to layer: the hidden state, per-layer inputs, and shared keys and values."""
+    shared = {each.shared_kv: 2 * each.num_kv_heads * each.head_dim for each in arch.attentions if each.shared_kv}
+    return sum(param_table(arch)[name].shape[1] for name in embedding_names(arch)) + sum(shared.values())
 
 
 def _scaled(advance: Callable[[float], None], size: float) -> Callable[[float], None]:

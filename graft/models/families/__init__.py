@@ -11,23 +11,64 @@ from typing import Any
 from graft.core.errors import InputError, Problems
 from graft.models.architecture import Architecture
 from graft.models.config import TEXT_SECTION, ModelConfig, is_token_id_key
-from graft.models.families.family import COMMON_KEYS, RESTORE_CONFIG, SUPPORTED_ROPE, Family, Wrapper
-from graft.models.families.gemma import GEMMA2, GEMMA3, GEMMA3_TEXT
-from graft.models.families.llama import LLAMA
-from graft.models.families.mistral import MISTRAL, MISTRAL3
-from graft.models.families.qwen import QWEN2, QWEN3
+from graft.models.families import (
+    apertus,
+    cohere2,
+    exaone4,
+    gemma,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
+from graft.models.families.family import COMMON_KEYS, RESTORE_CONFIG, Family, Wrapper
+from graft.models.stored_layout import PLAIN_LAYOUTS, TensorLayout
 from graft.models.transformers_api import resolve_config
 from graft.models.tying import says_tied
 
 FAMILIES: dict[str, Family] = {
-    "llama": LLAMA,
-    "mistral": MISTRAL,
-    "qwen2": QWEN2,
-    "qwen3": QWEN3,
-    "gemma2": GEMMA2,
-    "gemma3_text": GEMMA3_TEXT,
+    "llama": llama.LLAMA,
+    "mistral": mistral.MISTRAL,
+    "ministral3": mistral.MINISTRAL3,
+    "mixtral": mixtral.MIXTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_5_text": qwen3_5.QWEN3_5_TEXT,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE_TEXT,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3_TEXT,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED_TEXT,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "olmo2": olmo.OLMO2,
+    "olmo3": olmo.OLMO3,
+    "smollm3": smollm3.SMOLLM3,
+    "apertus": apertus.APERTUS,
+    "granite": granite.GRANITE,
+    "phi3": phi3.PHI3,
+    "cohere2": cohere2.COHERE2,
+    "exaone4": exaone4.EXAONE4,
 }
-WRAPPERS: dict[str, Wrapper] = {"gemma3": GEMMA3, "mistral3": MISTRAL3}
+WRAPPERS: dict[str, Wrapper] = {
+    "mistral3": mistral.MISTRAL3,
+    "qwen3_5": qwen3_5.QWEN3_5,
+    "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
+    "gemma3": gemma.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED,
+    "aya_vision": cohere2.AYA_VISION,
+    "cohere2_vision": cohere2.COHERE2_VISION,
+    "exaone4_5": exaone4.EXAONE4_5,
+}
+_OLDER_TYPES = {"exaone4_5_text": "exaone4"}  # of a decoder in a wrapper, which transformers renames
 
 # Keys of transformers' config classes that do not change a loaded model's logits.
 HARMLESS_KEYS = frozenset(
@@ -62,10 +103,9 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
         for key, value in dict(unsupported).items():
             cause = f"{config.source}: `{key}: {value!s:.80}` is not implemented."
             problems.add(cause, f"Use a model without `{key}`, or remove it if the model does not need it.")
-        if not text.is_heterogeneous:  # else its sizes differ by layer, which has just been refused
+        if "per_layer_config" not in dict(unsupported):  # else its sizes differ by layer, and cannot be read
             architecture = family.read(text)
-            if to_run and any(layer.rope.rope_type == "yarn" for layer in architecture.layers):
-                raise InputError("`rope_type: yarn` is not implemented.", SUPPORTED_ROPE)
+            _check_partial_rope(family, architecture)
     if wrapper:
         return replace(architecture, tie_word_embeddings=says_tied(config), **wrapper.overrides)
     return architecture
@@ -73,7 +113,25 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
 
 def decoder_type(config: ModelConfig) -> str | None:
     """Returns the model type to look up in FAMILIES: the decoder's, inside a wrapper that graft knows."""
-    return config.text.model_type if config.model_type in WRAPPERS else config.model_type
+    if config.model_type not in WRAPPERS:
+        return config.model_type
+    return _OLDER_TYPES.get(config.text.model_type or "", config.text.model_type)
+
+
+def stored_layouts(config: ModelConfig) -> list[TensorLayout]:
+    """Returns every layout that the files of a model of this type may have, the usual one first."""
+    family, wrapper = FAMILIES.get(decoder_type(config) or ""), WRAPPERS.get(config.model_type or "")
+    if not family:
+        return list(wrapper.layouts if wrapper else PLAIN_LAYOUTS)
+    return [replace(layout, stored=stored) for layout in (wrapper or family).layouts for stored in family.stored]
+
+
+def _check_partial_rope(family: Family, architecture: Architecture) -> None:
+    for attention in architecture.attentions:
+        rope, head_dim = attention.rope, attention.head_dim
+        if rope and rope.rotary_dim(head_dim) < head_dim and not family.partial_rope:
+            cause = f"`partial_rotary_factor: {rope.partial_rotary_factor}` is not implemented for this model type."
+            raise InputError(cause, "Remove it: transformers turns whole heads in such a model.")
 
 
 def _find_family(config: ModelConfig) -> tuple[Family, Wrapper | None]:

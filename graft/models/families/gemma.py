@@ -7,41 +7,46 @@ from dataclasses import replace
 from typing import Any
 
 from graft.core.errors import InputError
-from graft.models.architecture import Architecture
+from graft.models.architecture import Architecture, Layer
 from graft.models.families.family import (
-    ATTENTION_PROJECTIONS,
     LLAVA_LAYOUTS,
     RESTORE_CONFIG,
     Family,
     Wrapper,
+    attention_biases,
+    dense_layers,
     read_decoder,
+    read_mlp,
 )
 
-_KEYS = frozenset(
-    {"hidden_activation", "attention_bias", "layer_types", "sliding_window", "query_pre_attn_scalar"}
-    | {"attn_logit_softcapping", "final_logit_softcapping"}
+GEMMA_KEYS = frozenset(
+    {"hidden_activation", "attention_bias", "layer_types", "sliding_window", "final_logit_softcapping"}
 )
+_KEYS = GEMMA_KEYS | {"query_pre_attn_scalar", "attn_logit_softcapping"}
+
+
+def read_gemma(config: Any, layers: list[Layer]) -> Architecture:
+    """Reads what every Gemma has."""
+    decoder = read_decoder(config, layers).with_attention(biased_projections=attention_biases(config))
+    return replace(
+        decoder,
+        norm_placement="sandwich",
+        embedding_scale=decoder.hidden_size**0.5,
+        final_logit_softcapping=config.final_logit_softcapping,
+    )
 
 
 def _read_gemma2(config: Any) -> Architecture:
     if config.query_pre_attn_scalar <= 0:
         raise InputError(f"`query_pre_attn_scalar` cannot be {config.query_pre_attn_scalar}.", RESTORE_CONFIG)
-    decoder = read_decoder(config, config.layer_types, config.hidden_activation)
-    return replace(
-        decoder,
-        query_scale=config.query_pre_attn_scalar**-0.5,
-        biased_projections=ATTENTION_PROJECTIONS if config.attention_bias else (),
-        post_norms=True,
-        norm_offset=1.0,
-        embedding_scale=decoder.hidden_size**0.5,
-        attn_logit_softcapping=config.attn_logit_softcapping,
-        final_logit_softcapping=config.final_logit_softcapping,
-    )
+    layers = dense_layers(config, config.layer_types, read_mlp(config, config.hidden_activation))
+    decoder = replace(read_gemma(config, layers), norm_offset=1.0)
+    return decoder.with_attention(query_scale=config.query_pre_attn_scalar**-0.5, softcap=config.attn_logit_softcapping)
 
 
 def _read_gemma3(config: Any) -> Architecture:
     # transformers keeps the attention cap in Gemma 3's config, but does not apply it.
-    return replace(_read_gemma2(config), qk_norm=True, attn_logit_softcapping=None)
+    return _read_gemma2(config).with_attention(qk_norm="each_head", softcap=None)
 
 
 GEMMA2 = Family("Gemma2ForCausalLM", _read_gemma2, _KEYS)

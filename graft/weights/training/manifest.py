@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import PureWindowsPath
 
 import xxhash
@@ -10,6 +10,7 @@ from upath import UPath
 
 from graft.core.records import RecordFormat
 from graft.core.storage import Json, is_file, translate_storage_errors, write_json
+from graft.weights.fused import Placement
 from graft.weights.training import MANIFEST
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # an array's name starts with one of these and a colon
@@ -29,6 +30,7 @@ class TensorNames:
 
     pattern: str
     indices: tuple[tuple[int, ...], ...] = ()
+    placement: Placement | None = None  # if each of those tensors also holds other arrays, or is transposed
 
     @property
     def stack_depth(self) -> int:
@@ -61,7 +63,12 @@ def _from_version_1(manifest: Json) -> Json:
     return manifest | {"indices": {}, "carried": {}}
 
 
-MANIFEST_FORMAT = RecordFormat("checkpoint manifest", version=2, migrations={1: _from_version_1})
+def _from_version_2(manifest: Json) -> Json:
+    """In version 2 no tensor is fused."""
+    return manifest | {"placements": {}}
+
+
+MANIFEST_FORMAT = RecordFormat("checkpoint manifest", version=3, migrations={1: _from_version_1, 2: _from_version_2})
 
 
 def write_manifest(
@@ -78,6 +85,7 @@ def write_manifest(
             "arrays": arrays,
             "tensors": {array: names.pattern for array, names in tensors.items()},
             "indices": {array: names.indices for array, names in tensors.items() if names.indices},
+            "placements": {array: asdict(names.placement) for array, names in tensors.items() if names.placement},
             "carried": carried,
             "files": {name: _hash(folder / name) for name in files},
         }
@@ -99,8 +107,9 @@ def read_manifest(folder: UPath, step: int | None = None) -> Manifest:
     for name, digest in record["files"].items():
         if not _stays_inside(name) or not is_file(folder / name) or _hash(folder / name) != digest:
             raise Damaged(f"its {name} is missing or has changed")
+    placements = {array: Placement(**fields) for array, fields in record["placements"].items()}
     tensors = {
-        array: TensorNames(pattern, tuple(map(tuple, record["indices"].get(array, ()))))
+        array: TensorNames(pattern, tuple(map(tuple, record["indices"].get(array, ()))), placements.get(array))
         for array, pattern in record["tensors"].items()
     }
     return Manifest(record["step"], record["arrays"], tensors, record["carried"], record["files"], record["checksum"])

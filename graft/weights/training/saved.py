@@ -1,5 +1,6 @@
 """Reads a training checkpoint. Each array or carried tensor is verified before its values are first used."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,6 +11,8 @@ from upath import UPath
 from graft.core.errors import InputError, TransientError
 from graft.core.progress import progress
 from graft.core.storage import Json, is_file, read_json
+from graft.weights.dtypes import NUMPY
+from graft.weights.fused import by_matrix, fuse_rows
 from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
 from graft.weights.training import CARRIED, RUN_STATE, TRAIN_CONFIG
@@ -96,15 +99,16 @@ class SavedTensors(Checkpoint):
     def __init__(self, saved: SavedState, part: str) -> None:
         super().__init__([])
         self.saved, self.fingerprint = saved, saved.manifest.checksum
-        self._array_of = {
-            tensor: (name, index)
-            for name, array in saved.arrays.items()
-            if name.startswith(f"{part}:")
-            for tensor, index in saved.manifest.tensors[name].unstack(array.shape).items()
-        }
-        for tensor, (name, index) in sorted(self._array_of.items(), key=lambda item: item[1][1]):
-            array: Array = saved.arrays[name][index]
-            self.tensors[tensor] = Tensor(tensor, "I32" if array.dtype.name == "int32" else "F32", array.shape)
+        # Each tensor's parts: the name of an array, and an index into it. Only a fused tensor has several.
+        self._parts: dict[str, list[tuple[str, tuple[int, ...]]]] = defaultdict(list)
+        for name, array in saved.arrays.items():
+            if name.startswith(f"{part}:"):
+                for tensor, index in saved.manifest.tensors[name].unstack(array.shape).items():
+                    self._parts[tensor].append((name, index))
+        for tensor, [(name, index), *_] in sorted(self._parts.items(), key=lambda item: item[1][0][1]):
+            array, placement = saved.arrays[name], saved.manifest.tensors[name].placement
+            shape = placement.fused_shape(array.shape[len(index) :]) if placement else array.shape[len(index) :]
+            self.tensors[tensor] = Tensor(tensor, "I32" if array.dtype.name == "int32" else "F32", shape)
         if part == WEIGHTS:
             self.tensors |= saved.carried.tensors
 
@@ -112,22 +116,37 @@ class SavedTensors(Checkpoint):
         self, name: str, start: int, stop: int, out: np.ndarray | None = None, *, ahead: bool = True
     ) -> np.ndarray:
         tensor = self.tensors[name]
-        if name not in self._array_of:
+        if name not in self._parts:
             self.saved.verify(name)
             return self.saved.carried.read_flat(name, start, stop, out, ahead=ahead)
         if not 0 <= start <= stop <= tensor.size:
             raise IndexError(f"{name} has no values {start} to {stop}")
-        array_name, index = self._array_of[name]
-        self.saved.verify(array_name)
-        array = self.saved.arrays[array_name][index]
-        first, skip = divmod(start, tensor.row_size)
+        for array_name, _ in self._parts[name]:
+            self.saved.verify(array_name)
+        *_, height, width = (1, 1, *tensor.shape)
+        first, skip = divmod(start, width)
         with self.saved.translate_errors():
-            rows = (array[first : -(-stop // tensor.row_size)] if tensor.shape else array).read().result()
+            blocks = [self._read_rows(name, *rows) for rows in by_matrix(range(first, -(-stop // width)), height)]
+        rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks or [np.empty(0, NUMPY[tensor.dtype])])
         values = rows.reshape(-1)[skip : skip + stop - start]
         if out is None:
             return values
         out.view(values.dtype).reshape(values.shape)[:] = values
         return out
+
+    def _read_rows(self, tensor: str, matrix: int, rows: range) -> np.ndarray:
+        """Reads rows of one of a tensor's matrices. A vector or a number counts as one row."""
+        parts = []
+        for name, index in self._parts[tensor]:
+            array: Array = self.saved.arrays[name][index]
+            if array.ndim < 2:
+                return array.read().result().reshape(1, -1)
+            array = array[tuple(map(int, np.unravel_index(matrix, array.shape[:-2])))] if array.ndim > 2 else array
+            placement = self.saved.manifest.tensors[name].placement
+            if not placement:
+                return array[rows.start : rows.stop].read().result()
+            parts.append((placement, array))
+        return fuse_rows(parts, rows, lambda values: values.read().result())
 
 
 def access_error(folder: UPath, reason: str) -> InputError:
