@@ -41,7 +41,7 @@ SERVICES = {  # by the protocol of their URLs
     "wandb": Service(("WANDB_",), ("WANDB_API_KEY", "WANDB_BASE_URL")),
 }
 
-_TUNING = ("JAX_", "XLA_", "LIBTPU_", "NCCL_", "GCSFS_", "TENSORSTORE_")
+_TUNING = ("JAX_", "XLA_", "LIBTPU_", "NCCL_", "GCSFS_", "TENSORSTORE_", "GRAFT_SCRATCH")
 _ACCOUNTS = ("FSSPEC_", *(prefix for service in SERVICES.values() for prefix in service.settings))
 _SECRET_WORDS = ("TOKEN", "KEY", "SECRET", "PASSWORD", "CREDENTIALS")
 _SECRET_NAME = re.compile(r"PASSW|SECRET|APIKEY|(^|_)(TOKEN|KEY|CREDENTIALS)(_|$)|TOKEN$|_(PAT|PWD|PASS)$")

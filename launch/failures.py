@@ -13,18 +13,34 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
-from graft.core.errors import CheckFailed, GraftError, InputError, Interrupted, JobError, Stopped, TransientError
+from graft.core.errors import (
+    BadHardware,
+    CheckFailed,
+    DeadlineReached,
+    GraftError,
+    InputError,
+    Interrupted,
+    JobError,
+    Stopped,
+    TransientError,
+)
 
 IMPORT_POLL_SECONDS = 0.1
 RESUME = "Run the same command to resume."
+HARDWARE_FIX = "End any other program that holds the accelerators, or use other hosts."
 
 # What JAX and its collectives print on a healthy host when another host has gone.
 _PEER_GONE = re.compile(
     r"(closed|reset) by (remote )?peer|JAX distributed service|CoordinationService|remote process exited"
 )
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|std::bad_alloc")
+# What libtpu and CUDA print when a chip is missing, held by another process, or faulty.
+_BAD_HARDWARE = re.compile(
+    r"TPU initialization failed|/dev/(vfio|accel)\S* .*busy|TPU is already in use|No jellyfish device found"
+    r"|uncorrectable (ECC|NVLink) error|CUDA_ERROR_(ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE|DEVICE_UNAVAILABLE)"
+)
 
-RetryKey = Literal["preemptions", "crashes"]
+RetryKey = Literal["preemptions", "crashes", "bad_hardware"]
 
 
 class FailureKind(StrEnum):
@@ -34,8 +50,11 @@ class FailureKind(StrEnum):
     FAILED = "failed"  # an error that a retry would meet again, such as a full disk
     CHECK_FAILED = "check_failed"  # the work is done, but its result did not pass a check
     STOPPED = "stopped"  # by the user
+    DEADLINE = "deadline"  # stopped by the cluster file's `deadline`
+    RESIZED = "resized"  # saved and stopped, because the controller wants the job on other nodes
     INTERRUPTED = "interrupted"  # by SIGTERM, or by the loss of the cluster
     LOST = "lost"  # a worker's node has gone
+    BAD_HARDWARE = "bad_hardware"  # a host's accelerators are missing, busy or faulty
     FROZEN = "frozen"  # a worker has no heartbeat and uses no CPU
     STALLED = "stalled"  # a worker is alive but makes no progress
     DIED = "died"  # a worker's process has exited
@@ -43,6 +62,10 @@ class FailureKind(StrEnum):
 
     @classmethod
     def of(cls, error: BaseException) -> "FailureKind":
+        if isinstance(error, DeadlineReached):
+            return cls.DEADLINE
+        if isinstance(error, BadHardware):
+            return cls.BAD_HARDWARE
         if isinstance(error, KeyboardInterrupt | Stopped):
             return cls.STOPPED
         if isinstance(error, CheckFailed):
@@ -58,8 +81,10 @@ class FailureKind(StrEnum):
     @property
     def retry_key(self) -> RetryKey | None:
         """The key under `retries` that a restart counts against. None if this kind is never retried."""
-        if self in (self.REFUSED, self.FAILED, self.CHECK_FAILED, self.STOPPED):
+        if self in (self.REFUSED, self.FAILED, self.CHECK_FAILED, self.STOPPED, self.DEADLINE, self.RESIZED):
             return None
+        if self is self.BAD_HARDWARE:
+            return "bad_hardware"
         return "preemptions" if self in (self.INTERRUPTED, self.LOST) else "crashes"
 
 
@@ -75,6 +100,7 @@ class Failure:
     stderr_tail: list[str] = field(default_factory=list)
     fix: str = "Correct the cause."
     transient: bool = False  # the network failed, so a retry should wait first
+    address: str = ""  # of a host with bad hardware
 
     def __str__(self) -> str:
         return f"Host {self.host} {self.reason}"
@@ -95,6 +121,8 @@ def classify_exception(host: int, error: Exception) -> Failure:
     kind = FailureKind.of(error)
     if isinstance(error, TransientError):
         return Failure(host, kind, f"failed: {error.cause}", fix="Check the connection.", transient=True)
+    if isinstance(error, BadHardware):
+        return Failure(host, kind, f"cannot use its accelerators: {error.cause}", fix=error.mend)
     if isinstance(error, GraftError):
         return Failure(host, kind, "saved and stopped." if kind is FailureKind.INTERRUPTED else "failed.", error)
     summary = " ".join(f"{type(error).__name__}: {error}".split())[:1000]
@@ -103,6 +131,8 @@ def classify_exception(host: int, error: Exception) -> Failure:
         return out_of_memory(host, summary)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return fatal(host, JobError(f"Host {host}'s disk is full: {error}.", f"Free some space. {RESUME}"))
+    if _BAD_HARDWARE.search(summary):
+        return bad_hardware(host, summary)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
     return Failure(host, kind, f"raised {summary} ({where}).", transient=transient)
@@ -116,12 +146,19 @@ def classify_exit(host: int, code: int, stderr_tail: list[str], oom_killer_ran: 
         return out_of_memory(host, "Linux killed its worker.")
     if code == -signal.SIGABRT and (line := next(filter(_OUT_OF_MEMORY.search, stderr_tail), None)):
         return out_of_memory(host, line)
+    if line := next(filter(_BAD_HARDWARE.search, stderr_tail), None):
+        return bad_hardware(host, line)
     how = f"of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
     return Failure(host, FailureKind.DIED, f"died {how}.", stderr_tail=stderr_tail)
 
 
 def preemption(host: int) -> Failure:
     return Failure(host, FailureKind.INTERRUPTED, "got SIGTERM.")
+
+
+def bad_hardware(host: int, detail: str) -> Failure:
+    reason = f"cannot use its accelerators: {detail.rstrip('.')}."
+    return Failure(host, FailureKind.BAD_HARDWARE, reason, fix=HARDWARE_FIX)
 
 
 def fatal(host: int, error: GraftError) -> Failure:

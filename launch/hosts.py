@@ -72,6 +72,17 @@ class RayHosts:
             self.supervisor = Supervisor(group, self.policy.retries)
         return self.supervisor
 
+    def check_new_hosts(self, check: Callable[[], None]) -> None:
+        """Has each host that joins or comes back from now on call `check` before its first work."""
+        from graft.launch.workers.process import SerializedFn
+
+        self.start().group.host_check = SerializedFn.of(check)
+
+    @property
+    def polled_at(self) -> float | None:
+        """When this process last asked its workers for news, by `time.monotonic()`."""
+        return self.supervisor.group.last_tick if self.supervisor else None
+
     def on_sigterm(self, *_: object) -> None:
         if not (self.supervisor and self.supervisor.request_stop()):
             raise_on_sigterm()

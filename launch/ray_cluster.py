@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from graft.core.errors import InputError, Interrupted, JobError
+from graft.core.errors import BadHardware, InputError, Interrupted, JobError
 from graft.core.hosts import usable_cores
 from graft.core.progress import note, warn
-from graft.launch.failures import RESUME
+from graft.launch.failures import HARDWARE_FIX, RESUME
+from graft.launch.workers.tpu_slices import without_partial_slices
 from graft.trainer.hardware import HELD_VARIABLE
 
 # Ray reads these when it is imported, so this module imports it late.
@@ -24,12 +25,15 @@ RAY_SETTINGS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working directory and install it anew
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a native stack on SIGTERM
+    "RAY_enable_worker_prestart": "0",  # else Ray starts a Python for each core, and a TPU host has 240
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",
 }
 LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
     "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a host that takes no accelerator from Ray still sees them
-    "RAY_worker_niceness": "0",
+    "RAY_prestart_worker_first_driver": "1",  # here that is one Python for each host
     "RAY_enable_metrics_collection": "0",
 }
 ACCELERATORS = ("TPU", "GPU")
@@ -52,6 +56,7 @@ class HostLayout:
     resources: Resources  # what each host takes from Ray
     environment: dict[str, str]  # added to each worker's own
     local: bool  # all hosts share this machine; if not, each has a node
+    grows: bool = False  # nodes that join later may take tasks too
 
 
 class RayCluster(Protocol):
@@ -100,6 +105,7 @@ class RunningCluster:
 
     nodes: int | None = None  # how many will join, if the back end knows
     environment: dict[str, str] = field(default_factory=dict, repr=False)  # for the workers
+    enough_seconds: float | None = None  # for work that needs no peers: after this wait, it starts with fewer nodes
 
     def size(self, count: int | None) -> None:
         return None
@@ -112,23 +118,39 @@ class RunningCluster:
             except RuntimeError as error:
                 fix = "Give the head's Python the same graft and Ray as the cluster's."
                 raise InputError(f"The Ray cluster cannot be joined: {error.__cause__ or error}", fix) from None
-            yield place_hosts(self._wait_for_nodes(), count, self.environment)
+            yield place_hosts(self._wait_for_nodes(count), count, self.environment)
 
-    def _wait_for_nodes(self) -> list[Resources]:
+    def _wait_for_nodes(self, count: int | None) -> list[Resources]:
         import ray
 
-        deadline, reported = time.monotonic() + JOIN_SECONDS, None
+        started, reported = time.monotonic(), None
         while True:
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            listed, waited = ray.nodes(), time.monotonic() - started
+            if self.enough_seconds is None:
+                refuse_missing_chips(listed)
+            nodes = [node["Resources"] for node in without_partial_slices(listed)]
             joined = len(_usable_nodes(nodes)[1])
             if joined >= (self.nodes or 0):
                 return nodes
-            if time.monotonic() > deadline:
+            if self.enough_seconds is not None and waited > self.enough_seconds and joined >= (count or 1):
+                note(f"Starting with {joined} of {self.nodes} nodes.")
+                return nodes
+            if waited > JOIN_SECONDS:
                 raise Interrupted(f"Only {joined} of {self.nodes} nodes joined in {JOIN_SECONDS} seconds.", RESUME)
             if joined != reported:
                 note(f"Waiting for nodes: {joined} of {self.nodes} have joined.")
                 reported = joined
             time.sleep(0.5)
+
+
+def refuse_missing_chips(nodes: list[dict[str, Any]]) -> None:
+    """Refuses those of `ray.nodes()` that have fewer accelerators than another, if the back end rented equal ones."""
+    kind = os.environ.get(HELD_VARIABLE, "").partition(":")[0].upper()
+    chips = {node["NodeManagerAddress"]: node["Resources"].get(kind, 0) for node in nodes if node["Alive"]}
+    most = max(chips.values(), default=0)
+    if lacking := sorted(address for address, count in chips.items() if count < most):
+        cause = f"The host {lacking[0]} has started with {chips[lacking[0]]:g} of its {most:g} {kind}s."
+        raise BadHardware(cause, f"{HARDWARE_FIX} {RESUME}", lacking)
 
 
 def place_hosts(nodes: list[Resources], count: int | None, environment: dict[str, str]) -> HostLayout:
@@ -147,7 +169,7 @@ def place_hosts(nodes: list[Resources], count: int | None, environment: dict[str
         )
     resources = {name: min(node[name] for node in chosen) for name in ("CPU", kind)}
     size = JobSize(len(chosen), max(1, int(resources["CPU"])))
-    return HostLayout(size, resources, environment | _held(resources), local=False)
+    return HostLayout(size, resources, environment | _held(resources), local=False, grows=count is None)
 
 
 def _held(resources: Resources) -> dict[str, str]:

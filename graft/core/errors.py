@@ -1,7 +1,7 @@
 """The errors that users see. Each gives a cause and a fix, and has an exit code."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from graft.core.redaction import redact
@@ -41,6 +41,15 @@ class TransientError(JobError):
     """A bucket or the Hub did not answer, and may later."""
 
 
+class BadHardware(JobError):
+    """A host's accelerators are missing, busy or faulty. The job may succeed on other hosts."""
+
+    def __init__(self, cause: str, mend: str, addresses: Sequence[str] = ()) -> None:
+        """`addresses` are those of the hosts at fault, if they are known."""
+        super().__init__(cause, mend)
+        self.addresses = list(addresses)
+
+
 class Interrupted(JobError):
     """A signal or a lost node ended the job, through no fault of its own."""
 
@@ -50,6 +59,10 @@ class Stopped(Interrupted):
 
     def __str__(self) -> str:
         return f"{self.cause} {self.mend}"
+
+
+class DeadlineReached(Stopped):
+    """The job stopped unfinished, because of its cluster file's `deadline`."""
 
 
 class CheckFailed(GraftError):

@@ -20,6 +20,7 @@ from graft.core.output import PRIVATE
 from graft.core.process import own_process, survive_lost_terminal
 from graft.core.storage import Json, is_local
 from graft.launch.clusters.backend import INTERRUPTED, SECRETS_FILE
+from graft.launch.control.deadline import run_until_deadline
 from graft.launch.control.host_inputs import check_local_inputs
 from graft.launch.control.inputs import Inputs, work_folders
 from graft.launch.control.job import Job
@@ -39,8 +40,8 @@ def main() -> None:
         record = JobRecord.decode(sys.argv[1])
         with own_process():
             _set_up_or_report(record)
-            launched_at = record.launched_at if record.attempt else None
-            StatusReporter(record.path, record.attempt, launched_at).run(partial(_run_attempt, record))
+            reporter = StatusReporter(record.path, record.attempt)
+            reporter.run(partial(_run_attempt, record, reporter))
     except GraftError as error:
         print(redact_secrets(describe(error)), file=sys.stderr)
         sys.exit(INTERRUPTED if FailureKind.of(error) is FailureKind.INTERRUPTED else error.exit_code)
@@ -84,30 +85,35 @@ def _set_up(record: JobRecord) -> None:
             exit_on_lost_lease(record.path)
 
 
-def _run_attempt(record: JobRecord) -> Json:
+def _run_attempt(record: JobRecord, reporter: StatusReporter) -> Json:
     if missing := [path for path in record.local_inputs if not os.path.exists(path)]:
         fix = "Keep inputs in a bucket or on a disk that every host has, or set `carry_inputs: true` for the cluster."
         raise InputError(f"{socket.gethostname()} cannot see {', '.join(missing)}.", fix)
     if record.attempt > 1:
         _wait_for_predecessor(record)
-    job = Job.from_record(record)
+    job, policy = Job.from_record(record), Policy(**record.policy)
     if record.part == "all":
-        return run_locally(job, Policy(**record.policy))
+        return run_locally(job, policy)
     if record.part == "cluster":
-        return _run_on_cluster(job, record)
+        return run_until_deadline(job, policy, partial(_run_on_cluster, job, record, policy, reporter))
     return job.command.run(job.out, THIS_PROCESS, record.part)
 
 
-def _run_on_cluster(job: Job, record: JobRecord) -> Json:
+def _run_on_cluster(job: Job, record: JobRecord, policy: Policy, reporter: StatusReporter) -> Json:
+    from graft.launch.control.stall import watch_driver
     from graft.launch.hosts import ray_hosts
     from graft.launch.ray_cluster import RunningCluster
 
     folders = [folder.path for folder in (job.path, *work_folders(job)) if is_local(folder)]
     shared_paths = [*record.local_inputs, *folders]
-    cluster = RunningCluster(record.nodes, for_workers(Inputs(job).services))
-    with ray_hosts(job.hosts, cluster, Policy(**record.policy), shared_paths) as hosts:
+    enough_seconds = None if job.unfinished_training_runs() else policy.limits.node_seconds
+    cluster = RunningCluster(record.nodes, for_workers(Inputs(job).services), enough_seconds)
+    with (
+        ray_hosts(job.hosts, cluster, policy, shared_paths) as hosts,
+        watch_driver(hosts, policy.limits, reporter.abort),
+    ):
         if record.local_inputs:
-            check_local_inputs(job, hosts, has_controller=record.attempt > 0)
+            hosts.check_new_hosts(check_local_inputs(job, hosts, has_controller=record.attempt > 0))
         return job.command.run(job.out, hosts, "cluster")
 
 

@@ -4,6 +4,7 @@ Each machine may have its own copy at the same path, and a job that read two ver
 """
 
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -29,8 +30,8 @@ def record_local_inputs(job: Job) -> None:
     RECORD.write(_file(job.path), {"inputs": _fingerprints(Inputs(job).local_names, earlier), "compared": False})
 
 
-def check_local_inputs(job: Job, hosts: Hosts, has_controller: bool) -> None:
-    """Refuses each machine, by name, that has another copy of an input."""
+def check_local_inputs(job: Job, hosts: Hosts, has_controller: bool) -> Callable[[], None]:
+    """Refuses each machine, by name, that has another copy of an input. Returns the check for later hosts."""
     names, launched = Inputs(job).local_names, RECORD.read(_file(job.path))
     own, here = _fingerprints(names, launched.get("inputs", {})), socket.gethostname()
     with Problems() as problems:
@@ -42,6 +43,12 @@ def check_local_inputs(job: Job, hosts: Hosts, has_controller: bool) -> None:
             for name in _differing(own, seen):
                 problems.add(f"Host {host} ({host_name}) has another copy of {name} than the head node ({here}).", FIX)
     RECORD.write(_file(job.path), {"inputs": own, "compared": True})
+    return partial(_check_this_host, names, own)
+
+
+def _check_this_host(names: dict[str, InputKind], expected: Json) -> None:
+    if differing := _differing(expected, _fingerprints(names, expected)):
+        raise InputError(f"{socket.gethostname()} has another copy of {differing[0]} than the head node.", FIX)
 
 
 def _on_host(names: dict[str, InputKind], known: Json, host: int) -> tuple[str, Json]:

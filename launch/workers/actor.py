@@ -1,5 +1,6 @@
 """The Ray actor of one host. The work runs in another process, so the actor can always report on it, and kill it."""
 
+import fcntl
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,13 +18,14 @@ from ray.util import get_node_ip_address
 from graft import __version__
 from graft.core.errors import InputError
 from graft.core.progress import Activity, Event
+from graft.core.tpu_devices import describe_holders, wait_for_release
 from graft.launch.environment import DEVICE_VARIABLES
-from graft.launch.failures import Failure, classify_exit, fatal
+from graft.launch.failures import Failure, FailureKind, classify_exit, fatal
 from graft.launch.ssh.wheel import code_digest
-from graft.launch.workers.process import Call, ForkServer, Heartbeat, SerializedFn
-from graft.launch.workers.tpu_slices import clear_tpu_lock
+from graft.launch.workers.process import Call, ForkServer, Heartbeat, SerializedFn, WorkerStatus
 
 POLL_SECONDS = 0.25
+TPU_LOCK_FILE = "/tmp/libtpu_lockfile"
 KERNEL_COUNTERS = Path("/proc/vmstat")
 
 
@@ -36,17 +38,6 @@ class RuntimeEnv:
     import_path: list[str] | None
     code: str | None  # the digest of its graft, if the worker may have another
     version: str = __version__
-
-
-@dataclass(frozen=True)
-class WorkerStatus:
-    """What has happened on a host since it was last polled."""
-
-    events: list[Event | Activity] = field(default_factory=list)
-    heartbeat: bool = False
-    cpu_seconds: float = 0  # since the worker started
-    terminated: bool = False  # this worker has had SIGTERM
-    outcome: object = None  # a pickled result, a `Failure` or a `WorkerReady`
 
 
 @dataclass(frozen=True)
@@ -90,7 +81,7 @@ class HostActor:
 
     def poll(self) -> WorkerStatus:
         assert self.worker
-        return self.worker.status(POLL_SECONDS)
+        return self._with_hardware_facts(self.worker.status(POLL_SECONDS), self.worker.pid)
 
     def terminate(self) -> None:
         if self.worker:
@@ -102,12 +93,22 @@ class HostActor:
         if not worker:
             return WorkerStatus()
         self.imports = worker.imports
-        return worker.kill()
+        return self._with_hardware_facts(worker.kill(), worker.pid)
+
+    def _with_hardware_facts(self, status: WorkerStatus, worker_pid: int | None) -> WorkerStatus:
+        """Adds this host's address to a hardware failure, and the processes that hold its chips."""
+        failure = status.outcome
+        if not isinstance(failure, Failure) or failure.kind is not FailureKind.BAD_HARDWARE:
+            return status
+        holders = describe_holders(worker_pid)
+        reason = failure.reason if holders in failure.reason else f"{failure.reason} {holders}"
+        return replace(status, outcome=replace(failure, reason=reason, address=get_node_ip_address()))
 
     def _start_worker(self) -> "WorkerHandle":
         if not self.fork_server or self.fork_server.process.poll() is not None:
             self.fork_server = ForkServer(self.host, self.runtime_env.import_path or sys.path)
         if self.has_tpu:
+            wait_for_release()
             clear_tpu_lock()
         return WorkerHandle(self.host, self.fork_server, self.imports)
 
@@ -208,6 +209,13 @@ class WorkerHandle:
         except psutil.Error:
             return 0
         return times.user + times.system
+
+
+def clear_tpu_lock(path: str = TPU_LOCK_FILE) -> None:
+    """Removes the libtpu lock file that a killed worker has left, unless a running process holds it."""
+    with suppress(OSError), open(path, "rb+") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.unlink(path)
 
 
 def _count_oom_kills() -> int:

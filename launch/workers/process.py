@@ -16,7 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -25,7 +25,7 @@ from typing import Any
 import cloudpickle
 
 from graft.core.process import own_process, survive_lost_terminal
-from graft.core.progress import listen, watch
+from graft.core.progress import Activity, Event, listen, watch
 from graft.launch.failures import classify_exception
 
 HEARTBEAT_SECONDS = 0.5
@@ -43,7 +43,7 @@ class SerializedFn:
     pickled: bytes
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any]) -> "SerializedFn":
+    def of(cls, function: Callable[..., Any]) -> "SerializedFn":
         return cls(cloudpickle.dumps(function))
 
 
@@ -53,6 +53,7 @@ class Call:
 
     argument: bytes
     environment: dict[str, str]
+    check: SerializedFn | None = None  # to call first, with no argument
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,17 @@ class Heartbeat:
     pid: int
     imported: list[str]  # those of PRELOADED_MODULES that the worker has imported
     terminated: bool  # SIGTERM has come since the last heartbeat, and the work has a handler for it
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """What has happened on a host since it was last polled."""
+
+    events: list[Event | Activity] = field(default_factory=list)
+    heartbeat: bool = False
+    cpu_seconds: float = 0  # since the worker started
+    terminated: bool = False  # this worker has had SIGTERM
+    outcome: object = None  # a pickled result, a `Failure` or a `WorkerReady`
 
 
 class ForkServer:
@@ -165,6 +177,8 @@ def _serve(host: int, connection: Connection) -> None:
 def _run_call(host: int, load_function: Callable[[], Any], call: Call) -> object:
     try:
         os.environ.update(call.environment)
+        if call.check:
+            pickle.loads(call.check.pickled)()
         function = load_function()
         return cloudpickle.dumps(function(pickle.loads(call.argument)))
     except Exception as error:

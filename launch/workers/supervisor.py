@@ -5,17 +5,18 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from graft.core.errors import Interrupted, JobError
+from graft.core.errors import BadHardware, Interrupted, JobError
 from graft.core.hosts import Host, Result, Task
 from graft.core.progress import Restart, emit, note, warn
-from graft.launch.failures import RESUME, Failure, FailureKind, root_cause, sigterm_error
+from graft.launch.failures import RESUME, Failure, FailureKind, RetryKey, root_cause, sigterm_error
 from graft.launch.policy import Retries
 from graft.launch.workers.actor import WorkerReady
 from graft.launch.workers.group import EventRelay, WorkerGroup
 from graft.launch.workers.process import SerializedFn
 
 GRACE_SECONDS = 1  # for the root cause of a peer's error to be reported
-TIMEOUT_GROWTH = 4  # with each stall in a row
+TIMEOUT_GROWTH, MAX_TIMEOUT_SCALE = 4, 16  # with each stall in a row, and in all
+BUSY_DEVICE_PAUSE = 5  # seconds for another process to release the accelerators
 NETWORK_PAUSES = (15, 60, 300)  # seconds for a network to recover: one pause for each of the default retries
 
 
@@ -44,6 +45,8 @@ class Supervisor:
         self.group.slices.check_whole()
         relay, function = self._new_relay(every_host=False), SerializedFn.of(work)
         budget = RestartBudget(self.retries, "Starting all hosts again", len(self.hosts))
+        self.group.needs_every_host = True
+        self.group.restore_layout()
         self.group.kill_workers(self.hosts, relay)  # JAX initializes once in a process
         while True:
             furthest = dict(relay.furthest)
@@ -63,34 +66,41 @@ class Supervisor:
             budget.spend(root_cause(failures + late_failures))
 
     def spread(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[tuple[int, Result]]:
-        """Gives each free host the next task, and yields (task index, result). Only a failed task starts again."""
+        """Gives each free host the next task, and yields (task index, result). Only a failed task starts again.
+
+        The task of a lost host goes to another one. A host that comes back, or a node that joins, gets tasks too.
+        """
         group, relay, function = self.group, self._new_relay(every_host=True), SerializedFn.of(work)
+        group.needs_every_host = False
         pending = deque(range(len(tasks)))
-        budgets: dict[int, RestartBudget] = defaultdict(
+        assigned = {host: pending.popleft() for host in self.hosts if pending and not group.is_lost(host)}
+        budgets: dict[int | None, RestartBudget] = defaultdict(  # by task; None is for hosts that have none
             lambda: RestartBudget(self.retries, "Starting its task again", len(self.hosts))
         )
-        assigned = {host: pending.popleft() for host in self.hosts[: len(tasks)]}
 
-        def run(host: int) -> None:
-            index = assigned[host]
-            environment = group.slices.single_host_env()
-            group.run(host, tasks[index], environment, budgets[index].timeout_scale, independent=True)
+        def run_next(host: int) -> None:
+            if host not in assigned and pending:
+                assigned[host] = pending.popleft()
+            if host in assigned:
+                index, environment = assigned[host], group.slices.single_host_env()
+                group.run(host, tasks[index], environment, budgets[index].timeout_scale, independent=True)
 
         try:
-            for host in assigned:
-                group.prepare(host, function)
-            while assigned:
+            while assigned or pending:
+                for host in group.hosts() if pending else assigned:
+                    if host not in group.calls:
+                        group.prepare(host, function)
                 for host, outcome in group.wait(relay):
                     if isinstance(outcome, WorkerReady):
-                        run(host)
+                        run_next(host)
                     elif isinstance(outcome, Failure):
-                        budgets[assigned[host]].spend(root_cause([outcome, *group.kill_workers([host], relay)]))
-                        group.prepare(host, function)
+                        failure = root_cause([outcome, *group.kill_workers([host], relay)])
+                        has_task = host in assigned
+                        if not self._tries_again(failure, budgets[assigned.get(host)], has_task) and has_task:
+                            pending.appendleft(assigned.pop(host))
                     else:
                         index = assigned.pop(host)
-                        if pending:  # before the caller spends time on the result
-                            assigned[host] = pending.popleft()
-                            run(host)
+                        run_next(host)  # before the caller spends time on the result
                         yield index, outcome
         except (Exception, GeneratorExit):
             if relay is self.relay:
@@ -98,6 +108,19 @@ class Supervisor:
             raise
         finally:
             relay.close_bars()
+
+    def _tries_again(self, failure: Failure, budget: "RestartBudget", has_task: bool) -> bool:
+        """Handles a failure in `spread`. Returns whether the same host should try its task again."""
+        host, is_lost = failure.host, failure.kind is FailureKind.LOST
+        is_extra, is_refusal = host not in self.hosts, failure.kind.retry_key is None
+        if (is_extra and (is_lost or not has_task)) or (is_refusal and self.group.can_leave_out(host)):
+            # If the fault is the task's, another host will meet it too.
+            warn(f"A node that joined late is left out. {failure.error.cause if failure.error else failure}")
+            self.group.leave_out(host)
+            return False
+        if has_task or not is_lost:
+            budget.spend(failure)
+        return not is_lost
 
     def _stop_error(self, failures: list[Failure], late_failures: list[Failure]) -> BaseException:
         """Returns what ends a job that was asked to stop, after saying whether it has saved."""
@@ -161,7 +184,7 @@ class RestartBudget:
 
     def spend(self, failure: Failure) -> None:
         """Announces the restart, or raises the error that ends the job."""
-        key = failure.kind.retry_key
+        key = _restart_key(failure)
         if key is None:
             assert failure.error
             if self.host_count > 1 and not failure.error_names_host:
@@ -169,12 +192,13 @@ class RestartBudget:
             raise failure.error
         repeated = any(each.kind is FailureKind.CRASHED and each.reason == failure.reason for each in self.failures)
         self.failures.append(failure)
-        streak = [each for each in self.failures if each.kind.retry_key == key]
+        streak = [each for each in self.failures if _restart_key(each) == key]
         allowed = getattr(self.retries, key)
         if len(streak) > allowed:
             raise _out_of_retries(streak)
         if failure.kind is FailureKind.STALLED:
-            self.timeout_scale = TIMEOUT_GROWTH ** sum(each.kind is FailureKind.STALLED for each in streak)
+            stalls = sum(each.kind is FailureKind.STALLED for each in streak)
+            self.timeout_scale = min(TIMEOUT_GROWTH**stalls, MAX_TIMEOUT_SCALE)
         what = f"Host {failure.host} had the same error." if repeated else str(failure)
         count = f"{'preemption' if failure.preempted else 'crash'} {len(streak)} of the {allowed} allowed in a row"
         emit(Restart(f"{what} {self.action} ({count}).", kind=failure.kind, host=failure.host))
@@ -182,10 +206,20 @@ class RestartBudget:
             pause = NETWORK_PAUSES[min(len(streak), len(NETWORK_PAUSES)) - 1]
             note(f"Waiting {pause} s for the network first.")
             time.sleep(pause)
+        elif failure.kind is FailureKind.BAD_HARDWARE:
+            time.sleep(BUSY_DEVICE_PAUSE)
+
+
+def _restart_key(failure: Failure) -> RetryKey | None:
+    """The key under `retries` for a restart on the same hosts. `bad_hardware` counts how often they are replaced."""
+    return "crashes" if failure.kind is FailureKind.BAD_HARDWARE else failure.kind.retry_key
 
 
 def _out_of_retries(streak: list[Failure]) -> JobError:
-    first = streak[0]
+    first, last = streak[0], streak[-1]
+    if last.kind is FailureKind.BAD_HARDWARE:
+        addresses = sorted({each.address for each in streak if each.address})
+        return BadHardware(str(last), f"{last.fix} {RESUME}", addresses)
     verb = "was preempted" if first.preempted else "failed"
     times = f" {len(streak)} times in a row" if len(streak) > 1 else ""
     cause = f"The job {verb}{times}. {first}"

@@ -1,8 +1,6 @@
-"""Places hosts on TPU slices. A slice's hosts can only train all together, and only one process can hold a chip."""
+"""Places hosts on TPU slices. A slice's hosts can only train all together."""
 
-import fcntl
-import os
-from contextlib import suppress
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +8,6 @@ from graft.core.errors import InputError
 from graft.trainer.hardware import single_host_tpu_env
 
 SLICE_NAME, WORKER_ID = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
-LOCK_FILE = "/tmp/libtpu_lockfile"
 MEGASCALE_PORT = "8081"
 
 
@@ -55,13 +52,14 @@ class SlicePlacement:
 
 def find_slices(nodes: list[dict[str, Any]], count: int, chips: float) -> SlicePlacement:
     """Places `count` hosts, each with that many `chips`, on the nodes that `ray.nodes()` lists."""
-    labels = [node["Labels"] for node in nodes if node["Alive"] and node["Resources"].get("TPU") == chips]
+    labels = [node["Labels"] for node in without_partial_slices(nodes) if node["Resources"].get("TPU") == chips]
     found = {(node[SLICE_NAME], int(node[WORKER_ID])) for node in labels if {SLICE_NAME, WORKER_ID} <= node.keys()}
     return SlicePlacement(sorted(found) if chips and len(found) >= count else [], count, chips)
 
 
-def clear_tpu_lock(path: str = LOCK_FILE) -> None:
-    """Removes the libtpu lock file that a killed worker has left, unless a running process holds it."""
-    with suppress(OSError), open(path, "rb+") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.unlink(path)
+def without_partial_slices(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the live ones of `ray.nodes()`, less those of a slice that has fewer hosts than another."""
+    alive = [node for node in nodes if node["Alive"]]
+    sizes = Counter(node["Labels"][SLICE_NAME] for node in alive if SLICE_NAME in node["Labels"])
+    partial = {name for name, size in sizes.items() if size < max(sizes.values())}
+    return [node for node in alive if node["Labels"].get(SLICE_NAME) not in partial]

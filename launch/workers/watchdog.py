@@ -5,28 +5,31 @@ from collections import defaultdict, deque
 from graft.core.progress import Activity, Message
 from graft.launch.failures import Failure, FailureKind
 from graft.launch.policy import Limits
-from graft.launch.workers.actor import WorkerStatus
+from graft.launch.workers.process import WorkerStatus
 
 SLACK = 10  # a wait may be this many times as long as the longest recent one in the same activity
 BUSY_CPU_SECONDS, BUSY_WITHIN_SECONDS = 0.1, 5  # a process that only waits uses far less
+BUSY_GROWTH = 4  # the most that stalls in a row multiply `busy_seconds` by
 
 
 class Watchdog:
     """Times one host's call. Time passes only in `tick`, so a supervisor that was itself suspended blames no worker."""
 
     def __init__(self, host: int, limits: Limits, timeout_scale: float, independent: bool) -> None:
-        """`timeout_scale` multiplies the progress timeouts. For an `independent` task, using the CPU is progress."""
+        """`timeout_scale` multiplies the progress timeouts. An `independent` task gets longer while it is busy."""
         self.host, self.limits, self.timeout_scale, self.independent = host, limits, timeout_scale, independent
         self.activity = Activity("working" if independent else "starting")
         self.activities_begun = 0
         self.recent_waits: dict[str, deque[float]] = defaultdict(lambda: deque([0.0], maxlen=50))
         self.since_answer = self.since_alive = self.since_progress = self.since_cpu = 0.0
+        self.since_work = 0.0  # since progress, or since an independent task used the CPU
         self.cpu_seconds = 0.0
 
     def tick(self, seconds: float) -> None:
         self.since_answer += seconds
         self.since_alive += seconds
         self.since_progress += seconds
+        self.since_work += seconds
         self.since_cpu += seconds
 
     def on_status(self, status: WorkerStatus) -> None:
@@ -35,11 +38,11 @@ class Watchdog:
         if status.heartbeat or busy:  # native code may hold the GIL, and so stop the heartbeat, for a long time
             self.since_alive = 0
         if busy and self.independent:  # a host that waits for its peers may spin
-            self.since_progress = 0
+            self.since_work = 0
         for event in status.events:
             if not isinstance(event, Message):
-                self.recent_waits[self.activity.name].append(self.since_progress)
-                self.since_progress = 0
+                self.recent_waits[self.activity.name].append(self.since_work)
+                self.since_progress = self.since_work = 0
             if isinstance(event, Activity):
                 self.activity = event
                 self.activities_begun += 1
@@ -51,9 +54,12 @@ class Watchdog:
 
     def stalled(self) -> Failure | None:
         key = "step_seconds" if self.activity.brief else "quiet_seconds"
-        timeout = max(getattr(self.limits, key), SLACK * max(self.recent_waits[self.activity.name]))
-        if self.since_progress - self.since_answer <= timeout * self.timeout_scale:
-            return None
+        longest_recent = max(self.recent_waits[self.activity.name])
+        timeout = self.timeout_scale * max(getattr(self.limits, key), SLACK * longest_recent)
+        if self.since_work - self.since_answer <= timeout:
+            key, busy_timeout = "busy_seconds", min(self.timeout_scale, BUSY_GROWTH) * self.limits.busy_seconds
+            if self.since_progress - self.since_answer <= max(timeout, busy_timeout):
+                return None
         reason = f"stalled: it made no progress for {self.since_progress:.0f} s while {self.activity.name}."
         fix = f"If it is only slow, raise `limits.{key}` in the cluster file."
         return Failure(self.host, FailureKind.STALLED, reason, fix=fix)

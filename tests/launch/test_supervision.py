@@ -1,25 +1,32 @@
 """The supervisor's judgements, without Ray."""
 
+import errno
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import threading
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graft.core.errors import InputError, JobError, TransientError
-from graft.core.progress import Activity, Message, Position, listen
+from graft.core import tpu_devices
+from graft.core.errors import BadHardware, InputError, JobError, TransientError
+from graft.core.progress import Activity, Message, Position, listen, progress
+from graft.launch.control import stall
 from graft.launch.failures import Failure, FailureKind, classify_exception, classify_exit, root_cause
 from graft.launch.policy import Limits, Retries
-from graft.launch.workers.actor import WorkerHandle, WorkerStatus
-from graft.launch.workers.process import PRELOADED_MODULES, Call, ForkServer, SerializedFn
+from graft.launch.ray_cluster import refuse_missing_chips
+from graft.launch.workers.actor import HostActor, WorkerHandle, clear_tpu_lock
+from graft.launch.workers.process import PRELOADED_MODULES, Call, ForkServer, SerializedFn, WorkerStatus
 from graft.launch.workers.supervisor import RestartBudget
-from graft.launch.workers.tpu_slices import SLICE_NAME, WORKER_ID, clear_tpu_lock, find_slices
+from graft.launch.workers.tpu_slices import SLICE_NAME, WORKER_ID, find_slices
 from graft.launch.workers.watchdog import Watchdog, find_timeouts
+from graft.trainer.hardware import HELD_VARIABLE
 from tests.launch.processes import until
 
 STEP, SAVE = Activity("taking a step", brief=True), Activity("saving")
@@ -52,7 +59,7 @@ def events_shown():
 def test_a_worker_is_frozen_only_with_no_heartbeat_and_no_use_of_the_cpu():
     assert seconds_until_overdue(watching(STEP), heartbeat=False) == (31, "frozen", 0)
     assert seconds_until_overdue(watching(STEP), heartbeat=False, cpu=0.002) == (31, "frozen", 0)
-    assert seconds_until_overdue(watching(independent=True), heartbeat=False, cpu=1) is None
+    assert seconds_until_overdue(watching(independent=True), heartbeat=False, cpu=1, most=7000) is None
 
 
 def test_a_living_worker_stalls_by_the_limit_of_what_it_does():
@@ -62,6 +69,45 @@ def test_a_living_worker_stalls_by_the_limit_of_what_it_does():
     assert seconds_until_overdue(watching(SAVE, timeout_scale=4)) == (7201, "stalled", 0)
     assert seconds_until_overdue(watching(SAVE), events=[Position("load", 1, 9, "weights")]) is None
     assert seconds_until_overdue(watching(independent=True), cpu=0.002) == (1801, "stalled", 0)
+
+
+def test_a_task_that_only_burns_cpu_stalls_too_but_later():
+    assert seconds_until_overdue(watch := watching(independent=True), cpu=1) == (7201, "stalled", 0)
+    assert "limits.busy_seconds" in watch.stalled().fix
+    assert seconds_until_overdue(watching(independent=True, timeout_scale=16), cpu=1, most=30_000)[0] == 28_801
+    assert seconds_until_overdue(watching(independent=True), cpu=1, events=[Position("merge", 1, 9, "bytes")]) is None
+
+
+@pytest.mark.parametrize("sign_of_life", ["polling", "progress", None])
+def test_a_driver_that_neither_polls_its_workers_nor_advances_is_ended(monkeypatch, events_shown, sign_of_life):
+    """Its clock is simulated: each wait for the next tick returns at once."""
+    hosts, outcomes, ticks, done = SimpleNamespace(polled_at=0), [], [], threading.Event()
+    begun = threading.Event()
+
+    class Simulated(threading.Event):
+        def wait(self, seconds):
+            begun.wait()
+            ticks.append(seconds)
+            if sign_of_life == "polling":
+                hosts.polled_at += 1
+            elif sign_of_life:
+                bar.advance()
+            if sum(ticks) > 4000:
+                done.set()
+            return done.is_set()
+
+    monkeypatch.setattr(stall, "threading", SimpleNamespace(Event=Simulated, Thread=threading.Thread))
+    monkeypatch.setattr(stall, "time", SimpleNamespace(process_time=lambda: 0))
+    with (
+        stall.watch_driver(hosts, Limits(), lambda outcome: (outcomes.append(outcome), done.set())),
+        progress("export", 9999, "bytes") as bar,
+    ):
+        begun.set()
+        assert done.wait(600)
+    assert [(outcome.state, outcome.retry_key) for outcome in outcomes] == (
+        [] if sign_of_life else [("stalled", "crashes")]
+    )
+    assert sign_of_life or 1800 < sum(ticks) < 1810
 
 
 def test_slow_steps_stretch_the_limit_until_they_are_long_past():
@@ -110,10 +156,10 @@ def test_the_first_error_is_shown_in_full_and_its_repeats_are_not(events_shown):
 
 def test_each_stall_in_a_row_gives_the_next_attempt_longer(events_shown):
     budget, timeout_scale = RestartBudget(Retries(), "Again", 2), []
-    for kind in ("stalled", "died", "stalled", "progress", "interrupted", "stalled"):
+    for kind in ("stalled", "died", "stalled", "progress", "interrupted", "stalled", "stalled", "stalled"):
         budget.reset() if kind == "progress" else budget.spend(Failure(0, FailureKind(kind), "failed."))
         timeout_scale.append(budget.timeout_scale)
-    assert timeout_scale == [4, 4, 16, 16, 16, 4]
+    assert timeout_scale == [4, 4, 16, 16, 16, 4, 16, 16]
 
 
 def raised(host, error):
@@ -151,6 +197,65 @@ def test_the_root_cause_is_found_among_secondary_failures():
         Failure(2, FailureKind.LOST, "was lost."),
     ):
         assert root_cause([*secondary, cause]) is cause
+
+
+BUSY = "UNKNOWN: TPU initialization failed: open(/dev/vfio/0): Device or resource busy: Device or resource busy"
+
+
+def test_bad_hardware_is_retried_in_place_and_then_reported_with_its_host(events_shown, monkeypatch):
+    monkeypatch.setattr("time.sleep", (pauses := []).append)
+    monkeypatch.setattr("graft.launch.workers.actor.get_node_ip_address", lambda: "10.0.0.7")
+    monkeypatch.setattr("graft.launch.workers.actor.describe_holders", lambda _: "The chips are held by process 9.")
+    failures = [
+        raised(1, BadHardware("It has no TPU.", "Use another.")),
+        raised(1, RuntimeError("CUDA_ERROR_ECC_UNCORRECTABLE: uncorrectable ECC error encountered")),
+        classify_exit(1, -signal.SIGABRT, ["F0101 tpu.cc:1] No jellyfish device found."], False),
+        raised(1, RuntimeError(BUSY)),
+    ]
+    budget, peer = RestartBudget(Retries(), "Again", 2), raised(0, RuntimeError("Connection reset by peer"))
+    with pytest.raises(BadHardware, match=r"Host 1 cannot use .* busy\. The chips are held by process 9") as caught:
+        for failure in failures:
+            status = HostActor._with_hardware_facts(None, WorkerStatus(outcome=failure), None)
+            budget.spend(root_cause([peer, status.outcome]))
+    assert pauses == [5] * 3 and caught.value.addresses == ["10.0.0.7"]
+    assert FailureKind.of(caught.value).retry_key == "bad_hardware"
+
+
+def test_a_new_worker_waits_for_busy_chips_and_their_holder_is_named(tmp_path, monkeypatch):
+    (tmp_path / "vfio").mkdir()
+    monkeypatch.setattr(tpu_devices, "DEVICE_FOLDER", tmp_path)
+    with open(tmp_path / "vfio" / "0", "wb") as chip:
+        stranger = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=chip)
+    with stranger:
+        assert tpu_devices.describe_holders(None).startswith(f"The chips are held by process {stranger.pid} (cat) of ")
+        assert tpu_devices.describe_holders(stranger.pid) == ""
+
+    clock = []
+
+    def open_chip(path, flags):
+        if sum(clock) < released_after:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        return os.open(path, flags)
+
+    monkeypatch.setattr(tpu_devices, "time", SimpleNamespace(sleep=clock.append, monotonic=lambda: sum(clock)))
+    monkeypatch.setattr(tpu_devices, "os", SimpleNamespace(open=open_chip, close=os.close, O_RDWR=os.O_RDWR))
+    for released_after, waited in ((0, 0), (3, 3), (9999, tpu_devices.RELEASE_SECONDS)):  # noqa: B007
+        clock.clear()
+        tpu_devices.wait_for_release()
+        assert sum(clock) == waited
+
+
+def test_a_rented_host_that_starts_without_its_chips_is_bad_hardware(monkeypatch):
+    listed = [
+        {"Alive": alive, "NodeManagerAddress": f"10.0.0.{index}", "Resources": {"CPU": 8, **chips}}
+        for index, (alive, chips) in enumerate([(True, {"TPU": 4}), (False, {}), (True, {}), (True, {"TPU": 3})])
+    ]
+    refuse_missing_chips(listed)  # a cluster that graft did not rent may have any nodes
+    monkeypatch.setenv(HELD_VARIABLE, "tpu:4")
+    refuse_missing_chips(listed[:2])
+    with pytest.raises(BadHardware, match=r"10.0.0.2 has started with 0 of its 4 TPUs") as caught:
+        refuse_missing_chips(listed)
+    assert caught.value.addresses == ["10.0.0.2", "10.0.0.3"]
 
 
 def test_only_a_lack_of_memory_is_taken_for_one():
@@ -210,6 +315,15 @@ def test_hosts_follow_their_slices_in_libtpus_order():
     with pytest.raises(InputError, match="only some of the 2 hosts of the TPU slice b"):
         find_slices(nodes(a=2, b=2), 3, 4).check_whole()
     assert find_slices(nodes(a=1), 1, 4).single_host_env() == {} and find_slices([head], 1, 0).selectors() is None
+
+
+def test_a_slice_with_missing_hosts_is_left_out():
+    assert [labels[SLICE_NAME] for labels in find_slices(nodes(a=1, b=2), 2, 4).selectors()] == ["b", "b"]
+
+
+def test_a_lone_host_forgets_its_place_in_the_slice():
+    alone = find_slices(nodes(a=2), 2, 4).single_host_env()
+    assert (alone["TPU_WORKER_ID"], alone["TPU_WORKER_HOSTNAMES"]) == ("0", "localhost")
 
 
 def test_libtpus_lock_file_goes_unless_it_is_held(tmp_path):
