@@ -4,8 +4,10 @@ backend: kubernetes
 namespace: default
 nodes: 2
 gpus_per_node: 8
+# gpu: h100                  # their kind, so that a job that would not fit is refused before it is queued
 cpus_per_node: 64
 memory: 512GiB
 # service_account: trainer   # one that may write to the bucket
 # node_selector: {cloud.google.com/gke-accelerator: nvidia-h100-80gb}
 # volumes: {/mnt/shared: my-claim}
+# pod_patch: {spec: {hostNetwork: true}}   # whatever your cluster needs for a fast network between nodes

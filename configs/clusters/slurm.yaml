@@ -4,8 +4,9 @@ backend: slurm
 partition: gpu
 nodes: 2
 gpus_per_node: 8
+# gpu: h100         # their kind, so that a job that would not fit is refused before it is queued
 time: "12:00:00"    # the limit of each Slurm job; graft saves before it, and requeues
 save_seconds: 300   # how long before the limit to save
 # account: my-lab
 # options: {qos: long, constraint: h100}   # any other of sbatch's long options
-# setup: module load cuda                  # shell lines that run first
+# setup: export NCCL_SOCKET_IFNAME=ib0     # shell lines that run first

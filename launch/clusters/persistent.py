@@ -17,7 +17,7 @@ def bring_up(cluster: ClusterFile) -> None:
         report = backend.up(name)
         if report.state == State.ENDED:
             warn(f"The cluster was lost, and is requested again. {report.detail}")
-            backend.down(name)
+            backend.drop_lost(name)
         elif report.state != State.RUNNING and report.detail != last_detail:
             note(report.detail)
             last_detail = report.detail

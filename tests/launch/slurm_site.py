@@ -28,6 +28,7 @@ ProctrackType=proctrack/linuxproc
 MailProg=/bin/true
 MessageTimeout=60
 KillWait=120
+DefMemPerCPU=1500
 SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
@@ -35,7 +36,7 @@ PreemptMode=REQUEUE
 NodeName=first Port=6820 CPUs=2 RealMemory=4000
 NodeName=second Port=6821 CPUs=2 RealMemory=4000
 PartitionName=batch Nodes=ALL Default=YES MaxTime=12:00:00 PriorityTier=1
-PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=urgent Nodes=ALL PriorityTier=2 DefMemPerNode=1000
 """
 START = """
 ip link set lo up && mount --bind hosts /etc/hosts && hostname login || exit
@@ -61,7 +62,7 @@ class Site:
     def programs(self):
         """A folder of Slurm's programs that work from outside the namespaces."""
         (folder := self.folder / "bin").mkdir()
-        for name in ("sbatch", "sinfo", "squeue", "scancel"):
+        for name in ("sbatch", "sinfo", "squeue", "scancel", "scontrol"):
             (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(self.on_login_node(name))} "$@"', encoding="utf-8")
             (folder / name).chmod(0o755)
         return folder

@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -16,14 +17,34 @@ import yaml
 from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.launch.clusters import ClusterFile, backend_from
-from graft.launch.clusters.backend import Driver, Report, State
+from graft.launch.clusters.backend import Driver, Report, Shape, State
 from graft.launch.clusters.kubernetes import manifests
+from graft.launch.ray_cluster import RAY_SETTINGS
 from graft.launch.ssh.wheel import running_wheel
 from tests.support.outside import ROOT, missing, run_oracle
 
 HERE = Path(__file__).parent
 ODD = "a b'\"\\ $(PATH) $$ `id` %j\nMANIFEST\n한"
 DRIVER = Driver("graft-test-1", ["-m", "driver"], {"XLA_FLAGS": ODD}, {"HF_TOKEN": "hf_never_shown"})
+
+GIB = 2**30
+FAST_NETWORK = {
+    "metadata": {"annotations": {"networking.gke.io/default-interface": "eth0"}, "labels": None},
+    "spec": {
+        "hostNetwork": True,
+        "terminationGracePeriodSeconds": None,
+        "containers": [
+            {"name": "daemon", "image": "registry.example/daemon"},
+            {
+                "name": "ray",
+                "env": [{"name": "NCCL_NET", "value": "FasTrak"}, {"name": "LD_LIBRARY_PATH", "value": "/lib"}],
+                "resources": {"limits": {"rdma/ib": 1}},
+                "volumeMounts": [{"name": "graft", "mountPath": "/again"}],
+            },
+        ],
+        "volumes": [{"name": "libraries", "hostPath": {"path": "/home/kubernetes/bin"}}],
+    },
+}
 
 
 def backend(**settings):
@@ -75,7 +96,8 @@ def store(tmp_path, monkeypatch):
 def test_pods_and_their_sources_pass_the_strict_schemas_and_broken_ones_do_not(tmp_path):
     tolerations = [{"key": "team", "operator": "Equal", "value": "a"}]
     full = backend(volumes={"/mnt/a b": "claim"}, service_account="me", tolerations=tolerations, labels={"a": "b"})
-    jobs = [manifests.ray_job(each, DRIVER) for each in (example("gpu"), example("tpu"), full)]
+    patched = backend(gpus_per_node=8, pod_patch=FAST_NETWORK, head_pod_patch={"spec": {"priorityClassName": "high"}})
+    jobs = [manifests.ray_job(each, DRIVER) for each in (example("gpu"), example("tpu"), full, patched)]
     pods = [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for job in jobs for group in groups(job)]
     good = [*pods, manifests.secret(DRIVER), *manifests.code_maps(DRIVER.id)]
     misspelt, mistyped = copy.deepcopy(pods[1]), copy.deepcopy(pods[1])
@@ -116,6 +138,74 @@ def test_gpu_nodes_are_replicas_and_ray_asks_for_a_token():
     assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
 
 
+def test_a_patch_is_merged_into_the_workers_pod_by_name():
+    head, workers = groups(manifests.ray_job(backend(gpus_per_node=8, pod_patch=FAST_NETWORK), DRIVER))
+    metadata, spec = workers["template"]["metadata"], workers["template"]["spec"]
+    ray, daemon = spec["containers"]  # KubeRay takes the first for Ray's
+    variables = {entry["name"]: entry["value"] for entry in ray["env"]}
+    assert (ray["name"], daemon["name"], [each["name"] for each in spec["volumes"]][-2:]) == (
+        "ray",
+        "daemon",
+        ["code", "libraries"],
+    )
+    assert variables.items() >= {"NCCL_NET": "FasTrak", "LD_LIBRARY_PATH": "/lib", "PATH": manifests.PATH}.items()
+    assert ray["resources"]["limits"].keys() == {"memory", "nvidia.com/gpu", "rdma/ib"}
+    assert [mount["mountPath"] for mount in ray["volumeMounts"]] == [manifests.ENVIRONMENT, "/again"]
+    assert spec["dnsPolicy"] == "ClusterFirstWithHostNet" and "terminationGracePeriodSeconds" not in spec
+    assert metadata == FAST_NETWORK["metadata"] | {"labels": {"app.kubernetes.io/instance": DRIVER.id}}
+    assert head == groups(manifests.ray_job(backend(), DRIVER))[0]
+
+
+@pytest.mark.parametrize(
+    "settings, shape",
+    [
+        ({}, Shape(None, 1, "cpu", 32 * GIB, 10 * GIB, spot=False)),
+        ({"tpu": {"type": "v6e", "topology": "4x4"}}, Shape("v6e-16", 4, "tpu", 128 * GIB, 32 * GIB, spot=False)),
+        (
+            {"nodes": 2, "gpus_per_node": 8, "node_selector": {"cloud.google.com/gke-accelerator": "nvidia-h100-80gb"}},
+            Shape("2xh100-8", 2, "gpu", 256 * GIB, 32 * GIB, spot=False, gpus_per_host=8),
+        ),
+        (
+            {"gpus_per_node": 1, "memory": "50GiB", "disk": "99GiB"},
+            Shape(None, 1, "gpu", 50 * GIB, 99 * GIB, spot=False, gpus_per_host=1),
+        ),
+    ],
+)
+def test_pods_request_the_memory_and_the_disk_that_the_launch_plans_with(settings, shape):
+    assert backend(**settings).shapes() == [shape]
+    head, worker = (group["template"]["spec"] for group in groups(manifests.ray_job(backend(**settings), DRIVER)))
+    assert int(worker["containers"][0]["resources"]["limits"]["memory"]) == shape.host_memory
+    for pod, disk in ((head, 10 * GIB), (worker, shape.host_disk)):
+        containers = *pod["initContainers"], *pod["containers"]
+        assert {int(each["resources"]["requests"]["ephemeral-storage"]) for each in containers} == {disk}
+        variables = {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
+        assert int(variables["GRAFT_SCRATCH"]) < disk / 2 and variables.items() >= RAY_SETTINGS.items()
+    assert RAY_SETTINGS["RAY_prestart_worker_first_driver"] == RAY_SETTINGS["RAY_worker_niceness"] == "0"
+
+
+def test_a_job_that_holds_a_node_and_does_not_start_is_ended_but_a_queued_one_waits(store):
+    def report(minutes, *scheduled):
+        since = f"{datetime.now(UTC) - timedelta(minutes=minutes):%Y-%m-%dT%H:%M:%SZ}"
+        store["objects"] = []
+        store.add("RayJob", DRIVER.id, manifests.own_labels(DRIVER.id), status={"jobDeploymentStatus": "Initializing"})
+        for kind, is_scheduled in zip(("head", "worker", "worker"), scheduled, strict=True):
+            condition = {"type": "PodScheduled", "status": str(is_scheduled), "lastTransitionTime": since}
+            labels = {"app.kubernetes.io/instance": DRIVER.id, "ray.io/node-type": kind}
+            store.add("Pod", "pod", labels, status={"conditions": [condition]})
+        found = backend(nodes=2).driver_state("", DRIVER)
+        return found.state, found.queued
+
+    assert report(999, True, False, False) == (State.WAITING, True)
+    assert report(5, True, True, True) == (State.WAITING, False)
+    assert report(31, True, True, False) == (State.ENDED, False)
+
+
+def test_kuberay_ends_the_job_at_the_deadline():
+    in_a_day = (datetime.now(UTC) + timedelta(days=1)).isoformat()
+    assert 80_000 < manifests.ray_job(backend(deadline=in_a_day), DRIVER)["spec"]["activeDeadlineSeconds"] <= 86_400
+    assert "activeDeadlineSeconds" not in manifests.ray_job(backend(), DRIVER)["spec"]
+
+
 @pytest.mark.parametrize(
     "settings, cause",
     [
@@ -123,6 +213,14 @@ def test_gpu_nodes_are_replicas_and_ray_asks_for_a_token():
         ({"tpu": {"type": "v6e", "topology": "3x3"}}, "does not divide into hosts of 4"),
         ({"tpu": {"type": "v6e", "topology": "4x4"}, "nodes": 2}, "the topology decides"),
         ({"volumes": {"relative": "claim"}}, "volumes"),
+        ({"gpus_per_node": 1, "gpu": "h1000"}, "Write one of a100-40gb"),
+        ({"gpu": "h100"}, "Add `gpus_per_node`"),
+        ({"pod_patch": {"hostNetwork": True}}, "Move `hostNetwork` under"),
+        ({"pod_patch": {"spec": None}}, "as mappings"),
+        ({"pod_patch": {"spec": {"containers": [{"name": "worker"}]}}}, "or write `name: ray`"),
+        ({"pod_patch": {"spec": {"containers": [{"name": "ray", "env": {"A": "b"}}]}}}, "each item has a `name`"),
+        ({"head_pod_patch": {"spec": {"containers": [{"name": "ray", "$patch": "delete"}]}}}, "no directives"),
+        ({"pod_patch": {"spec": {"containers": [{"name": "ray", "resources": {"limits": {"memory": 1}}}]}}}, "a key"),
     ],
 )
 def test_bad_settings(settings, cause):
@@ -152,7 +250,9 @@ def test_a_job_is_submitted_found_again_and_removed_with_nothing_else(store, mon
     unplaced = {"conditions": [{"reason": "Unschedulable", "message": "0/3 nodes are available."}]}
     store.add("Pod", "pod", groups(job)[1]["template"]["metadata"]["labels"], status=unplaced)
     store.set_status(jobDeploymentStatus="Initializing")
-    assert state() == Report(State.WAITING, "RayJob graft-test-1 is initializing. 0/3 nodes are available.")
+    assert state() == Report(
+        State.WAITING, "RayJob graft-test-1 is initializing. 0/3 nodes are available.", queued=True
+    )
     failed = {"name": "install", "restartCount": 3, "ready": False, "lastState": {"terminated": {"message": "no pip"}}}
     store.add("Pod", "other", {"app.kubernetes.io/instance": DRIVER.id}, status={"initContainerStatuses": [failed]})
     with pytest.raises(InputError, match="could not be installed in the pod other:\nno pip"):
@@ -199,7 +299,28 @@ def test_a_region_that_cannot_be_checked_must_be_stated_or_allowed(store, gcs):
     store.add("Node", "node", spec={"providerID": "aws:///us-east-1a/node"})
     with pytest.raises(InputError, match="The cluster is outside Google Cloud"):
         backend().check(places)
-    backend().check([locate("s3://near/out")])
+
+
+def test_an_s3_bucket_must_be_in_the_region_of_nodes_on_aws(store, s3, monkeypatch):
+    far = locate(f"{s3.protocol}://{s3.drive}-far")
+    far.fs.call_s3("create_bucket", Bucket=far.drive, CreateBucketConfiguration={"LocationConstraint": "eu-west-1"})
+    store.add("Node", "node", spec={"providerID": "aws:///us-east-1a/node"})
+    backend().check([s3 / "out"])
+    stated = (
+        {"context": "arn:aws:eks:us-east-1:123:cluster/a"},
+        {"node_selector": {"topology.kubernetes.io/zone": "us-east-1b"}},
+    )
+    for check in (backend().check, *(backend(**each).check_places for each in stated)):
+        with pytest.raises(InputError, match="-far is in eu-west-1, so nodes in us-east-1 are billed"):
+            check([s3 / "out", far / "model"])
+    backend(allow_other_regions=True).check([far / "out"])
+
+    elsewhere = backend(node_selector={"topology.kubernetes.io/region": "westeurope"})
+    elsewhere.check_places([s3 / "out"])  # a server of one's own
+    amazon = {"ResponseMetadata": {"HTTPHeaders": {"server": "AmazonS3", "x-amz-bucket-region": "us-east-1"}}}
+    monkeypatch.setattr(s3.fs, "call_s3", lambda *_, **__: amazon)
+    with pytest.raises(InputError, match="not known to be in AWS"):
+        elsewhere.check_places([s3 / "out"])
 
 
 def test_a_dry_run_is_a_script_that_sends_the_same(tmp_path, monkeypatch):

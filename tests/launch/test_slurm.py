@@ -7,12 +7,15 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from graft.core.errors import InputError, JobError
 from graft.launch.clusters import ClusterFile, backend_from
-from graft.launch.clusters.backend import Driver, Report, State
+from graft.launch.clusters.backend import Driver, Report, Shape, State
+from graft.launch.clusters.slurm import cuda, queue
+from graft.launch.clusters.slurm.script import ENDED, STARTED
 from graft.launch.clusters.slurm.settings import seconds
 from tests.launch.namespace import plain_environment
 from tests.launch.processes import until
@@ -133,6 +136,43 @@ def test_slurm_itself_judges_the_request_before_any_work(site, capsys):
     for too_much in ({"nodes": 3}, {"memory": "1TB"}, {"partition": "gpu"}):
         with pytest.raises(InputError, match="sbatch refused"):
             backend(**too_much).check([])
+
+
+def test_the_launch_learns_the_hardware_from_the_file_and_the_memory_from_slurm(site):
+    assert backend(nodes=2, gpus_per_node=4, gpu="H100", memory="9GB").usable_shapes(None) == [
+        Shape("2xh100-4", 2, "gpu", 9 * 10**9, gpus_per_host=4)
+    ]
+    settings = {}, {"cpus_per_node": 2}, {"cpus_per_node": 2, "partition": "urgent"}, {"options": {"mem-per-cpu": "1G"}}
+    memory = [backend(**each).usable_shapes(None)[0].host_memory for each in settings]
+    assert memory == [4000 * 2**20, 3000 * 2**20, 1000 * 2**20, None]
+
+
+def test_squeue_is_asked_twice_a_minute_or_when_the_log_shows_a_change(tmp_path, monkeypatch):
+    asked, clock, slurm = [], SimpleNamespace(now=0), SimpleNamespace(state="PENDING")
+    monkeypatch.setattr(queue, "run_program", lambda *_: asked.append(clock.now) or f"7|{slurm.state}|None")
+    monkeypatch.setattr(queue, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    cluster, driver, log = backend(log_folder=str(tmp_path)), Driver("graft-poll-1", []), ""
+    changes = {40: ("RUNNING", STARTED), 50: ("RUNNING", "train: 1/9 steps\n"), 110: ("COMPLETED", ENDED)}
+    reports = {}
+    for clock.now in range(0, 112, 2):
+        slurm.state, written = changes.get(clock.now, (slurm.state, ""))
+        (tmp_path / "graft-poll-1.log").write_text(log := log + written, encoding="utf-8")
+        reports[clock.now] = cluster.driver_state("", driver)
+    assert asked == [0, 30, 40, 70, 100, 110]
+    assert reports[38].queued and [reports[now].state for now in (40, 108, 110)] == ["running", "running", "ended"]
+
+
+def test_jaxs_own_cuda_libraries_come_before_a_sites_toolkit(tmp_path, monkeypatch, capsys):
+    for library in ("toolkit/libcudart.so.11", "driver/libcuda.so.1", "nvidia/cublas/lib/a", "nvidia/nccl/lib/a"):
+        (tmp_path / library).parent.mkdir(parents=True)
+        (tmp_path / library).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    for folder, first in (("driver", []), ("toolkit", ["nvidia/cublas/lib"])):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / folder))
+        backend(gpus_per_node=1, log_folder=str(tmp_path)).check_places([])
+        assert ("It needs none" in capsys.readouterr().err) == bool(first)
+        cuda.prefer_cuda_wheels()
+        assert os.environ["LD_LIBRARY_PATH"].split(":") == [str(tmp_path / each) for each in (*first, folder)]
 
 
 @pytest.mark.parametrize("time", ["7", "7:00", "2:03:00", "1-2", "1-2:03", "1-2:03:00"])

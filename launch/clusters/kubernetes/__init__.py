@@ -1,9 +1,10 @@
 """`backend: kubernetes`: each attempt is a KubeRay RayJob named after its driver, made through kubectl."""
 
 import json
-import re
 import shlex
 import sys
+import time
+from datetime import datetime
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,14 +15,13 @@ from graft.core.storage import Json, is_bucket, is_local
 from graft.core.yaml_files import dump_yaml
 from graft.launch.clusters.backend import Driver, Report, State
 from graft.launch.clusters.kubernetes.manifests import code_maps, own_labels, ray_job, secret
+from graft.launch.clusters.kubernetes.patch import INSTALL_CONTAINER
+from graft.launch.clusters.kubernetes.regions import NodeLocation, check_bucket
 from graft.launch.clusters.kubernetes.settings import KubernetesSettings
 from graft.launch.clusters.programs import run_program
-from graft.launch.regions import ALLOW, check_region
 
 FIX = "Check the cluster file, your rights in its namespace, and that the cluster runs KubeRay 1.5.1 or later."
 INSTALL_TRIES = 3
-REGION_LABEL, ZONE_LABEL = "topology.kubernetes.io/region", "topology.kubernetes.io/zone"
-_GOOGLE_LOCATION = re.compile(r"[a-z]+-[a-z]+\d+(-[a-z0-9]+)?")
 
 
 class KubernetesCluster(KubernetesSettings):
@@ -33,17 +33,17 @@ class KubernetesCluster(KubernetesSettings):
                 self.check_places(places)
             if self.controller == "local":
                 self._create([ray_job(self, Driver("graft-check", []))], "--dry-run=server")
-                if self._buckets_to_check(places) and self._stated_zones() is None:
-                    self._check_regions(places, self._zones_of_nodes())
+                if self._buckets_to_check(places) and self._stated_location() is None:
+                    self._check_regions(places, self._location_of_nodes())
 
     def check_places(self, places: list[UPath]) -> None:
         with Problems() as problems:
             if places and is_local(places[0]) and not any(map(Path(places[0].path).is_relative_to, self.volumes)):
                 fix = "Write to a bucket, or to a volume in `volumes` that this machine has at the same path."
                 problems.add(f"The pods cannot write to {places[0]}.", fix)
-            zones = self._stated_zones()
-            if zones is not None or self.controller != "local":  # this machine's kubectl may reach another cluster
-                self._check_regions(places, zones)
+            stated = self._stated_location()
+            if stated or self.controller != "local":  # this machine's kubectl may reach another cluster
+                self._check_regions(places, stated)
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
         kubectl = shlex.join(self._kubectl)
@@ -73,8 +73,16 @@ class KubernetesCluster(KubernetesSettings):
             return Report(State.ENDED, status.get("message", phase))
         if phase == "Running":
             return Report(State.RUNNING, f"RayJob {driver.id} is running.")
-        reasons = sorted(set(map(_pending_reason, self._get("pods", {"app.kubernetes.io/instance": driver.id}))) - {""})
-        return Report(State.WAITING, " ".join([f"RayJob {driver.id} is {phase.lower()}.", *reasons]))
+        pods = self._get("pods", {"app.kubernetes.io/instance": driver.id})
+        reasons = sorted(set(map(_pending_reason, pods)) - {""})
+        held = [seconds for pod in pods if (seconds := _seconds_on_a_worker_node(pod)) is not None]
+        if max(held, default=0) > self.limits.quiet_seconds:
+            cause = (
+                f"RayJob {driver.id} has held a node for {max(held):.0f} s without starting (`limits.quiet_seconds`)."
+            )
+            return Report(State.ENDED, " ".join([cause, *reasons]))
+        detail = " ".join([f"RayJob {driver.id} is {phase.lower()}.", *reasons])
+        return Report(State.WAITING, detail, queued=len(held) < self.host_count())
 
     def cancel(self, name: str, driver: Driver) -> None:
         self._run_kubectl("delete", "rayjobs.ray.io,configmaps,secrets", _selector(own_labels(driver.id)))
@@ -82,39 +90,21 @@ class KubernetesCluster(KubernetesSettings):
     def _buckets_to_check(self, places: list[UPath]) -> list[UPath]:
         return [] if self.allow_other_regions else [place for place in places if is_bucket(place)]
 
-    def _check_regions(self, places: list[UPath], zones: list[str] | None) -> None:
-        """Refuses buckets that the nodes pay to read. `zones` are Google's: [] outside its cloud, None if unknown."""
+    def _check_regions(self, places: list[UPath], nodes: NodeLocation | None) -> None:
         with Problems() as problems:
             for place in self._buckets_to_check(places):
-                bucket = f"{place.protocol}://{place.drive}"
-                if zones is None:
-                    cause = (
-                        f"graft cannot list the cluster's nodes, so it cannot check that {bucket} is in their region."
-                    )
-                    problems.add(cause, f"State it with `node_selector: {{{REGION_LABEL}: REGION}}`. Or {ALLOW}.")
-                elif zones:
-                    with problems.checking():
-                        check_region(place, zones)
-                elif place.protocol == "gs":
-                    cause = f"The cluster is outside Google Cloud, so it is billed for what it reads from {bucket}."
-                    problems.add(cause, f"Use storage near the cluster. Or {ALLOW}.")
+                with problems.checking():
+                    check_bucket(place, nodes)
 
-    def _stated_zones(self) -> list[str] | None:
-        """Returns the location in Google Cloud that the file states: [] for one outside it, None if it states none."""
-        stated = self.node_selector.get(ZONE_LABEL) or self.node_selector.get(REGION_LABEL)
-        if not stated and (context := re.fullmatch(r"gke_[^_]+_([^_]+)_[^_]+", self.context or "")):
-            stated = context[1]
-        if not stated:
-            return None
-        return [stated] if _GOOGLE_LOCATION.fullmatch(stated) else []
+    def _stated_location(self) -> NodeLocation | None:
+        return NodeLocation.stated(self.node_selector, self.context)
 
-    def _zones_of_nodes(self) -> list[str] | None:
+    def _location_of_nodes(self) -> NodeLocation | None:
         try:
-            identities = [node["spec"].get("providerID", "") for node in self._get("nodes", {})]
+            provider_ids = [node["spec"].get("providerID", "") for node in self._get("nodes", {})]
         except InputError:
             return None
-        zones = {identity.split("/")[3] for identity in identities if identity.startswith("gce://")}
-        return sorted(zones) if identities else None
+        return NodeLocation.of_nodes(provider_ids) if provider_ids else None
 
     def _create(self, objects: list[Json], *options: str) -> None:
         """Creates the objects. Unlike `apply`, it changes none that exists, and copies no Secret to an annotation."""
@@ -138,12 +128,25 @@ def _selector(labels: dict[str, str]) -> str:
     return "--selector=" + ",".join(f"{key}={value}" for key, value in labels.items())
 
 
+def _seconds_on_a_worker_node(pod: Json) -> float | None:
+    """How long a worker's pod has had a node. None for the head's pod, and for one that waits for a node."""
+    if pod["metadata"]["labels"].get("ray.io/node-type") == "worker":
+        for condition in pod.get("status", {}).get("conditions", []):
+            if (condition.get("type"), condition.get("status")) == ("PodScheduled", "True"):
+                return time.time() - datetime.fromisoformat(condition["lastTransitionTime"]).timestamp()
+    return None
+
+
 def _pending_reason(pod: Json) -> str:
     """Why a pod has not started, if Kubernetes says. Raises if graft cannot be installed in it."""
     status = pod.get("status", {})
     for container in status.get("initContainerStatuses", []):
         failure = container.get("lastState", {}).get("terminated", {})
-        if container["name"] == "install" and container["restartCount"] >= INSTALL_TRIES and not container["ready"]:
+        if (
+            container["name"] == INSTALL_CONTAINER
+            and container["restartCount"] >= INSTALL_TRIES
+            and not container["ready"]
+        ):
             raise InputError(
                 f"graft could not be installed in the pod {pod['metadata']['name']}:\n{failure.get('message', '')}",
                 "Use an `image` with Python 3.11 or 3.12, pip and venv, that can reach a package index.",

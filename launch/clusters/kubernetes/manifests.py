@@ -2,17 +2,21 @@
 
 import base64
 import shlex
+import time
 from importlib.metadata import version
 from importlib.util import find_spec
 
 from graft.core.storage import Json
 from graft.launch.clusters.backend import Driver
+from graft.launch.clusters.kubernetes.patch import INSTALL_CONTAINER, RAY_CONTAINER, apply_patch
 from graft.launch.clusters.kubernetes.settings import KubernetesSettings
+from graft.launch.ray_cluster import RAY_SETTINGS
 from graft.launch.ssh.wheel import pins, running_wheel
 
 PART_BYTES = 700_000  # a ConfigMap holds 1 MiB
 ENVIRONMENT, CODE = "/opt/graft", "/opt/graft-code"
 PATH = f"{ENVIRONMENT}/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SCRATCH_SHARE = 0.4  # of a pod's disk. The free space that a pod sees is its node's, which it may not fill
 SPOT = "cloud.google.com/gke-spot"
 
 _OPTIONAL = {"gcs": "gcsfs", "s3": "s3fs", "wandb": "wandb"}  # pods get the extras that this machine has
@@ -61,6 +65,8 @@ def ray_job(settings: KubernetesSettings, driver: Driver) -> Json:
             "workerGroupSpecs": [workers],
         },
     }
+    if settings.deadline:  # KubeRay then releases the pods, even if the controller has gone
+        spec["activeDeadlineSeconds"] = max(1, int(settings.deadline.timestamp() - time.time()))
     job = _object("RayJob", driver.id, driver.id, apiVersion="ray.io/v1", spec=spec)
     job["metadata"]["labels"] = settings.labels | own_labels(driver.id)
     return job
@@ -69,10 +75,11 @@ def ray_job(settings: KubernetesSettings, driver: Driver) -> Json:
 def _head(settings: KubernetesSettings, driver: Driver) -> Json:
     """The head's pod, which runs the driver on an ordinary node, so that it outlives the spot ones."""
     ray = {
-        "resources": {"requests": {"cpu": "1"}, "limits": {"memory": str(settings.head_memory)}},
+        "resources": {"requests": _requests(1, settings.head_disk), "limits": {"memory": str(settings.head_memory)}},
         "envFrom": [{"secretRef": {"name": driver.id, "optional": True}}],
     }
-    return _pod(settings, driver.id, [], driver.environment, ray)
+    pod = _pod(settings, driver.id, [], driver.environment, ray, settings.head_disk)
+    return _patched(pod, settings.head_pod_patch)
 
 
 def _worker(settings: KubernetesSettings, driver: Driver) -> Json:
@@ -85,42 +92,58 @@ def _worker(settings: KubernetesSettings, driver: Driver) -> Json:
     spot = {SPOT: "true"} if settings.spot else {}
     ray = {
         "resources": {
-            "requests": {"cpu": str(settings.cpus_per_node)},
-            "limits": {"memory": str(settings.memory), **chips},
+            "requests": _requests(settings.cpus_per_node, settings.pod_disk),
+            "limits": {"memory": str(settings.pod_memory), **chips},
         },
         "lifecycle": {"preStop": {"exec": {"command": ["python", "-m", "graft.launch.clusters.kubernetes.evicted"]}}},
     }
-    pod = _pod(settings, driver.id, extras, variables, ray)
+    pod = _pod(settings, driver.id, extras, variables, ray, settings.pod_disk)
     taints = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in [*chips, *spot]]
     pod["spec"] |= {
         "nodeSelector": selector | spot | settings.node_selector,
         "tolerations": taints + settings.tolerations,
         "terminationGracePeriodSeconds": settings.save_seconds,
     }
-    return pod
+    return _patched(pod, settings.pod_patch)
 
 
-def _pod(settings: KubernetesSettings, job: str, extras: list[str], variables: dict[str, str], ray: Json) -> Json:
+def _patched(pod: Json, patch: Json) -> Json:
+    """Applies the user's patch, but keeps the label by which graft finds the pod."""
+    own_label = {"app.kubernetes.io/instance": pod["metadata"]["labels"]["app.kubernetes.io/instance"]}
+    patched = apply_patch(apply_patch(pod, patch), {"metadata": {"labels": own_label}})
+    if patched["spec"].get("hostNetwork"):  # or the pod would not find the head's service
+        patched["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    return patched
+
+
+def _requests(cpus: int, disk: int) -> Json:
+    """GKE Autopilot evicts a pod that uses more disk than it has requested, and by default that is 1 GiB."""
+    return {"cpu": str(cpus), "ephemeral-storage": str(disk)}
+
+
+def _pod(
+    settings: KubernetesSettings, job: str, extras: list[str], variables: dict[str, str], ray: Json, disk: int
+) -> Json:
     claims = {f"claim-{index}": volume for index, volume in enumerate(settings.volumes.items())}
     sources = [{"configMap": {"name": name}} for name in _wheel_parts(job)]
     volumes = [{"name": "graft", "emptyDir": {}}, {"name": "code", "projected": {"sources": sources}}]
     volumes += [{"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, (_, claim) in claims.items()]
     mounts = {"graft": ENVIRONMENT} | {name: path for name, (path, _) in claims.items()}
-    variables = variables | {"PATH": PATH, "RAY_USAGE_STATS_ENABLED": "0"}
+    variables = {"GRAFT_SCRATCH": str(int(SCRATCH_SHARE * disk))} | variables | {"PATH": PATH} | RAY_SETTINGS
     container = {
-        "name": "ray",
+        "name": RAY_CONTAINER,
         "image": settings.image,
         "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
         "volumeMounts": _mounts(mounts),
         **ray,
     }
-    spec = {"initContainers": [_installer(settings, extras)], "containers": [container], "volumes": volumes}
+    spec = {"initContainers": [_installer(settings, extras, disk)], "containers": [container], "volumes": volumes}
     account = {"serviceAccountName": settings.service_account} if settings.service_account else {}
     labels = settings.labels | {"app.kubernetes.io/instance": job}  # KubeRay's own `managed-by` goes on pods
     return {"metadata": {"labels": labels}, "spec": spec | account}
 
 
-def _installer(settings: KubernetesSettings, extras: list[str]) -> Json:
+def _installer(settings: KubernetesSettings, extras: list[str], disk: int) -> Json:
     extras = [*extras, *(extra for extra, package in _OPTIONAL.items() if find_spec(package))]
     wheel = f"{ENVIRONMENT}/{running_wheel().name}"
     graft = f"{wheel}[{','.join(extras)}]" if extras else wheel  # pip refuses empty brackets
@@ -131,10 +154,10 @@ def _installer(settings: KubernetesSettings, extras: list[str]) -> Json:
         f"{ENVIRONMENT}/bin/pip install --no-cache-dir --constraint {CODE}/pins.txt {wanted}",
     ]
     return {
-        "name": "install",
+        "name": INSTALL_CONTAINER,
         "image": settings.image,
         "command": ["sh", "-c", " && ".join(steps)],
-        "resources": {"requests": {"cpu": "1"}, "limits": {"memory": "4Gi"}},
+        "resources": {"requests": _requests(1, disk), "limits": {"memory": "4Gi"}},
         "volumeMounts": _mounts({"graft": ENVIRONMENT, "code": CODE}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }

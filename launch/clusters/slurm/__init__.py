@@ -1,35 +1,45 @@
 """`backend: slurm`: each attempt is a batch job named after its driver, which Slurm may run several times."""
 
-import getpass
 import os
+import re
 import shlex
-import time
 from collections import deque
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from upath import UPath
 
 from graft.core.errors import InputError, JobError, Problems
 from graft.core.progress import warn
 from graft.core.storage import locate, nearest_folder
-from graft.launch.clusters.backend import Driver, Report, State
+from graft.launch.clusters.backend import Driver, Report, Shape, State
 from graft.launch.clusters.programs import run_program
-from graft.launch.clusters.slurm.script import batch_script, output_option
+from graft.launch.clusters.slurm.cuda import toolkit_folders
+from graft.launch.clusters.slurm.queue import FIX, GONE, newest_job, polled_job
+from graft.launch.clusters.slurm.script import ENDED, STARTED, batch_script, output_option
 from graft.launch.clusters.slurm.settings import SlurmSettings, seconds
 from graft.launch.environment import for_scheduler
+from graft.launch.polling import PollInterval
 
-FIX = "Correct the cluster file. `sinfo` lists the partitions and their limits."
 LOCAL_LOG_FOLDER = ".graft-slurm"  # in the working directory, if the home folder is read-only
-_FAILED = {"BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
-_GONE = {"", "CANCELLED", "COMPLETED", *_FAILED}
 
 
 class SlurmCluster(SlurmSettings):
-    poll_seconds: ClassVar[float] = 2
+    poll_seconds: ClassVar[float] = 2  # most polls read only the job's log
+    is_login_node: ClassVar[bool] = True
 
-    def host_count(self) -> int:
-        return self.nodes
+    def shapes(self) -> list[Shape]:
+        gpus = self.gpus_per_node or None  # without that key, `options` or the site may still give some
+        return [Shape(self.target(), self.nodes, "gpu" if gpus else None, self.memory, gpus_per_host=gpus)]
+
+    def usable_shapes(self, out: UPath) -> list[Shape]:
+        [shape] = self.shapes()
+        if self.controller == "local" and not self.memory and not any("mem" in name for name in self.options):
+            with suppress(InputError):  # `check` reports a missing Slurm, or a wrong partition
+                shape = replace(shape, host_memory=self._memory_by_default())
+        return [shape]
 
     @property
     def has_own_graft(self) -> bool:
@@ -45,6 +55,11 @@ class SlurmCluster(SlurmSettings):
                 self._check_time()
 
     def check_places(self, places: list[UPath]) -> None:
+        if self.gpus_per_node and (toolkit_folders() or re.search(r"\b(module|ml)\b.*\bcuda", self.setup, re.I)):
+            warn(
+                "The job gets a CUDA toolkit through `setup` or LD_LIBRARY_PATH. It needs none: graft's `cuda` extra "
+                "brings CUDA's libraries, and graft uses those first."
+            )
         if self.controller == "local" and not _is_writable(self._log_folder()):
             fix = "Set `log_folder` to a folder that the nodes see and you may write to."
             raise InputError(f"Slurm's output cannot be written to {self._log_folder()}.", fix)
@@ -58,26 +73,43 @@ class SlurmCluster(SlurmSettings):
         self._log(driver).touch()  # Slurm forgets a job minutes after its end, so this file shows that there was one
 
     def driver_state(self, name: str, driver: Driver) -> Report:
-        number, state, reason = _newest_job(driver)
+        number, state, reason = polled_job(driver.id, self._log(driver))
         if state == "RUNNING":
             return Report(State.RUNNING, f"Slurm job {number} is running.")
-        if state not in _GONE:
+        if state not in GONE:
             why = "" if reason == "None" else f" ({reason})"
-            return Report(State.WAITING, f"Slurm job {number} is {state.lower()}{why}.")
+            return Report(State.WAITING, f"Slurm job {number} is {state.lower()}{why}.", queued=state == "PENDING")
         if not self._log(driver).exists():
             return Report(State.ABSENT)
         if state == "CANCELLED":
             raise JobError(f"Slurm job {number} was cancelled outside graft.", "Run the same command to resume.")
         with self._log(driver).open(encoding="utf-8", errors="replace") as log:
-            tail = "".join(deque(log, maxlen=20))
+            tail = "".join(deque(log, maxlen=22)).replace(STARTED, "").replace(ENDED, "")
         return Report(State.ENDED, tail + (f"Slurm job {number} ended as {state}." if number else ""))
 
     def cancel(self, name: str, driver: Driver) -> None:
-        while (job := _newest_job(driver)).state not in _GONE:
+        interval = PollInterval(1)
+        while (job := newest_job(driver.id)).state not in GONE:
             if job.state != "COMPLETING":  # a job that has requeued itself comes back from this state
                 run_program(["scancel", "--quiet", job.number], "Cancel it by hand.")
-            time.sleep(1)
+            interval.wait()
         self._log(driver).unlink(missing_ok=True)
+
+    def _memory_by_default(self) -> int | None:
+        """Returns the most memory that a node gives a job which asks for none, if Slurm's settings say."""
+        partitions = run_program(["scontrol", "--oneliner", "show", "partition"], FIX).splitlines()
+        wanted = f"PartitionName={self.partition}" if self.partition else "Default=YES"
+        if not (partition := next((line for line in partitions if wanted in line.split()), None)):
+            return None
+        if self.cpus_per_node is None:
+            name = partition.split()[0].partition("=")[2]
+            sizes = run_program(["sinfo", "--noheader", "--exact", "--format=%m", f"--partition={name}"], FIX)
+            largest = max(map(int, re.findall(r"\d+", sizes)), default=0)
+            return largest * 2**20 if largest > 1 else None  # 1 is Slurm's default, for a site that counts no memory
+        site = run_program(["scontrol", "show", "config"], FIX)
+        if "DefMemPerGPU=" in partition or re.search(r"DefMemPerGPU\s*=\s*[1-9]", site):
+            return None
+        return _default_memory(partition, self.cpus_per_node) or _default_memory(site, self.cpus_per_node)
 
     def _check_time(self) -> None:
         """Warns of a job too long for its partition, which Slurm accepts and never starts. A QOS may allow it."""
@@ -105,16 +137,8 @@ def _is_writable(folder: Path) -> bool:
     return os.access(nearest_folder(locate(folder)), os.W_OK)
 
 
-class _SlurmJob(NamedTuple):
-    number: str = ""
-    state: str = ""
-    reason: str = ""
-
-
-def _newest_job(driver: Driver) -> _SlurmJob:
-    """Returns this user's newest job of that name, with empty fields if Slurm knows of none."""
-    mine = [f"--user={getpass.getuser()}", f"--name={driver.id}"]
-    listed = run_program(
-        ["squeue", "--noheader", "--all", "--states=all", "--sort=-i", "--format=%i|%T|%r", *mine], FIX
-    )
-    return _SlurmJob(*listed.partition("\n")[0].split("|", 2))
+def _default_memory(settings: str, cpus: int) -> int | None:
+    """Reads a node's default memory, in bytes, from what `scontrol show` prints."""
+    if found := re.search(r"DefMemPer(CPU|Node)\s*=\s*([1-9]\d*)", settings):
+        return int(found[2]) * 2**20 * (cpus if found[1] == "CPU" else 1)
+    return None

@@ -9,10 +9,15 @@ from pathlib import Path
 from graft.launch.clusters.backend import INTERRUPTED, Driver
 from graft.launch.clusters.slurm.settings import SlurmSettings
 
+# The script's first and last output. They tell the controller when to ask Slurm about the job.
+STARTED, ENDED = "graft: the batch script has started\n", "graft: the batch script has ended\n"
+
 _SCRIPT = """\
 #!/bin/bash
 {directives}
 {secrets}
+echo {started}
+trap 'echo {ended}' EXIT
 set -e
 {setup}
 python={python}
@@ -43,6 +48,8 @@ def batch_script(settings: SlurmSettings, driver: Driver) -> str:
         python=shlex.quote(str(Path(settings.python or sys.executable).expanduser())),
         cpus=f" --cpus-per-task={settings.cpus_per_node}" if settings.cpus_per_node else "",
         arguments=shlex.join(driver.arguments),
+        started=STARTED.strip(),
+        ended=ENDED.strip(),
         interrupted=INTERRUPTED,
         requeues=settings.retries.preemptions,
     )

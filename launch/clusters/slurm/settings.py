@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, StrictBool, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, StrictBool, field_validator, model_validator
 
 from graft.core.config import Size
-from graft.launch.clusters.backend import Backend
+from graft.launch.clusters.gpus import GpuNodes
 
 # Ray needs one task on each node, and graft needs to find the job, its output and its early SIGTERM.
 _RESERVED = {"array", "error", "export", "job-name", "no-requeue", "ntasks", "ntasks-per-node", "output", "signal"}
@@ -22,9 +22,7 @@ def _one_line(text: str) -> str:
 OneLine = Annotated[str, AfterValidator(_one_line)]
 
 
-class SlurmSettings(Backend):
-    nodes: PositiveInt = 1
-    gpus_per_node: NonNegativeInt = 0
+class SlurmSettings(GpuNodes):
     cpus_per_node: PositiveInt | None = None  # without it, the job takes whole nodes
     memory: Size | None = None  # of each node
     time: str

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 
+from graft.launch.clusters.slurm.cuda import prefer_cuda_wheels
 from graft.launch.ray_cluster import RAY_SETTINGS
 
 HEAD_SECONDS = 600
@@ -22,6 +23,7 @@ def main(head_node: str, *arguments: str) -> int:
     # Slurm may send SIGTERM to every process of the job. Ray's inherit this mask, and so outlive the save.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     os.environ.update(RAY_SETTINGS)
+    prefer_cuda_wheels()
     from graft.launch.ray_node import node_folder
 
     ip, port = os.environ["RAY_ADDRESS"].split(":")
