@@ -22,7 +22,7 @@ from graft.trainer.train_step import StepMetrics, TrainState
 class StepResult:
     metrics: StepMetrics | None  # on the host. None for a step that was skipped
     seconds: float  # since the step before it ended, or since the devices were last left idle on purpose
-    data_wait: float  # the part of those seconds in which this host's devices waited for the batch
+    data_wait: float  # for how long this host's devices have waited for batches since the last result
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class StepQueue:
         self._started: deque[_StartedStep] = deque()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="metrics")
         self._free_at = 0.0  # when the devices could have begun the oldest step in the queue
+        self._data_wait = 0.0
         self._is_warm = False
 
     def __len__(self) -> int:
@@ -51,7 +52,7 @@ class StepQueue:
         asked_at = time.perf_counter()
         batch, batch_at, metrics = next(self._batches), time.perf_counter(), None
         if not self._started:
-            self._free_at = asked_at
+            self._free_at, self._data_wait = asked_at, batch_at - asked_at
         self._begin_activity()
         if not skip:
             state, metrics = self._train_step(state, batch, np.float32(learning_rate))
@@ -61,11 +62,13 @@ class StepQueue:
     def finish(self) -> StepResult:
         """Waits for the oldest step."""
         self._begin_activity()
-        step = self._started.popleft()
-        metrics, ended_at = step.fetched.result()
-        free_at, self._free_at = self._free_at, ended_at
+        metrics, ended_at = self._started.popleft().fetched.result()
+        if self._started:  # reading the next batch has cost nothing for as long as this step ran
+            self._data_wait += max(0, self._started[0].batch_at - max(self._started[0].asked_at, ended_at))
+        result = StepResult(metrics, ended_at - self._free_at, self._data_wait)
+        self._free_at, self._data_wait = ended_at, 0
         self._is_warm |= metrics is not None
-        return StepResult(metrics, ended_at - free_at, max(0, step.batch_at - max(step.asked_at, free_at)))
+        return result
 
     def close(self) -> None:
         self._fetcher.shutdown(wait=False, cancel_futures=True)  # a step may be waiting for a host that has gone

@@ -13,7 +13,6 @@ from graft.core.errors import InputError, JobError
 from graft.core.hosts import Host
 from graft.core.output import PRIVATE
 from graft.core.progress import begin, enter_phase, note, progress, spending, warn
-from graft.core.sizes import format_size
 from graft.core.storage import Json, is_local, remove_tree
 from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.fingerprint import fingerprint_reference
@@ -28,7 +27,6 @@ from graft.trainer.devices import (
     is_first_host,
     matmul_precision,
     require_held_devices,
-    use_devices,
 )
 from graft.trainer.divergence import Diverged, DivergenceDetector
 from graft.trainer.evaluation.validation import Validate
@@ -36,10 +34,10 @@ from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, catch
 from graft.trainer.job import TrainJob
 from graft.trainer.metrics import MetricsLog
 from graft.trainer.model_io import CarriedFiles, copy_carried, load_opt_state, load_params, write_model
-from graft.trainer.planning.estimates import MEMORY_ESTIMATE_MARGIN, StepPlan, bytes_per_chip, flops_per_token
-from graft.trainer.planning.step_plan import plan_step, what_to_change
+from graft.trainer.planning.estimates import StepPlan, flops_per_token
 from graft.trainer.resume import RunHistory
 from graft.trainer.run_state import RunState
+from graft.trainer.self_check import Request, SelfCheck
 from graft.trainer.sharding import global_batch
 from graft.trainer.stages import TrainStage, stage_at, trainable_params
 from graft.trainer.step_queue import MaxOverHosts, StepQueue
@@ -93,15 +91,10 @@ def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
 def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, StepPlan]]:
     # Hosts must share their compiled programs, and a spot slice's disks vanish with it.
     cache_dir = None if is_local(job.out) and host.count == 1 else str(job.out / PRIVATE / "xla")
-    with use_devices(job.config.accelerator, host, cache_dir) as topology:
+    check = SelfCheck(Request(job.config, job.architecture), host)
+    with check.use_devices(cache_dir) as topology:
         require_held_devices(topology)
-        plan = plan_step(job.config, job.architecture, topology)
-        size = bytes_per_chip(job.config, job.architecture, plan)
-        shortage = f"Each device needs about {format_size(size)} and has {format_size(topology.chip.memory)}."
-        if size > MEMORY_ESTIMATE_MARGIN * topology.chip.memory:
-            raise InputError(shortage, " Or: ".join(what_to_change(job.config, job.architecture, topology)))
-        if size > topology.chip.memory:
-            warn(f"{shortage} If the step does not fit, `graft plan` says what to change.")
+        plan = check.plan(job.config, job.architecture, topology)
         with matmul_precision(plan.options.precision, topology.chip):
             yield topology, plan
 
@@ -224,7 +217,7 @@ class Trainer:
             if result.metrics.applied:
                 loss = float(result.metrics.loss)
                 line |= {"loss": loss, "gradient_norm": float(result.metrics.grad_norm)}
-                line |= {name: float(value) for name, value in result.metrics._asdict().get("experts", {}).items()}
+                line |= {name: float(value) for name, value in result.metrics.experts.items()}
             else:
                 warn(f"Step {step} has a non-finite loss or gradient, so it was skipped.")
                 line["skipped"], loss = "non-finite", math.nan

@@ -145,7 +145,8 @@ def _copy_to_disk(copy: FileCopy, source: UPath, target: UPath) -> None:
 def _copy_with_permissions(name: str, source: UPath, target: UPath, temporary: UPath) -> None:
     """Copies a file that may be private. Its folders are closed to others first, if theirs are."""
     for parent in Path(name).parents:
-        os.chmod((target / str(parent)).path, (source / str(parent)).stat().st_mode | 0o700)
+        old, new = Path(source.path, parent), Path(target.path, parent)
+        new.chmod(new.stat().st_mode & (old.stat().st_mode | ~0o077))
     shutil.copy2((source / name).path, temporary.path)
 
 

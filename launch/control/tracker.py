@@ -128,6 +128,7 @@ class ProgressTracker:
         now = time.monotonic()
         if self.state.phase == "setup":
             self._seconds["step"] += self._step_seconds
+            self.state.useful_seconds += min(0, self._step_seconds)
         else:
             self._seconds["lost"] += max(0, self._step_seconds + now - self._phase_began)
         self.state.phase, self._phase_began, self._step_seconds, self._is_training = "setup", now, 0, False

@@ -14,6 +14,8 @@ from graft.core.storage import (
     is_folder,
     list_names,
     locate,
+    matches,
+    move_tree,
     read_into,
     read_json,
     remove_tree,
@@ -185,3 +187,16 @@ def test_a_refusal_makes_a_long_lived_process_read_the_google_login_again(gcs, m
     with pytest.raises(InputError, match="sign in"), storage.translate_storage_errors(gcs):
         raise PermissionError
     assert locate(str(gcs)).fs.credentials.credentials.token == "renewed"
+
+
+def test_an_empty_folder_of_a_hierarchical_bucket_is_absent_and_goes_with_its_tree(hierarchical_gcs, gcs_server):
+    top, folders = hierarchical_gcs / "top", gcs_server.folders[hierarchical_gcs.drive]
+    for name in ("kept/file", "removed/a/b/file", "moved/a/file"):
+        write_whole(top / name, b"data")
+    gcs_server.make_folder(top.drive, "top/empty/inner/")
+    assert top.fs.isdir((top / "empty").path) and not is_folder(top / "empty") and is_folder(top / "removed")
+    assert list_names(top) == {"kept", "removed", "moved"} and not list_names(top / "empty")
+    assert str(top / "empty") not in matches(f"{top}/*")
+    remove_tree(top / "removed")
+    move_tree(top / "moved", top / "new")
+    assert folders == {f"top/{name}" for name in ("", "kept/", "empty/", "empty/inner/", "new/", "new/a/")}

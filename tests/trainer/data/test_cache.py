@@ -11,7 +11,7 @@ from graft.core import progress
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data import DamagedCache, DataSource, cache, encoding, pin_sources, tokenize
+from graft.trainer.data import DamagedCache, DataSource, cache, document_lengths, encoding, pin_sources, tokenize
 
 TEXTS = [f"Document {number}: " + "가나다 word " * (number % 7) for number in range(60)] + ["long text " * 400]
 
@@ -196,3 +196,34 @@ def test_progress_reaches_the_size_of_the_corpus(tmp_path, tokenizer, monkeypatc
     run(UPath(tmp_path), tokenizer)
     ends = {event.label: (event.done, event.total) for event in events if event.closed}
     assert ends["tokenizing"] == ends["a.jsonl"] == (size, size)
+
+
+def test_short_documents_are_left_out_also_after_a_cut_and_other_caches_stay(tmp_path, tokenizer, monkeypatch):
+    folder, texts = UPath(tmp_path), [f"{number} " + "long text " * (number * 37 % 200) for number in range(40)]
+    write(folder / "a.jsonl", texts)
+    everything = tokenizer.documents(texts)
+    least = sorted(map(len, everything))[20]
+    assert documents(run(folder, tokenizer)) == everything
+    earlier, commits, confirm = files(folder / "cache"), iter(range(99)), cache.confirm
+
+    def cut_at_the_fourth_part(pinned):
+        if next(commits) == 3:
+            raise KeyboardInterrupt
+        return confirm(pinned)
+
+    monkeypatch.setattr(cache, "confirm", cut_at_the_fourth_part)
+    with pytest.raises(KeyboardInterrupt):
+        run(folder, tokenizer, min_document_tokens=least)
+    selected = run(folder, tokenizer, min_document_tokens=least)
+    assert documents(selected) == [document for document in everything if len(document) >= least]
+    assert earlier.items() <= files(folder / "cache").items()
+    with pytest.raises(InputError, match="no document of 99,999 tokens"):
+        run(folder, tokenizer, min_document_tokens=99_999)
+
+
+def test_the_share_of_tokens_past_a_position_follows_the_documents(tmp_path, tokenizer):
+    write(tmp_path / "a.jsonl", ["long text " * 20] * 50)
+    source = run(UPath(tmp_path), tokenizer)
+    length = source.tokens // 50
+    assert document_lengths([source], 4 * length, 10) == (pytest.approx(1 - 10 / length), length)
+    assert document_lengths([source], 4 * length, length).share_past == 0
