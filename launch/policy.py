@@ -1,5 +1,6 @@
 """The timeouts, retry limits and deadline of a job. These are keys of every cluster file."""
 
+import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -20,7 +21,7 @@ class Limits(Config):
     frozen_seconds: PositiveFloat = 30  # with no heartbeat and no use of the CPU
     step_seconds: PositiveFloat = 120  # for a training step
     quiet_seconds: PositiveFloat = 1800  # with no progress in anything else, such as loading, compiling or saving
-    busy_seconds: PositiveFloat = 6 * 3600  # for a task that uses the CPU but reports no progress
+    busy_seconds: PositiveFloat = 7200  # for a task that uses the CPU but reports no progress
     node_seconds: PositiveFloat = 120  # for a lost node to come back
     unreachable_seconds: PositiveFloat = 900  # for rented hosts that do not answer, or are being repaired
     deadline_seconds: PositiveFloat = 1800  # to save, export and release before `deadline`
@@ -47,3 +48,13 @@ class Policy(Config):
     @field_serializer("deadline")
     def _as_text(self, deadline: datetime | None) -> str | None:
         return deadline.isoformat() if deadline else None
+
+    @property
+    def wrap_up_time(self) -> float:
+        """When the work must stop, as `time.time()` counts, in order to save and export before the deadline."""
+        return self.deadline.timestamp() - self.limits.deadline_seconds if self.deadline else math.inf
+
+    @property
+    def release_time(self) -> float:
+        """When the cluster is released, whatever it is doing. Deleting it takes a while, too."""
+        return self.wrap_up_time + self.limits.deadline_seconds * 5 / 6

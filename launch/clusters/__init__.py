@@ -12,6 +12,7 @@ from graft.core.yaml_files import read_yaml
 from graft.launch.clusters.backend import Backend
 from graft.launch.environment import HIDDEN_SETUP, hide_secrets
 
+HIDDEN_NOTIFY = f"{HIDDEN_SETUP}NOTIFY"
 BACKENDS = {  # by name, so that only the one in use is imported
     "tpu": "tpu.backend:TpuCluster",
     "ssh": "ssh.backend:SshCluster",
@@ -35,9 +36,12 @@ class ClusterFile:
         return cls(settings, backend_from(settings, file), f"graft-{stem.strip('-')[:24].rstrip('-') or 'cluster'}")
 
     def without_secrets(self) -> tuple[Json, dict[str, str]]:
-        """Returns the settings as they may be stored, and the variable that holds a `setup` with a secret in it."""
+        """Returns the settings as they may be stored, and the variables that hold what is secret in them."""
         setup, variables = hide_secrets(self.settings.get("setup"), HIDDEN_SETUP)
-        return self.settings | {"setup": setup} if variables else self.settings, variables
+        stored = self.settings | {"setup": setup} if variables else self.settings
+        if self.backend.notify:  # a webhook's address is a secret, and does not look like one
+            return stored | {"notify": f"<{HIDDEN_NOTIFY}>"}, variables | {HIDDEN_NOTIFY: self.backend.notify}
+        return stored, variables
 
 
 def backend_from(settings: Json, source: str) -> Backend:

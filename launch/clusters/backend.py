@@ -1,6 +1,5 @@
 """What a back end provides: a Ray cluster, and a process on its head. It knows nothing of the work."""
 
-import math
 import time
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from graft.launch.policy import Policy
 
 INTERRUPTED = 75  # the driver's exit code after a signal or a lost node: start it again, and it resumes
 SECRETS_FILE = "GRAFT_SECRETS_FILE"  # may name a JSON file of variables, which the driver adds to its own
+HORIZON_SECONDS = 6 * 3600  # a restart must pay within this time, since spot hardware does not last
+PAYBACK = 2  # times its cost, since both the cost and the gain are estimates
 
 
 class State(StrEnum):
@@ -47,6 +48,7 @@ class Shape:
     host_disk: int | None = None
     zone: str | None = None
     spot: bool | None = None
+    gpus_per_host: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ class Progress:
 
     seconds_left: float | None  # at its present speed; None while that is not known, or it must not be restarted
     restart_seconds: float  # what its last start took
+
+    def restart_pays(self, speed: float, new_speed: float) -> bool:
+        """Whether a restart at the new speed saves more time than it costs."""
+        if not speed:
+            return True
+        seconds = HORIZON_SECONDS if self.seconds_left is None else min(HORIZON_SECONDS, self.seconds_left)
+        return seconds * (1 - speed / new_speed) > PAYBACK * self.restart_seconds
 
 
 @dataclass(frozen=True)
@@ -99,11 +108,6 @@ class Backend(Policy):
         return type(self).up is not Backend.up
 
     @property
-    def release_time(self) -> float:
-        """When the cluster is released, whatever it is doing. Deleting it takes a while, too."""
-        return self.deadline.timestamp() - self.limits.deadline_seconds / 6 if self.deadline else math.inf
-
-    @property
     def has_own_graft(self) -> bool:
         """Whether the driver may be another graft than the controller's, so that it must compare their code."""
         return False
@@ -130,7 +134,7 @@ class Backend(Policy):
 
     def check_deadline(self) -> None:
         """Refuses a launch that the deadline leaves no time for."""
-        if self.deadline and time.time() >= self.deadline.timestamp() - self.limits.deadline_seconds:
+        if self.deadline and time.time() >= self.wrap_up_time:
             when, seconds = f"{self.deadline:%Y-%m-%d %H:%M} UTC", self.limits.deadline_seconds
             cause = f"The cluster file's `deadline`, {when}, is past or less than {seconds:g} seconds away."
             raise InputError(cause, "Set a later one, or lower `limits.deadline_seconds`, the time to save and export.")

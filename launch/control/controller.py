@@ -8,46 +8,51 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 
 from upath import UPath
 
-from graft.core.errors import GraftError, InputError, JobError
+from graft.core.errors import GraftError, InputError, JobError, TransientError
 from graft.core.lease import InUse, TakenOver, exit_on_lost_lease, hold
 from graft.core.output import PRIVATE
 from graft.core.process import own_process, survive_lost_terminal
 from graft.core.progress import Event, Message, listen, note, warn
 from graft.core.storage import Json, is_folder, locate
 from graft.launch import environment
-from graft.launch.clusters import backend_from
-from graft.launch.clusters.backend import Backend, Driver, Report, State
+from graft.launch.clusters import HIDDEN_NOTIFY, backend_from
+from graft.launch.clusters.backend import Backend, Driver, Report, State, Workload
 from graft.launch.clusters.this_machine import ThisMachine
+from graft.launch.control.attempt import CUT_SHORT, Attempt
 from graft.launch.control.job_state import (
-    SILENT_SECONDS,
     ControllerRequest,
     ControllerState,
-    DriverState,
     JobRecord,
     Outcome,
     StateWriter,
     clear_stop_request,
-    is_stop_requested,
     other_job_error,
     request_stop,
     unfinished_controller,
 )
 from graft.launch.control.log import LogLine
+from graft.launch.control.notify import NotifyEvent, notify
+from graft.launch.control.time_account import launch_timeline, marked
 from graft.launch.failures import RESUME, FailureKind, RetryKey
+from graft.launch.policy import Policy
 from graft.launch.polling import poll_until, retry_forever
 from graft.launch.ssh.wheel import code_digest
 
-FIRST_HEARTBEAT_SECONDS = 1800  # for a running driver's first heartbeat: a batch job does its setup first
 _ENTRY = ["-m", "graft.launch.control.detach"]
+_END_EVENTS: dict[str, NotifyEvent] = {
+    "finished": "finished",
+    FailureKind.STOPPED: "stopped",
+    FailureKind.DEADLINE: "deadline",
+}
 
 LeaseCheck = Callable[[], None]  # raises TakenOver once another controller has the job
 
@@ -63,6 +68,8 @@ class Controller:
         self.state, self.check_lease = state, check_lease
         self.request, self.out = state.request, state.request.job.path
         self.services: Collection[str] = ()
+        self.ran_at: float | None = time.monotonic()  # when a driver last ran; None once `notify` has told of the wait
+        self.notifications: list[threading.Thread] = []
         self.writer = StateWriter(self.out, state)
         self.writer.flush()
 
@@ -73,8 +80,11 @@ class Controller:
         attempt: int,
         check_lease: LeaseCheck | None = None,
         cluster_name: str | None = None,
+        earlier: ControllerState | None = None,
     ) -> "Controller":
+        timeline, ended_at = (earlier.timeline, earlier.updated_at) if earlier else ([], 0)
         state = ControllerState(request=request, part=request.parts[0], attempt=attempt, cluster_name=cluster_name)
+        state.timeline = launch_timeline(timeline, ended_at, request.job.launched_at)
         return cls(state, check_lease)
 
     @classmethod
@@ -96,8 +106,20 @@ class Controller:
             outcome = Outcome.of(error)
             if not isinstance(error, GraftError):
                 warn(traceback.format_exc())
+        self.state.waiting_for = None
         self.writer.end(outcome, final=True)
-        self._store()
+        try:
+            self._store()
+        finally:
+            message = f"The job in {self.out} has ended. {outcome.error}" if outcome.error else None
+            self._notify(_END_EVENTS.get(outcome.state, "failed"), message or f"The job in {self.out} has finished.")
+
+    def wait_for_notifications(self) -> None:
+        """Waits for `notify` commands, and logs those that failed. The job's lease need not be held."""
+        for thread in self.notifications:
+            thread.join()
+        with suppress(GraftError, OSError):
+            self.writer.log.flush()
 
     def _run_parts(self) -> Outcome:
         parts = self.request.parts
@@ -106,7 +128,7 @@ class Controller:
             outcome = self._run_on_cluster() if part == "cluster" else self._run_attempts(ThisMachine(), "")
             if outcome.state != "finished" or part == parts[-1]:
                 return outcome
-            self._store(part=parts[parts.index(part) + 1], attempt=self.state.attempt + 1)
+            self._next_attempt(part=parts[parts.index(part) + 1])
 
     def _run_on_cluster(self) -> Outcome:
         backend, persistent = _backend_of(self.request), self.request.persistent_cluster
@@ -117,23 +139,54 @@ class Controller:
             name = persistent if persistent and persistent in existing else self.request.job.cluster_name
             self._store(cluster_name=name)
         try:
-            return self._run_attempts(backend, name)
+            outcome = self._run_attempts(backend, name)
         finally:
-            if name == persistent:
+            if name == persistent and time.time() < backend.wrap_up_time:
                 note(f"The cluster {name} stays up, until `graft cluster down`.")
             elif backend.makes_clusters:
                 self._show_wait(f"Releasing the cluster {name}.")
                 retry_forever(partial(self._release, backend, name))
+        if outcome is CUT_SHORT and not backend.is_login_node:
+            self._next_attempt()
+            return self._run_attempts(ThisMachine(), "")  # a driver that starts so late only exports
+        return outcome
 
     def _run_attempts(self, backend: Backend, name: str) -> Outcome:
         while True:
-            job = self.request.job.model_copy(update={"part": self.state.part, "attempt": self.state.attempt})
-            driver = job.driver(*self._variables(backend)) if name else job.driver({}, {})
-            attempt = Attempt(backend, name, driver, job, self._show_wait)
+            self.state.timeline = [*self.state.timeline, (time.time(), "setup")]
+            retry_forever(partial(backend.assign, name, self._workload(name)), (OSError, TransientError))
+            driver_for = partial(self._driver_for, backend, name)
+            attempt = Attempt(backend, name, self._job(), self._driver(backend, name), driver_for, self._on_report)
             outcome = attempt.run()
-            if outcome.retry_key is None:
+            self._show_wait(None)
+            if outcome.state is FailureKind.RESIZED:
+                self._next_attempt()
+            elif outcome.retry_key:
+                self._spend_retry(outcome.retry_key, outcome.problems[0][0], attempt.useful_seconds)
+            else:
                 return outcome
-            self._spend_retry(outcome.retry_key, outcome.problems[0][0], attempt.useful_seconds)
+
+    def _workload(self, name: str) -> Workload:
+        job, is_persistent = self.request.job, name == self.request.persistent_cluster
+        members = tuple(self.state.members)
+        return Workload(self.out, self.request.hours, job.command == "merge", job.hosts, members, is_persistent)
+
+    def _job(self) -> JobRecord:
+        state, job = self.state, self.request.job
+        return job.model_copy(update={"part": state.part, "attempt": state.attempt, "nodes": state.nodes or job.nodes})
+
+    def _driver(self, backend: Backend, name: str) -> Driver:
+        return self._job().driver(*self._variables(backend)) if name else self._job().driver({}, {})
+
+    def _driver_for(self, backend: Backend, name: str, cluster: Report) -> Driver:
+        """Returns the driver for a cluster that has come up, once the state says which hosts it gets."""
+        self._show_wait(cluster.detail or None)
+        if cluster.members:
+            self._store(members=list(cluster.members), nodes=cluster.hosts)
+        return self._driver(backend, name)
+
+    def _next_attempt(self, **changes: object) -> None:
+        self._store(attempt=self.state.attempt + 1, members=[], nodes=None, **changes)
 
     def _variables(self, backend: Backend) -> tuple[dict[str, str], dict[str, str]]:
         """Returns the open and the secret variables of a driver on the cluster."""
@@ -149,14 +202,14 @@ class Controller:
         allowed = getattr((backend or ThisMachine()).retries, key)
         in_a_row = {} if useful_seconds > state.useful_seconds else state.retries_in_a_row
         count = in_a_row.get(key, 0) + 1
+        after = key.replace("_", " ")
         if count > allowed:
             fix = f"Correct the cause. {RESUME}"
             if backend:
                 fix += f" To allow more retries, raise `retries.{key}` in the cluster file."
-            raise JobError(f"The job has used all {allowed} retries after {key}. {cause}", fix)
-        warn(f"{cause}\nStarting again: retry {count} of {allowed} after {key}.")
-        self._store(
-            attempt=state.attempt + 1,
+            raise JobError(f"The job has used all {allowed} retries after {after}. {cause}", fix)
+        warn(f"{cause}\nStarting again: retry {count} of {allowed} after {after}.")
+        self._next_attempt(
             retries_in_a_row=in_a_row | {key: count},
             useful_seconds=max(useful_seconds, state.useful_seconds),
             **{key: getattr(state, key) + 1},
@@ -168,6 +221,7 @@ class Controller:
         backend.down(name)
 
     def _on_heartbeat(self) -> None:
+        self._notify_of_long_wait()  # first, since the bucket may be what the job waits for
         self._exit_if_replaced()
         if ControllerState.read(self.out) is None:  # else the job would start over, and hold a cluster for nobody
             warn(f"{self.out} was deleted, so its job stops.")
@@ -180,6 +234,22 @@ class Controller:
                 self.check_lease()
         except TakenOver:
             exit_on_lost_lease(self.out)
+
+    def _notify_of_long_wait(self) -> None:
+        seconds = Policy(**self.request.job.policy).limits.notify_seconds
+        if self.ran_at is not None and time.monotonic() - self.ran_at >= seconds:
+            self.ran_at, reason = None, self.state.waiting_for or "See `graft logs`."
+            self._notify("waiting", f"The job in {self.out} has waited for {seconds / 60:.0f} minutes. {reason}")
+
+    def _notify(self, event: NotifyEvent, message: str) -> None:
+        if command := os.environ.get(HIDDEN_NOTIFY):
+            self.notifications.append(notify(command, event, str(self.out), message))
+
+    def _on_report(self, report: Report) -> None:
+        self._show_wait(report.detail or None)
+        self.state.timeline = marked(self.state.timeline, "queue" if report.queued else "setup")
+        if report.state == State.RUNNING:
+            self.ran_at = time.monotonic()
 
     def _show_wait(self, reason: str | None) -> None:
         if reason and reason != self.state.waiting_for:
@@ -201,110 +271,6 @@ class Controller:
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Message):
             self.writer.log.add(LogLine.of(event))
-
-
-@dataclass
-class Attempt:
-    """One driver, as the controller sees it: it gets a cluster, starts the driver, watches it, and cleans up."""
-
-    backend: Backend
-    cluster_name: str
-    driver: Driver
-    job: JobRecord
-    show_wait: Callable[[str | None], None]
-    driver_state: DriverState | None = None  # once this driver has written one
-    stopping: bool = False
-    heartbeat_deadline: float | None = None  # by this machine's clock, so that no two clocks need to agree
-
-    @property
-    def useful_seconds(self) -> float:
-        return self.driver_state.useful_seconds if self.driver_state else 0
-
-    def run(self) -> Outcome:
-        try:
-            started = poll_until(self._try_to_start, self.backend.poll_seconds)
-            return started if isinstance(started, Outcome) else poll_until(self._poll, self.backend.poll_seconds)
-        finally:
-            retry_forever(self._clean_up)
-            self.show_wait(None)
-
-    def _try_to_start(self) -> Outcome | bool | None:
-        """Returns True once the driver is submitted, an outcome if it never will be, and else None."""
-        self._read_state()
-        if self.driver_state:  # an earlier controller started it
-            return True
-        if self.stopping:
-            return Outcome.stopped()
-        cluster = self.backend.up(self.cluster_name)
-        if cluster.state == State.ENDED:
-            return _cluster_lost(cluster)
-        self.show_wait(cluster.detail or None)
-        if cluster.state != State.RUNNING:
-            return None
-        if self.backend.driver_state(self.cluster_name, self.driver).state == State.ABSENT:
-            self.backend.submit(self.cluster_name, self.driver)
-        return True
-
-    def _poll(self) -> Outcome | None:
-        """Returns the attempt's outcome, or None while it goes on."""
-        report = self.backend.state(self.cluster_name)
-        if report.state == State.RUNNING:
-            report = self.backend.driver_state(self.cluster_name, self.driver)
-        self._read_state()  # after asking the back end, since a driver stores its outcome before it exits
-        stored = self.driver_state.outcome if self.driver_state else None
-        if report.state == State.RUNNING:
-            self.show_wait(None)
-            self.heartbeat_deadline = self.heartbeat_deadline or time.monotonic() + FIRST_HEARTBEAT_SECONDS
-            if time.monotonic() <= self.heartbeat_deadline:
-                return None
-            return stored or _driver_crashed(f"has been silent for over {SILENT_SECONDS} seconds.")
-        self.heartbeat_deadline = None
-        if report.state != State.WAITING:
-            return self._explain_exit(stored, report)
-        self.show_wait(report.detail or None)
-        if stored and stored.retry_key is None:
-            return stored
-        if self.stopping and not (self.driver_state and self.driver_state.is_alive()):
-            return Outcome.stopped()
-        return None
-
-    def _explain_exit(self, stored: Outcome | None, driver: Report) -> Outcome:
-        if stored and stored.state in ("finished", FailureKind.REFUSED, FailureKind.CHECK_FAILED, FailureKind.STOPPED):
-            return stored
-        if self.stopping:
-            return Outcome.stopped()
-        cluster = self.backend.state(self.cluster_name)
-        if cluster.state in (State.ENDED, State.ABSENT):
-            return _cluster_lost(cluster)
-        if stored and stored.state is not FailureKind.CRASHED:
-            return stored
-        if refusal := Outcome.find_in(driver.detail):
-            return refusal
-        output = "".join(f"\n    {line}" for line in driver.detail.splitlines())
-        return _driver_crashed(f"died. Its last output:{output}" if output else "died.")
-
-    def _clean_up(self) -> None:
-        state = self.backend.state(self.cluster_name).state
-        if state == State.RUNNING:
-            self.backend.cancel(self.cluster_name, self.driver)
-        elif state == State.ENDED:
-            self.backend.down(self.cluster_name)
-
-    def _read_state(self) -> None:
-        try:
-            state, self.stopping = DriverState.read(self.job.path), is_stop_requested(self.job.path)
-        except GraftError as error:  # which would end the job, though the driver may be healthy
-            raise ConnectionError(error.cause) from None
-        if state and state.attempt == self.job.attempt and state != self.driver_state:
-            self.driver_state, self.heartbeat_deadline = state, time.monotonic() + SILENT_SECONDS
-
-
-def _cluster_lost(cluster: Report) -> Outcome:
-    return Outcome.failure(FailureKind.INTERRUPTED, f"The cluster was lost. {cluster.detail}".strip())
-
-
-def _driver_crashed(how: str) -> Outcome:
-    return Outcome.failure(FailureKind.CRASHED, f"The driver {how}")
 
 
 def _backend_of(request: ControllerRequest) -> Backend | None:
@@ -349,6 +315,8 @@ def main() -> None:
         _answer(Outcome(state="finished"))
         if controller:
             controller.run(given["services"])
+            leases.close()  # so that a slow `notify` command delays no new job
+            controller.wait_for_notifications()
 
 
 def _new_or_adopting_controller(request: ControllerRequest, leases: ExitStack) -> Controller | None:
@@ -367,7 +335,9 @@ def _new_or_adopting_controller(request: ControllerRequest, leases: ExitStack) -
     if earlier and earlier.request.job.launched_at == request.job.launched_at:
         return None
     clear_stop_request(out)
-    return Controller.new(request, earlier.attempt + 1 if earlier else 1, check_lease, _abandoned_cluster(request))
+    return Controller.new(
+        request, earlier.attempt + 1 if earlier else 1, check_lease, _abandoned_cluster(request), earlier
+    )
 
 
 def _abandoned_cluster(request: ControllerRequest) -> str | None:

@@ -93,6 +93,8 @@ def _store_command(command: Json) -> Json:
     if command["name"] == "train":
         stages = {"train": {"train": command["config"]}}
         return {"command": "train", "settings": stages, "options": {"profile": command["profile"]}}
+    if command["name"] == "bench":
+        return {"command": "bench", "settings": {}}
     if command["name"] == "merge":
         stages = {str(index): {"merge": merge} for index, merge in enumerate(command["merges"])}
         return {"command": "merge", "settings": stages, "options": {"intermediates": command["intermediates"]}}
@@ -109,6 +111,8 @@ def _load_command(record: JobRecord) -> Json:
     if record.command == "train":
         config = record.settings["train"]["train"]
         return {"name": "train", "config": config, "profile": record.options.get("profile", False)}
+    if record.command == "bench":
+        return {"name": "bench"}
     if record.command == "merge":
         merges = [stage["merge"] for stage in record.settings.values()]
         return {"name": "merge", "merges": merges, "intermediates": record.options.get("intermediates")}

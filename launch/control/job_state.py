@@ -59,7 +59,7 @@ class JobRecord(StoredModel):
     """A job as it is stored, and as a driver gets it. Its settings stay JSON, so the controller imports no command."""
 
     # What the user asked for.
-    command: Annotated[Literal["run", "train", "merge"], Key("command")]
+    command: Annotated[Literal["run", "train", "merge", "bench"], Key("command")]
     settings: Annotated[dict[str, Json], Key("settings")]  # as a recipe's `stages`: {name: {command: its settings}}
     out: Annotated[str, Key("out")]
     options: Annotated[Json, Key("options")] = {}
@@ -266,7 +266,6 @@ class ControllerState(ProcessState):
     members: Annotated[list[str], Key("members")] = []  # the slices that this attempt's driver has
     nodes: Annotated[int | None, Key("nodes")] = None  # their hosts
     timeline: Annotated[list[tuple[float, str]], Key("timeline")] = []  # what it has waited for, over all launches
-    queue_seconds: Annotated[float, Key("queue_seconds")] = 0  # spent waiting for hardware since the launch
 
     @property
     def folder(self) -> str:

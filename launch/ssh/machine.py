@@ -33,6 +33,10 @@ T = TypeVar("T")
 class Unreachable(ConnectionError):
     """The machine may be starting, or the network may be down."""
 
+    def __init__(self, machine: str, problem: str) -> None:
+        super().__init__(f"{machine} {problem}")
+        self.machine = machine
+
 
 class Denied(Unreachable):
     """The machine answers, but one side does not accept the other's key."""
@@ -82,13 +86,13 @@ class Machine:
         except FileNotFoundError:
             raise InputError("There is no `ssh` on this machine.", "Install the OpenSSH client.") from None
         except subprocess.TimeoutExpired:
-            raise Unreachable(f"{self.name} did not {script.purpose} in {script.seconds} seconds") from None
+            raise Unreachable(self.name, f"did not {script.purpose} in {script.seconds} seconds") from None
         if done.returncode == 255 or done.returncode < 0:
             stderr = _tail(done.stderr, 1) or "the connection broke"
             if re.search("command-line|Bad (configuration|owner)|bad configuration", stderr):
                 raise InputError(f"ssh refuses its settings: {stderr}", "Correct `ssh_options`, or ~/.ssh/config.")
             denied = re.search("Permission denied|key verification failed|authentication failures", stderr)
-            raise (Denied if denied else Unreachable)(f"{self.name} cannot be reached: {stderr}")
+            raise (Denied if denied else Unreachable)(self.name, f"cannot be reached: {stderr}")
         done.stdout = done.stdout.partition(f"\n{_BEGIN}\n".encode())[2]
         return done
 

@@ -4,6 +4,7 @@ FOLDER/address holds the head's address for as long as the cluster has all its n
 A dry run's saved scripts start this module by name.
 """
 
+import os
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from ray.exceptions import RayError
 
 from graft.launch.ray_node import NodeWithoutDashboard, start_node
+from graft.launch.ssh.tls import write_certificates
 
 POLL_SECONDS = 1
 GRACE_SECONDS = 20  # for the driver to report a lost node, before its own goes too
@@ -39,6 +41,8 @@ def main(folder: Path, ip: str, head: str | None = None) -> None:
     # A host that is preempted sends SIGTERM to every process. Ray's inherit this mask, and so outlive the save.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGTERM, lambda *_: None)  # for threads that began before the mask
+    if os.environ.get("RAY_USE_TLS"):
+        write_certificates(folder, (folder / "token").read_bytes(), ip)
     node = _start(folder, ip, head)
     (folder / "address").write_text(node.gcs_address, encoding="utf-8")
     while not node.dead_processes() and not (node.head and _lost_a_node(node)):

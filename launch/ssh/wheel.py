@@ -23,7 +23,7 @@ _FORMAT = "Wheel-Version: 1.0\nGenerator: graft\nRoot-Is-Purelib: true\nTag: py3
 # The package's files besides its modules. A checkout may hold anything else, such as a cluster file with a token.
 DATA_FILES = {
     ".": "py.typed",
-    "configs/clusters": "kubernetes-gpu.yaml kubernetes-tpu.yaml ray.yaml slurm.yaml ssh.yaml tpu.yaml",
+    "configs/clusters": "kubernetes-gpu.yaml kubernetes-tpu.yaml ray.yaml slurm.yaml ssh.yaml tpu.yaml tpu-grant.yaml",
     "configs/merge": "chat-vector.yaml karcher.yaml slerp.yaml",
     "configs/recipes": "finnish-gpu.yaml finnish-tpu.yaml korean-gpu.yaml korean-tpu.yaml quickstart.yaml",
     "configs/sample": "README.md en.train.jsonl en.valid.jsonl ko.train.jsonl ko.valid.jsonl",

@@ -2,17 +2,20 @@
 
 import re
 import shlex
+import time
 from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator
 from upath import UPath
 
 from graft.core.config import Config, as_list
 from graft.core.errors import GraftError, InputError, JobError, Problems
-from graft.launch.clusters.backend import Backend, Driver, Report, State
+from graft.launch.clusters.backend import Backend, Driver, Progress, Report, State, Workload
 from graft.launch.clusters.ssh.fleet import Fleet, list_ray_nodes
 from graft.launch.ssh.install import Installation
 from graft.launch.ssh.machine import DESTINATION, USER, Denied, Machine, Script, Unreachable, on_each, path_option
@@ -108,6 +111,9 @@ _Host = Annotated[SshHost, BeforeValidator(_name_alone, SshHost | str)]
 
 class SshCluster(OverSsh):
     hosts: Annotated[list[_Host], BeforeValidator(as_list), Field(min_length=1)]
+    _workload: Workload | None = PrivateAttr(None)
+    _members: tuple[str, ...] = PrivateAttr(())  # the hosts of a merge, which goes on without those that are lost
+    _silent_since: float | None = PrivateAttr(None)
 
     @field_validator("hosts")
     @classmethod
@@ -140,25 +146,68 @@ class SshCluster(OverSsh):
         except Unreachable:  # `state` and `up` say why
             return []
 
+    def assign(self, name: str, workload: Workload) -> None:
+        self._workload, self._members, self._silent_since = workload, workload.members, None
+
     def state(self, name: str) -> Report:
         try:
-            return self.fleet(name).state()
+            report = self.fleet(name).state()
         except Unreachable as error:
+            if self._members and self._has_waited_for_hosts():
+                return Report(State.ENDED, str(error), faulty=True)
             return Report(State.WAITING, str(error))
+        self._silent_since = None
+        return report
 
     def up(self, name: str) -> Report:
         try:
-            return self.fleet(name).up()
+            report = self.fleet(name).up()
         except Denied as error:
             raise login_error(error) from None
         except Unreachable as error:
+            if self._workload and self._workload.is_merge and self._has_waited_for_hosts():
+                self._use_those_that_answer(self._workload.hosts or 1)
             return Report(State.WAITING, str(error))
+        self._silent_since = None
+        if self._workload and self._workload.is_merge:
+            self._members = tuple(machine.name for machine in self.fleet(name).machines)
+        return replace(report, members=self._members, hosts=len(self._members) or None)
+
+    def improve(self, name: str, progress: Progress) -> str | None:
+        """Takes a merge's lost hosts in again, once they answer."""
+        if not 0 < len(self._members) < len(self.hosts) or progress.seconds_left is None:
+            return None
+        if self._workload and self._workload.hosts:
+            return None
+        count = len(self._answering())
+        if count > len(self._members) and progress.restart_pays(len(self._members), count):
+            return f"A restart on {count} hosts pays, in place of {len(self._members)}."
+        return None
 
     def down(self, name: str) -> None:
+        self._members = ()
         self.fleet(name).down()
 
     def fleet(self, name: str) -> Fleet:
-        return Fleet(name, self._machines(), Installation(self.python), self.setup)
+        machines = [machine for machine in self._machines() if not self._members or machine.name in self._members]
+        return Fleet(name, machines, Installation(self.python), self.setup)
+
+    def _has_waited_for_hosts(self) -> bool:
+        self._silent_since = self._silent_since or time.monotonic()
+        return time.monotonic() - self._silent_since >= self.limits.node_seconds
+
+    def _use_those_that_answer(self, fewest: int) -> None:
+        if len(names := self._answering()) >= fewest:
+            self._members = names
+
+    def _answering(self) -> tuple[str, ...]:
+        def answers(machine: Machine) -> bool:
+            with suppress(Unreachable):
+                return not machine.attempt(Script("answer", "true")).returncode
+            return False
+
+        machines = self._machines()
+        return tuple(machine.name for machine, up in zip(machines, on_each(machines, answers), strict=True) if up)
 
     def _machines(self) -> list[Machine]:
         login = self._login(self.user, self.ssh_key)

@@ -6,6 +6,7 @@ import secrets
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from graft.core.errors import InputError, Problems
 from graft.core.progress import note, warn
@@ -15,7 +16,7 @@ from graft.launch.clusters.ssh import scripts
 from graft.launch.ssh.facts import HostInfo, check_versions
 from graft.launch.ssh.install import Installation
 from graft.launch.ssh.machine import Machine, Script, ScriptFailed, Unreachable, on_each
-from graft.launch.ssh.wheel import running_wheel
+from graft.launch.ssh.wheel import code_digest, running_wheel
 
 START_BACKOFF = Backoff(attempts=3)  # a slice may have taken days to get, and a download may fail once
 
@@ -26,9 +27,10 @@ class RayNode:
     stamp: str
 
 
-def list_ray_nodes(machine: Machine) -> dict[str, RayNode]:
+def list_ray_nodes(machine: Machine, wanted: bool = False) -> dict[str, RayNode]:
     """The live Ray nodes that graft has started there, by their cluster's name."""
-    lines = map(str.split, machine.run(scripts.list_nodes()).splitlines())
+    script = scripts.wanted(scripts.list_nodes()) if wanted else scripts.list_nodes()
+    lines = map(str.split, machine.run(script).splitlines())
     return {name: RayNode(work == "busy", stamp) for name, work, stamp in lines}
 
 
@@ -54,7 +56,7 @@ class Fleet:
 
     def up(self) -> Report:
         """Starts Ray on every machine, unless it runs there already or another cluster has one of them."""
-        found = on_each(self.machines, list_ray_nodes)
+        found = on_each(self.machines, partial(list_ray_nodes, wanted=True))
         for machine, nodes in zip(self.machines, found, strict=True):
             if self.name not in nodes and nodes:
                 return Report(State.WAITING, f"{machine.name} is taken by the cluster {min(nodes)}")
@@ -74,7 +76,7 @@ class Fleet:
         on_each(self.machines, end)
 
     def submit(self, driver: Driver) -> None:
-        self.head.run(self._start_driver(driver))
+        self.head.run(scripts.wanted(self._start_driver(driver)))
 
     def driver_state(self, driver: Driver) -> Report:
         state, _, output = self.head.run(scripts.driver_state(self.name, driver)).partition("\n")
@@ -115,9 +117,9 @@ class Fleet:
     def _prepare(self, machine: Machine) -> HostInfo:
         machine.run(scripts.end_node(self.name))
         if self.setup:
-            machine.run(self._setup())
+            machine.run(scripts.wanted(self._setup()))
         if not self.installation.existing:
-            machine.run(self.installation.script)
+            machine.run(scripts.wanted(self.installation.script))
         return json.loads(machine.run(Script("run graft", f"{self.installation.python} -P -m graft.launch.ssh.facts")))
 
     def _addresses(self, infos: dict[str, HostInfo]) -> dict[str, str]:
@@ -127,7 +129,7 @@ class Fleet:
         fix = "Give the address at which the other hosts reach it: `- {ssh: HOST, address: IP}`."
         with Problems() as problems:
             for host in (host for host, ip in ips.items() if not ip):
-                problems.add(f"{host} has no private address, and Ray's traffic is not encrypted.", fix)
+                problems.add(f"{host} has no private address, and the traffic of training is not encrypted.", fix)
         ip, count = Counter(ips.values()).most_common(1)[0]
         if count > 1:
             raise InputError(f"{count} of the hosts have the address {ip}.", f"List each machine once. {fix}")
@@ -144,7 +146,7 @@ class Fleet:
 
     def _stamp(self) -> str:
         """Hashes the setup. An idle cluster that was set up for other code, or other hosts, is set up again."""
-        setup = [self.installation.python, self.setup, [machine.name for machine in self.machines]]
+        setup = [code_digest(), self.installation.python, self.setup, [machine.name for machine in self.machines]]
         return hashlib.sha256(repr(setup).encode()).hexdigest()[:12]
 
     @property

@@ -7,21 +7,25 @@ they, and no other Ray's, are found and ended.
 
 import json
 import shlex
+from dataclasses import replace
 
 from graft.launch.clusters.backend import SECRETS_FILE, Driver
 from graft.launch.ray_cluster import RAY_SETTINGS
 from graft.launch.ssh.machine import Script
+from graft.launch.ssh.tls import AUTHORITY_FILE, HOST_FILE
 
 LOOPBACK = "127.0.0.1"
 
 _SETTINGS = RAY_SETTINGS | {
     "RAY_AUTH_MODE": "token",
     "RAY_enable_metrics_collection": "0",
-    "RAY_enable_worker_prestart": "0",  # else one for each core, and a TPU host has 240
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_worker_niceness": "0",
     "SPT_NOENV": "1",  # else a worker's title overwrites the variables by which it is found
 }
+
+_TLS = (
+    f'RAY_USE_TLS=1 RAY_TLS_CA_CERT="$folder/{AUTHORITY_FILE}" '
+    f'RAY_TLS_SERVER_CERT="$folder/{HOST_FILE}" RAY_TLS_SERVER_KEY="$folder/{HOST_FILE}"'
+)
 
 # /tmp, because hosts may share a home folder, and a reboot should forget all this. Cleaners skip a locked folder.
 _ROOT = """\
@@ -58,7 +62,7 @@ mkdir -m 700 "$folder"
 exec 9<"$folder" && flock 9
 (umask 077; cat >"$folder/token")
 echo {stamp} >"$folder/stamp"
-(
+{mark}(
   {variables}
   exec setsid {python} -P -m graft.launch.ssh.node "$folder" {addresses}
 ) </dev/null >"$folder/log" 2>&1 &
@@ -95,10 +99,18 @@ def list_nodes() -> Script:
     return Script("list its Ray nodes", _ROOT + _LIST)
 
 
+def wanted(script: Script) -> Script:
+    """Returns the script, which first notes that the host is wanted for as long as it may run. See `tpu.startup`."""
+    mark = f'touch -d "+{int(script.seconds or 0)} seconds" "$root/.wanted"\n'
+    return replace(script, text=_ROOT + mark + script.text)
+
+
 def start_node(name: str, python: str, stamp: str, token: str, ip: str, head: str | None = None) -> Script:
     """Starts a Ray node, and prints the head's address."""
     addresses = shlex.join([ip, head] if head else [ip])
-    text = _START_NODE.format(stamp=stamp, variables=_variables({}, ip), python=python, addresses=addresses)
+    mark = 'touch "$folder/joined"\n' if head else ""
+    variables = _variables({}, ip)
+    text = _START_NODE.format(stamp=stamp, mark=mark, variables=variables, python=python, addresses=addresses)
     return Script("start Ray", _cluster(name) + text, token.encode(), seconds=600)
 
 
@@ -133,4 +145,7 @@ def _driver(name: str, driver: Driver) -> str:
 def _variables(given: dict[str, str], ip: str) -> str:
     variables = given | _SETTINGS | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if ip == LOOPBACK else {})
     assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
-    return f'unset RAY_AUTH_TOKEN; export {assignments} GRAFT_CLUSTER="$folder" RAY_AUTH_TOKEN_PATH="$folder/token"'
+    if ip != LOOPBACK:
+        assignments += f" {_TLS}"
+    own = 'GRAFT_CLUSTER="$folder" RAY_AUTH_TOKEN_PATH="$folder/token"'
+    return f"unset RAY_AUTH_TOKEN RAY_USE_TLS; export {assignments} {own}"

@@ -1,9 +1,10 @@
-"""The back end: a `SliceAllocator` gets the slice, and a `Fleet` runs Ray on its hosts."""
+"""The back end: a `SliceAllocator` gets the slices, and a `Fleet` runs Ray on their hosts."""
 
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import ClassVar
 
 from pydantic import PrivateAttr
@@ -13,35 +14,47 @@ from graft.core.errors import InputError, JobError, Problems
 from graft.core.extras import install_command
 from graft.core.progress import warn
 from graft.core.storage import is_local
-from graft.launch.clusters.backend import Driver, Report, State
+from graft.launch.clusters.backend import Driver, Progress, Report, Shape, State, Workload
 from graft.launch.clusters.ssh.fleet import Fleet
 from graft.launch.clusters.tpu import keys
+from graft.launch.clusters.tpu.allocator import ADDRESS_FIX, PoolHistory, SliceAllocator
+from graft.launch.clusters.tpu.choice import Decision, fastest, rank
+from graft.launch.clusters.tpu.grant import Option, Pool
 from graft.launch.clusters.tpu.settings import DEFAULT_USER, TpuSettings
-from graft.launch.clusters.tpu.slices import Phase, Slice, SliceAllocator, SliceService
+from graft.launch.clusters.tpu.slices import Endpoint, Phase, Slice, SliceService, SliceSpec, slice_name
 from graft.launch.regions import check_region
 from graft.launch.ssh.install import Installation
-from graft.launch.ssh.machine import Machine, Unreachable, path_option
+from graft.launch.ssh.machine import Denied, Machine, Unreachable, path_option
 from graft.launch.ssh.wheel import running_wheel
 from graft.trainer.hardware import HELD_VARIABLE
 
-UNREACHABLE_SECONDS = 900  # with hosts that do not answer, while the API says that they are up
+FIRST_PATIENCE_SECONDS = 180  # in the queue for one size of a grant's line, before the next is tried
+DEFAULT_ADDRESSES = 8  # Google's quota for a new project, in each region
 
 
 @dataclass
-class _Contact:
-    """Whether this process has reached the hosts of one slice, and since when they have been silent."""
+class _Cluster:
+    """What this process knows of one cluster."""
 
-    reached: bool = False
+    allocator: SliceAllocator
+    was_reached: bool = False
     silent_since: float | None = None
+    faulty: list[Slice] = field(default_factory=list)
+    has_keys: set[str] = field(default_factory=set)  # the identities of the slices whose host keys were fetched
 
 
 class TpuCluster(TpuSettings):
-    _allocators: dict[str, SliceAllocator] = PrivateAttr(default_factory=dict)
-    _contacts: dict[str, _Contact] = PrivateAttr(default_factory=dict)
+    _clusters: dict[str, _Cluster] = PrivateAttr(default_factory=dict)
+    _free_zones: dict[str, list[str]] = PrivateAttr(default_factory=dict)
     services: ClassVar[tuple[str, ...]] = ("gs",)
 
     def driver_variables(self) -> dict[str, str]:
-        return {HELD_VARIABLE: f"tpu:{self.chips_per_host()}"}  # for hosts on which Ray finds no chips
+        in_use = [each.pool for cluster in self._clusters.values() for each in cluster.allocator.in_use]
+        pool = in_use[0] if in_use else self.options()[0].pool
+        return {HELD_VARIABLE: f"tpu:{pool.type.chips_per_host}"}  # for hosts on which Ray finds no chips
+
+    def usable_shapes(self, out: UPath) -> list[Shape]:
+        return [shape for shape in self.shapes() if shape.zone in self._zones_near(out)]
 
     def check(self, places: list[UPath]) -> None:
         with Problems() as problems:
@@ -54,15 +67,18 @@ class TpuCluster(TpuSettings):
                     self.names()
 
     def check_places(self, places: list[UPath]) -> None:
+        if not self.internal_ips and self.host_count() > DEFAULT_ADDRESSES:
+            need = f"The largest shape needs {self.host_count()} external addresses"
+            warn(f"{need}, and a new project may use {DEFAULT_ADDRESSES} in a region. {ADDRESS_FIX}")
         with Problems() as problems:
-            if "spot" not in self.model_fields_set:  # asked here, so that a running job can be stopped without it
+            # Asked here, so that a running job can be stopped without it.
+            if not (self.grant or self.reservation or "spot" in self.model_fields_set):
                 cause = "The cluster file does not say whether the slice is spot or on demand."
-                problems.add(
-                    cause, "Add `spot: true` or `spot: false`, as your grant says. A slice outside it is billed."
-                )
+                fix = "Add `spot: true` or `spot: false`, as your grant says. A slice outside it is billed."
+                problems.add(cause, fix)
             for place in [] if self.allow_other_regions else places:
                 with problems.checking():
-                    check_region(place, self.zones)
+                    check_region(place, self._zones_near(places[0]))
             for place in filter(is_local, places):
                 cause = f"{place} is not in a bucket, and a slice's own disks go with it."
                 if self.setup or self.python or self.runtime_version:
@@ -71,84 +87,213 @@ class TpuCluster(TpuSettings):
                     problems.add(cause, "Use gs://BUCKET/FOLDER, or mount the folder on every host with `setup`.")
 
     def describe(self, name: str, driver: Driver) -> dict[str, str]:
-        spec = self.spec(name, "PUBLIC_KEY")
-        requests = {title: text for zone in self.zones for title, text in self._service.describe(zone, spec).items()}
-        machines = [self._machine(name, f"HOST_{index}_IP", "", "ID", index) for index in range(self.host_count())]
-        return requests | self._fleet_of(name, machines).describe(driver)
+        """Describes the largest shape of each line and zone. The requests for smaller ones differ only in the type."""
+        largest: dict[tuple[str, str, bool], Option] = {}
+        for option in self.options():
+            largest.setdefault((option.pool.zone, option.pool.type.generation, option.pool.spot), option)
+        requests: dict[str, str] = {}
+        for option in largest.values():
+            for index in range(option.count):
+                spec = self.spec(name, "PUBLIC_KEY", False, slice_name(name, index), option.pool)
+                kind = f"{'spot' if option.pool.spot else 'on-demand'} {option.pool.type}"
+                which = f" ({kind}, {spec.name})" if self.grant or option.count > 1 else ""
+                requests |= {title + which: text for title, text in self._service.describe(spec).items()}
+        first = self.options()[0]
+        hosts = tuple(Endpoint("", f"HOST_{index}_IP") for index in range(first.hosts))
+        example = Slice(name, first.pool, Phase.READY, identity="ID", hosts=hosts)
+        return requests | self._fleet_on(name, [example]).describe(driver)
 
     def names(self) -> list[str]:
-        return sorted({name for zone in self.zones for name in self._service.names(zone)})
+        listed = [each for zone in self.all_zones() for each in self._service.requests(zone)]
+        return sorted({each.cluster for each in listed if each.cluster})
+
+    def assign(self, name: str, workload: Workload) -> None:
+        cluster, zones = self._cluster(name), self._zones_near(workload.out)
+        speeds = rank([option for option in self.options() if option.pool.zone in zones], workload)
+        if not speeds:
+            cause = f"The job fits no shape that the cluster file allows in {', '.join(zones)}."
+            raise InputError(cause, "See `graft plan CONFIG --cluster FILE`.")
+        cluster.allocator.speeds, cluster.allocator.members = speeds, workload.members
+        cluster.allocator.is_persistent, cluster.silent_since, cluster.faulty = workload.persistent, None, []
 
     def state(self, name: str) -> Report:
-        found = self._allocator(name).current()
-        return self._report(name, found, set_up=False) if found else Report(State.ABSENT)
+        allocator = self._cluster(name).allocator
+        allocator.observe()
+        if allocator.loss:
+            return Report(State.ENDED, allocator.loss)
+        if slices := self._working_slices(allocator):
+            return self._report(name, slices, set_up=False)
+        if not allocator.slices:
+            return Report(State.ABSENT)
+        is_coming = any(each.phase.is_live for each in allocator.slices.values())
+        return Report(State.WAITING if is_coming else State.ENDED, _states(allocator))
 
     def up(self, name: str) -> Report:
         running_wheel()  # so that the slice gets the code as it is before days in the queue
-        found = self._allocator(name).advance(self.spec(name, keys.public_key(self.ssh_key)))
-        if isinstance(found, Report):
-            return found
-        if found.accelerator != self.accelerator:
-            cause = f"The slice {name} in {found.zone} is a {found.accelerator}, not a {self.accelerator}."
-            raise InputError(cause, "Release it with `graft cluster down`, and run this again.")
-        return self._report(name, found, set_up=True)
+        allocator = self._cluster(name).allocator
+        allocator.observe()
+        if allocator.loss:
+            return Report(State.ENDED, allocator.loss)
+        if allocator.is_persistent:
+            self._keep_to_one_pool(allocator)
+        decision = allocator.step(self._specs(name))
+        if not allocator.members and decision.use:  # the set-up is the next step, so that it is not counted as queue
+            allocator.members = [each.key for each in decision.use]
+            return Report(State.WAITING, f"Got a {_shape(decision.use)}")
+        if not allocator.members:
+            is_granted = any(each.phase.is_billed or each.phase is Phase.STARTING for each in allocator.slices.values())
+            return Report(State.WAITING, _waiting_for(allocator, decision), queued=not is_granted)
+        pool = allocator.in_use[0].pool
+        if allocator.is_persistent and any(each.pool != pool for each in allocator.slices.values()):
+            return Report(State.WAITING, "Withdrawing the other requests")  # nothing would do so later
+        return self._report(name, allocator.in_use, set_up=True)
+
+    def improve(self, name: str, progress: Progress) -> str | None:
+        allocator = self._cluster(name).allocator
+        if len(self.options()) == 1:
+            return None
+        allocator.observe()
+        if allocator.loss or not allocator.members:
+            return None
+        if allocator.is_persistent:
+            self._keep_to_one_pool(allocator)
+        progress = replace(progress, restart_seconds=self.restart_seconds or progress.restart_seconds)
+        better = allocator.step(self._specs(name), progress).use
+        if better == allocator.in_use:
+            return None
+        return f"A restart on {_shape(better)} pays, in place of {_shape(allocator.in_use)}."
+
+    def driver_state(self, name: str, driver: Driver) -> Report:
+        report = super().driver_state(name, driver)
+        if report.state is State.RUNNING:
+            self._cluster(name).allocator.vouch()
+        return report
+
+    def drop_lost(self, name: str) -> None:
+        cluster = self._cluster(name)
+        self._drop(name, [each for each in cluster.allocator.in_use if not each.phase.is_billed] + cluster.faulty)
+
+    def drop_faulty(self, name: str, addresses: list[str]) -> None:
+        slices = self._cluster(name).allocator.in_use
+        named = [each for each in slices if any(host.internal_ip in addresses for host in each.hosts)]
+        self._drop(name, named or slices)
 
     def down(self, name: str) -> None:
-        self._allocator(name).release()
-        del self._allocators[name]
-        keys.known_hosts(name).unlink(missing_ok=True)
+        self._cluster(name).allocator.release()
+        keys.forget_cluster(name)
 
     def fleet(self, name: str) -> Fleet | None:
-        found = (self._service.find(zone, name) for zone in self._allocator(name).zones)
-        return next((self._fleet_on(name, each) for each in found if each and each.phase is Phase.READY), None)
+        allocator = self._cluster(name).allocator
+        if not allocator.slices:
+            allocator.observe()
+        slices = self._working_slices(allocator)
+        is_up = slices and not allocator.loss and all(each.phase is Phase.READY for each in slices)
+        return self._fleet_on(name, slices) if is_up else None
 
-    def _report(self, name: str, found: Slice, set_up: bool) -> Report:
-        subject = f"The {found.accelerator} {name} in {found.zone}"
-        if found.phase is not Phase.READY:
-            state = State.WAITING if found.phase in (Phase.QUEUED, Phase.STARTING) else State.ENDED
-            return Report(state, f"{subject} {found.detail}")
-        fleet, contact = self._fleet_on(name, found), self._contacts.setdefault(found.identity, _Contact())
+    def _drop(self, name: str, slices: Sequence[Slice]) -> None:
+        """Deletes these slices, and ends the driver and Ray on the others, which `up` will use again."""
+        cluster = self._cluster(name)
+        allocator, dropped = cluster.allocator, {each.key for each in slices}
+        left = [each for each in allocator.in_use if each.key not in dropped and each.phase is Phase.READY]
+        allocator.delete(slices)
+        if left:
+            self._fleet_on(name, left).down()
+        allocator.members, cluster.faulty, cluster.silent_since = (), [], None
+
+    def _report(self, name: str, slices: list[Slice], set_up: bool) -> Report:
+        cluster, subject = self._cluster(name), slices[0] if len(slices) == 1 else f"The {_shape(slices)}"
+        if repairing := [each for each in slices if each.phase is not Phase.READY]:
+            for each in repairing:  # its hosts may come back with new keys
+                keys.known_hosts(each).unlink(missing_ok=True)
+                cluster.has_keys.discard(each.identity)
+            return self._report_silence(cluster, repairing, f"{repairing[0]} {repairing[0].detail}")
+        for each in slices:
+            if each.identity not in cluster.has_keys:
+                keys.trust(each, self._service.host_keys(each))
+                cluster.has_keys.add(each.identity)
+        fleet = self._fleet_on(name, slices)
         try:
             ray = fleet.up() if set_up else fleet.state()
         except Unreachable as error:
-            return self._report_unreachable(contact, found, f"{subject} is up, but {error}", set_up)
-        self._contacts[found.identity] = _Contact(reached=True)
-        return Report(ray.state, f"{subject} is up. {ray.detail}")  # never ENDED: `up` starts a lost Ray again
-
-    def _report_unreachable(self, contact: _Contact, found: Slice, detail: str, set_up: bool) -> Report:
-        """Reports on silent hosts. Those that may be working, and are healthy by the API, are waited for."""
-        contact.silent_since = contact.silent_since or time.monotonic()
-        if time.monotonic() - contact.silent_since >= UNREACHABLE_SECONDS:
-            if not found.healthy:
-                return Report(State.ENDED, detail)
-            if set_up and not contact.reached:
+            silent = [each for each in slices if any(host.reached_at == error.machine for host in each.hosts)]
+            if isinstance(error, Denied):
+                cluster.has_keys -= {each.identity for each in silent or slices}
+            report = self._report_silence(cluster, silent or slices, f"{subject} is up, but {error}")
+            if report.faulty and set_up and not cluster.was_reached:  # another slice would fare no better
                 fix = "Open port 22 in the firewall. If OS Login is enforced, set `os_login`, `user` and `ssh_key`."
-                raise JobError(detail, fix)
-        return Report(State.WAITING, detail)
+                raise JobError(report.detail, fix) from None
+            return report
+        cluster.was_reached, cluster.silent_since, cluster.faulty = True, None, []
+        if set_up:
+            cluster.allocator.vouch()
+        members, hosts = tuple(each.key for each in slices), len(fleet.machines)
+        # Never ENDED: `up` starts a lost Ray again.
+        return Report(ray.state, f"{subject} is up. {ray.detail}", members=members, hosts=hosts)
 
-    def _allocator(self, name: str) -> SliceAllocator:
-        fresh = SliceAllocator(self._service, name, list(dict.fromkeys(self.zones)), self.minutes_per_zone * 60)
-        return self._allocators.setdefault(name, fresh)
+    def _report_silence(self, cluster: _Cluster, slices: list[Slice], detail: str) -> Report:
+        cluster.silent_since = cluster.silent_since or time.monotonic()
+        if time.monotonic() - cluster.silent_since < self.limits.unreachable_seconds:
+            return Report(State.WAITING, detail)
+        cluster.faulty = slices
+        return Report(State.ENDED, detail, faulty=True)
 
-    def _fleet_on(self, name: str, found: Slice) -> Fleet:
-        machines = [
-            self._machine(name, host.external_ip or host.internal_ip, host.internal_ip, found.identity, index)
-            for index, host in enumerate(found.hosts)
-        ]
-        return self._fleet_of(name, machines)
+    def _working_slices(self, allocator: SliceAllocator) -> list[Slice]:
+        """Returns the slices in use. A process that has not been told takes those that a job would have chosen."""
+        billed = [each for each in allocator.slices.values() if each.phase.is_billed]
+        return allocator.in_use or fastest(allocator.speeds, billed)
 
-    def _fleet_of(self, name: str, machines: list[Machine]) -> Fleet:
+    def _keep_to_one_pool(self, allocator: SliceAllocator) -> None:
+        """Lets a persistent cluster replace and add slices, but not trade those that it has for others."""
+        ready = [each for each in allocator.slices.values() if each.phase is Phase.READY]
+        if ready:
+            pool = (allocator.in_use or fastest(allocator.speeds, ready) or ready)[0].pool
+            speeds = {option: speed for option, speed in allocator.speeds.items() if option.pool == pool}
+            if not speeds and any(option.pool == pool for option in self.options()):
+                cause = f"{ready[0]} does not fit this job, or is in another region than its output."
+                raise InputError(cause, "Release it with `graft cluster down`, and run this again.")
+            allocator.speeds = speeds
+
+    def _zones_near(self, out: UPath) -> list[str]:
+        """Returns the zones that a job may use. Of a grant, those are the ones that reach its output for free."""
+        if not self.grant or self.allow_other_regions:
+            return self.all_zones()
+        if str(out) not in self._free_zones:
+            near = []
+            for zone in self.all_zones():
+                with suppress(InputError):
+                    check_region(out, [zone])
+                    near.append(zone)
+            if not near:
+                check_region(out, self.all_zones())  # which says why
+            self._free_zones[str(out)] = near
+        return self._free_zones[str(out)]
+
+    def _cluster(self, name: str) -> _Cluster:
+        if name not in self._clusters:
+            longest = self.minutes_per_zone * 60
+            history = PoolHistory(min(FIRST_PATIENCE_SECONDS, longest) if self.grant else longest, longest)
+            speeds = rank(self.options(), None)
+            allocator = SliceAllocator(self._service, name, self.lines(), speeds, history, is_shared=bool(self.grant))
+            allocator.is_persistent = True  # until a job says otherwise: `graft cluster up` has none
+            self._clusters[name] = _Cluster(allocator)
+        return self._clusters[name]
+
+    def _specs(self, name: str) -> Callable[[str, Pool], SliceSpec]:
+        return partial(self.spec, name, keys.public_key(self.ssh_key), self._cluster(name).allocator.is_persistent)
+
+    def _fleet_on(self, name: str, slices: Sequence[Slice]) -> Fleet:
+        machines = [self._machine(each, index) for each in slices for index in range(len(each.hosts))]
         return Fleet(name, machines, Installation(self.python, "tpu"), self.setup)
 
-    def _machine(self, name: str, reached_at: str, address: str, identity: str, index: int) -> Machine:
+    def _machine(self, found: Slice, index: int) -> Machine:
         host_keys = {
-            "HostKeyAlias": f"tpu-{identity}-{index}",  # trusted at first sight, for as long as the slice lasts
-            "StrictHostKeyChecking": "accept-new",
+            "HostKeyAlias": keys.alias(found, index),
+            "StrictHostKeyChecking": "accept-new",  # for a host that has published no key
             "CheckHostIP": "no",
-            "UserKnownHostsFile": path_option(keys.known_hosts(name)),
+            "UserKnownHostsFile": path_option(keys.known_hosts(found)),
         }
-        login = self._login(self.user or DEFAULT_USER, self.ssh_key or str(keys.own_key()))
-        return Machine(reached_at, host_keys | login, address)
+        login, host = self._login(self.user or DEFAULT_USER, self.ssh_key or str(keys.own_key())), found.hosts[index]
+        return Machine(host.reached_at, host_keys | login, host.internal_ip)
 
     @cached_property
     def _service(self) -> SliceService:
@@ -158,3 +303,23 @@ class TpuCluster(TpuSettings):
             fix = f"Run `{install_command('google-cloud-tpu', 'gcsfs')}`."
             raise InputError("The `tpu` back end needs google-cloud-tpu.", fix) from None
         return QueuedResources(self.project, self.endpoint)
+
+
+def _shape(slices: Sequence[Slice]) -> str:
+    return f"{Option(slices[0].pool, len(slices)).target} in {slices[0].pool.zone}"
+
+
+def _states(allocator: SliceAllocator) -> str:
+    return ". ".join(f"{each} {each.detail}" for each in allocator.slices.values())
+
+
+def _waiting_for(allocator: SliceAllocator, decision: Decision) -> str:
+    if asked := decision.create:
+        shapes = [f"{Option(pool, asked.count(pool)).target} in {pool.zone}" for pool in dict.fromkeys(asked)]
+        return f"Asked for a {', and a '.join(shapes)}"
+    if allocator.slices:
+        return _states(allocator)
+    reasons = allocator.refusal_reasons()
+    if allocator.others:
+        reasons = f"Other requests of the project hold chips of the grant. {reasons}".strip()
+    return f"No slice yet. {reasons}".strip()

@@ -8,7 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from graft.core.errors import InputError
-from graft.core.storage import locate, nearest_folder
+from graft.core.storage import locate, nearest_folder, write_whole
+from graft.launch.clusters.tpu.slices import Slice, is_slice_of
 
 
 def own_key() -> Path:
@@ -16,9 +17,27 @@ def own_key() -> Path:
     return earlier if earlier.exists() else _folder() / "tpu_key"
 
 
-def known_hosts(name: str) -> Path:
+def known_hosts(found: Slice) -> Path:
     """The slice's known_hosts file. It is not the user's own, since the addresses are later reused."""
-    return _folder() / f"{name}.known_hosts"
+    return _folder() / f"{found.name}.{found.pool.zone}.known_hosts"
+
+
+def alias(found: Slice, host: int) -> str:
+    return f"tpu-{found.identity}-{host}"
+
+
+def trust(found: Slice, host_keys: list[list[str]]) -> None:
+    """Replaces the known keys of a slice's hosts by those that Google reports, if it has some for every host."""
+    if len(host_keys) == len(found.hosts) and all(host_keys):
+        _folder().mkdir(0o700, parents=True, exist_ok=True)
+        lines = [f"{alias(found, host)} {key}\n" for host, published in enumerate(host_keys) for key in published]
+        write_whole(locate(known_hosts(found)), "".join(lines).encode())
+
+
+def forget_cluster(name: str) -> None:
+    for file in _folder().glob("*.known_hosts"):
+        if is_slice_of(name, file.name.partition(".")[0]):
+            file.unlink(missing_ok=True)
 
 
 def public_key(given: str | None) -> str:
