@@ -242,7 +242,7 @@ def _check_run(config: TrainConfig, job: ModelOutput, history: RunHistory) -> _I
                 require_one_spelling(TokenizerFiles(model))
         if is_original:
             with problems.checking():
-                _check_same_model(decoder, remembered, history)
+                _check_same_model(config, decoder, remembered, history)
         start = starting_state(config, model, lambda: pinned or pin_sources(config.data)) if is_original else None
     run = _planned(config, decoder)
     if not history.has_started:
@@ -293,7 +293,7 @@ def _open_decoder(model: Model, history: RunHistory) -> StoredDecoder:
     return open_decoder(model, read_architecture(model.config.settled()) if history.has_started else None)
 
 
-def _check_same_model(decoder: StoredDecoder, remembered: Json, history: RunHistory) -> None:
+def _check_same_model(config: TrainConfig, decoder: StoredDecoder, remembered: Json, history: RunHistory) -> None:
     """Refuses another starting model than that of the run, or of a checkpoint that was copied into the folder."""
     record = remembered.get("decoder")
     if not record and history.run_state:
@@ -303,7 +303,7 @@ def _check_same_model(decoder: StoredDecoder, remembered: Json, history: RunHist
     has_other_weights = (
         "weights" in remembered and compare(remembered["weights"], fingerprint_model(decoder.model)).differs
     )
-    if has_other_weights or (record and not is_same_decoder(record, decoder)):
+    if has_other_weights or (record and not is_same_decoder(record, decoder, config)):
         cause = f"The starting model {decoder.model.name} has changed since {history.path} was started."
         raise InputError(cause, "Put the original model back to resume, or choose another output folder.")
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Runs = Mapping[str, "PlannedRun"]  # by the name of their stage
 
-INSTALL_BYTES = {"tpu": 3 * 10**9, "gpu": 6 * 10**9, "cpu": 2 * 10**9}  # of graft's environment on a host
+INSTALL_BYTES = {"tpu": 2e9, "gpu": 5e9, "cpu": 1.5e9}  # the least that graft's environment takes on a host
 
 
 @dataclass
@@ -102,11 +102,11 @@ def forecast(runs: Runs, shape: Shape, topology: Topology | None, mfu: float | N
 def check_host_disk(shape: Shape, model_bytes: int) -> None:
     """Refuses hosts whose own disk cannot hold graft and the models that they download."""
     needed = INSTALL_BYTES[shape.platform or "cpu"] + model_bytes
-    if shape.host_disk and model_bytes and needed > shape.host_disk:
+    if shape.host_disk and needed > shape.host_disk:
+        purpose = "graft and a copy of a model" if model_bytes else "graft"
         raise InputError(
-            f"Each host needs {format_size(needed)} of disk, for graft and a copy of a model, "
-            f"and has {format_size(shape.host_disk)}.",
-            "Give the hosts a larger disk. Or score the model on another machine, and train it from a bucket.",
+            f"Each host needs {format_size(needed)} of disk for {purpose}, and has {format_size(shape.host_disk)}.",
+            "Give the hosts more (`disk` in a Kubernetes file). Or remove eval stages, and train a model in a bucket.",
         )
 
 

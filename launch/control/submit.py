@@ -129,11 +129,6 @@ def stop(out: UPath) -> bool:
     return True
 
 
-def wait(out: UPath) -> None:
-    """Shows a job's log until the job has ended. It replaces a controller that dies."""
-    _show(_lines_while(LogReader(out).skip_to_end(), partial(_is_running, out)))
-
-
 def log_lines(out: UPath, follow: bool) -> Iterator[LogLine]:
     """Yields a job's log, over all its attempts. With `follow`, it goes on until the job ends."""
     log = LogReader(out)

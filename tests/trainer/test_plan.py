@@ -13,6 +13,7 @@ from graft.core.errors import InputError
 from graft.core.yaml_files import read_yaml
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
+from graft.trainer.hardware import host_memory
 from graft.trainer.topology import chip_of_kind, parse_target
 from tests.support.command import graft
 from tests.support.large_models import POD_RUNS, config_only, pod_run
@@ -89,6 +90,9 @@ def test_chips_are_known_by_their_names():
         "TPU v5": "v5p",
         "TPU v6 lite": "v6e",
         "NVIDIA H100 80GB HBM3": "h100",
+        "NVIDIA GH200 480GB": "gh200",
+        "NVIDIA H200": "h200",
+        "NVIDIA B200": "b200",
     }
     assert {kind: chip_of_kind(kind).name for kind in kinds} == kinds
     assert [parse_target(target).devices for target in ("v3-128", "v4-32", "v5litepod-16")] == [128, 16, 16]
@@ -166,3 +170,79 @@ def assert_sharded(program):
     device_logits = 32 * 1024 // 16 * 1280
     assert max(program["with_vocabulary"]) == device_logits // 4
     assert program["peak"] > program["arguments"]
+
+
+def planned(tmp_path, model, target, sizes=None, **changes):
+    return plan(TrainConfig(model=config_only(tmp_path, model, **sizes or {}), **LARGE_RUN | changes), target)
+
+
+def test_only_data_crosses_gpu_nodes_unless_the_model_needs_them_all(tmp_path):
+    for target in ("h100-16", "2xh100-8"):
+        assert planned(tmp_path, "llama-8b", target)["mesh"] == {"data": 2, "fsdp": 8, "tensor": 1}
+    assert planned(tmp_path, "llama-8b", "gh200-8")["mesh"] == {"data": 2, "fsdp": 4, "tensor": 1}
+    large = planned(tmp_path, "qwen3-30b-a3b", "4xh100-8")
+    assert large["fits"] and large["mesh"]["data"] == 2
+
+
+@pytest.mark.parametrize(("target", "kernel"), [("a100-8", "xla"), ("h100-8", "cudnn"), ("b200-8", "cudnn")])
+def test_heads_of_256_get_cudnn_from_hopper_on(tmp_path, target, kernel):
+    assert planned(tmp_path, "gemma3-12b", target)["attention"] == kernel
+
+
+@pytest.mark.parametrize("target", ["v6e-16", "v6e-64"])
+def test_a_microbatch_on_v6e_is_large_enough_to_hide_the_gathers(tmp_path, target):
+    result = planned(tmp_path, "mistral-7b", target, batch_size=256)
+    assert 256 * 4096 / result["gradient_accumulation"] / parse_target(target).devices > 5100
+
+
+def test_experts_count_in_full_for_memory_and_only_when_chosen_for_time(tmp_path):
+    few, many = (
+        planned(tmp_path, "qwen3-30b-a3b", "v5p-128", {"num_experts": count}, batch_size=1024) for count in (32, 128)
+    )
+    assert many["checkpoint_bytes"] == 12 * many["parameters"] > 3.4 * few["checkpoint_bytes"]
+    assert many["hours"] == pytest.approx(few["hours"], rel=0.01)
+
+
+def test_the_expert_axis_is_used_when_a_layers_gathered_experts_do_not_fit(tmp_path):
+    sizes = {"num_hidden_layers": 2, "moe_intermediate_size": 16381, "num_experts_per_tok": 2}  # too odd for `tensor`
+    result = planned(tmp_path, "qwen3-30b-a3b", "v6e-64", sizes, sequence_length=1024)
+    assert result["fits"] and result["mesh"]["expert"] > 1
+
+
+@pytest.mark.parametrize("batch_size", [1, 8, 64])
+def test_an_8b_model_at_128k_tokens_fits_v6e_64_by_the_context_axis(tmp_path, batch_size):
+    result = planned(tmp_path, "llama-8b", "v6e-64", sequence_length=131072, batch_size=batch_size)
+    assert result["fits"] and result["mesh"]["context"] > 1 and result["attention"] == "splash"
+
+
+def test_the_context_axis_is_not_used_while_something_cheaper_fits(tmp_path):
+    assert "context" not in planned(tmp_path, "llama-8b", "v6e-64", sequence_length=32768)["mesh"]
+
+
+def test_rope_extends_the_positions_that_a_plan_allows(tmp_path):
+    with pytest.raises(InputError, match="extend the context with `rope`"):
+        planned(tmp_path, "llama-1b", "v6e-64", sequence_length=32768)
+    assert planned(tmp_path, "llama-1b", "v6e-64", sequence_length=32768, rope={"rope_type": "yarn", "factor": 4})[
+        "fits"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "named"),
+    [
+        ("qwen3.5-9b", {"mesh": {"context": 32}}, "the delta net's 16 key heads"),
+        ("llama-8b", {"mesh": {"expert": 2}}, "no `expert` for a dense model"),
+        ("llama-8b", {"mesh": {"context": 2}, "attention": "cudnn"}, "a mesh without `context`"),
+    ],
+)
+def test_an_axis_that_a_model_cannot_use_is_refused(tmp_path, model, changes, named):
+    with pytest.raises(InputError, match=named):
+        planned(tmp_path, model, "h100-64", **changes)
+
+
+def test_the_memory_of_a_host_is_that_of_its_cgroup(tmp_path):
+    files = {"proc/self/cgroup": "0::/job/step\n", "sys/fs/cgroup/job/step/memory.max": "max\n"}
+    for name, text in (files | {"sys/fs/cgroup/job/memory.max": "1000000\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="ascii")
+    assert host_memory(tmp_path) == 1_000_000 < host_memory(tmp_path / "nothing")

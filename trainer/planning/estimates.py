@@ -10,8 +10,8 @@ from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions
 from graft.trainer.config import TrainConfig
 from graft.trainer.stages import largest_trainable, uses_muon
 
-MEMORY_ESTIMATE_MARGIN = 1.0
 DELTA_NET_CHUNK = 64
+_KEPT_ROWS = {"batched": 2.35}  # for each choice of an expert: its first product has spare rows, and its overflow too
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class StepPlan:
     mesh: dict[str, int]
     grad_accum_steps: int
     options: ComputeOptions
+    platform: str = "tpu"  # whose compiler lays out the memory
 
     def batch_shape(self, config: TrainConfig) -> tuple[int, int, int]:
         return self.grad_accum_steps, config.batch_size // self.grad_accum_steps, config.sequence_length
@@ -74,25 +75,32 @@ class MemoryEstimator:
 
         held = 4 * self.state_size / shards
         held += tokens * sum(count * activations.saved(layer) for layer, count in self.layer_counts.items())
-        if itemsize == 2:  # the compiler casts all layers at once
-            held += 2 * self.stacked_size / shards
+        if plan.options.remat == "none" and shards > 1:  # every layer keeps its gathered weights
+            held += itemsize * sum(count * sum(self._in_use(layer, plan)) for layer, count in self.layer_counts.items())
 
         # The peak comes either in the loss, or in the backward pass through one layer.
         logits_size = arch.vocab_size * min(LOSS_CHUNK, tokens)
         in_loss: float = (4 + itemsize) * (self.head_size + logits_size) + 3 * itemsize * tokens * arch.hidden_size
         if plan.grad_accum_steps > 1:
             held += grads  # their running sum
-            in_loss += itemsize * self.head_size + grads  # fitted to the compiler's figures
+        if plan.platform != "gpu":
+            held += 2 * self.stacked_size / shards if itemsize == 2 else 0  # the compiler casts all layers at once
+            in_loss += itemsize * self.head_size + grads if plan.grad_accum_steps > 1 else 0  # fitted to libtpu's
         in_layer = grads + max(
             self._gathered(layer, plan, itemsize) + tokens * activations.temporary(layer) for layer in self.layer_counts
         )
         return int(held + max(in_loss, in_layer))
 
+    def _in_use(self, layer: Layer, plan: StepPlan) -> tuple[float, float]:
+        """Counts a device's share of a layer's gathered parameters: outside its experts, and inside them."""
+        dense, experts = self.layer_sizes[layer]
+        return dense / plan.size("tensor"), experts / (plan.size("tensor") * plan.size("expert"))
+
     def _gathered(self, layer: Layer, plan: StepPlan, itemsize: int) -> float:
         """Counts the bytes of one layer's weights in use, and of their gradients."""
-        dense, experts = self.layer_sizes[layer]
-        expert_itemsize = 2 * itemsize if plan.options.experts == "ragged" else 2 * itemsize + 4
-        return (2 * itemsize * dense + expert_itemsize * experts / plan.size("expert")) / plan.size("tensor")
+        dense, experts = self._in_use(layer, plan)
+        copies = {"ragged": 2 * itemsize, "batched": 5 * itemsize + 4}.get(plan.options.experts, 2 * itemsize + 4)
+        return 2 * itemsize * dense + copies * experts
 
 
 @dataclass(frozen=True)
@@ -114,21 +122,22 @@ class _Activations:
         if remat == "full":
             return self.itemsize * (arch.hidden_size + inputs)
         mixer = self._attention_values(layer.attention) if layer.attention else self._delta_net_values(layer.delta_net)
+        dense, routed = self._mlp_sizes(layer)
+        routed *= 2 * _KEPT_ROWS.get(self.plan.options.experts, 1)  # the gate and up projections
         if remat == "light":
             residuals = 2 if arch.norm_placement in ("pre", "parallel") else 3
-            return self.itemsize * (
-                residuals * arch.hidden_size + inputs + (mixer + 2 * self._mlp_size(layer)) / tensor
-            )
-        whole = (
-            12 * arch.hidden_size + inputs + (self._choices(layer.experts) * arch.hidden_size if layer.experts else 0)
-        )
+            return self.itemsize * (residuals * arch.hidden_size + inputs + (mixer + 2 * dense + routed) / tensor)
+        whole: float = (12 if arch.norm_placement != "sandwich" else 20) * arch.hidden_size + inputs
+        if layer.experts and self.plan.options.experts == "ragged":  # the others keep only those two projections
+            whole += self._choices(layer.experts) * arch.hidden_size
+            routed *= 3
         scan = self._delta_rule_bytes(layer.delta_net) if layer.delta_net else 0
-        return self.itemsize * (whole + (mixer + 6 * self._mlp_size(layer)) / tensor) + scan
+        return self.itemsize * (whole + (mixer + 6 * dense + routed) / tensor) + scan
 
     def temporary(self, layer: Layer) -> float:
         """The most that its backward pass needs at once."""
         itemsize, hidden = self.itemsize, self.arch.hidden_size
-        mlp = 5 * itemsize * self._mlp_size(layer) / self.plan.size("tensor")
+        mlp = 5 * itemsize * sum(self._mlp_sizes(layer)) / self.plan.size("tensor")
         if layer.experts:
             is_tiled = self.plan.options.experts == "tiled"
             mlp += 3 * itemsize * hidden * (self.plan.size("expert") if is_tiled else self._choices(layer.experts))
@@ -136,10 +145,12 @@ class _Activations:
         mixer += 2 * self._delta_rule_bytes(layer.delta_net) if layer.delta_net else 0
         return max(mlp, mixer) + 10 * itemsize * hidden
 
-    def _mlp_size(self, layer: Layer) -> float:
-        """The intermediate size of all the MLPs that a token passes through."""
-        experts, dense = layer.experts, layer.mlp.intermediate_size if layer.mlp else 0
-        return dense + experts.shared_size + self._choices(experts) * experts.intermediate_size if experts else dense
+    def _mlp_sizes(self, layer: Layer) -> tuple[float, float]:
+        """The intermediate size of the MLPs that every token passes through, and of the experts that it chooses."""
+        dense, experts = layer.mlp.intermediate_size if layer.mlp else 0, layer.experts
+        if not experts:
+            return dense, 0
+        return dense + experts.shared_size, self._choices(experts) * experts.intermediate_size
 
     def _choices(self, experts: Experts) -> float:
         """The rows of the experts' buffers, for each token. They have room for the most uneven routing."""
@@ -150,9 +161,11 @@ class _Activations:
         queries, keys = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
         projected = (2 * queries if attention.output_gate else queries) + 2 * keys
         if options.remat == "light":
-            return projected if options.attention == "cudnn" else projected + queries
+            return projected if options.attention == "cudnn" and not options.packed_layout else projected + queries
         keeps_scores = options.attention == "xla" and length <= QUERY_BLOCK
-        return projected + 2 * queries + (attention.num_heads * length if keeps_scores else 0)
+        scores = attention.num_heads * length if keeps_scores else 0
+        in_norms = 8 / self.itemsize * (queries + keys) if attention.qk_norm else 0  # two float32 copies
+        return projected + (4 if options.packed_layout else 2) * queries + scores + in_norms
 
     def _attention_bytes(self, attention: Attention) -> float:
         """XLA's scores or cuDNN's mask, the gradients of queries, keys and values, and what `context` gathers."""

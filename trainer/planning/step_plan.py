@@ -97,7 +97,7 @@ def _plans(
     elif kernels:  # their attention cannot shard the sequence so
         options = replace(options, experts=kernels.experts)
     return [
-        StepPlan(mesh, grad_accum_steps, replace(options, remat=remat))
+        StepPlan(mesh, grad_accum_steps, replace(options, remat=remat), chip.platform)
         for grad_accum_steps in ([] if left_over else divisors(per_device))
         for remat in ("none", "light", "full")
         if config.gradient_accumulation in (None, grad_accum_steps) and config.remat in ("auto", remat)
