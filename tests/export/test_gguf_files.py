@@ -5,21 +5,28 @@ import subprocess
 import sys
 import tracemalloc
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from graft.core.storage import list_names
-from graft.export.gguf import decoder as gguf_blocks
+from graft.export.gguf import tensors as gguf_blocks
 from graft.export.gguf.file import Encoding
 from tests.export.support import edit, exported, gguf_keys, gguf_tensors, refusal
 from tests.support.command import graft, graft_json
+from tests.support.families import tiny_family
 from tests.support.multimodal import LAYOUTS, tiny_wrapper
-from tests.support.tiny import read_json, tiny_config, tiny_model, tiny_tensors, write_json
+from tests.support.tiny import load_tensors, read_json, tiny_config, tiny_model, tiny_tensors, write_json
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+YARN = {"rope_type": "yarn", "factor": 2}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
+FULL, SLIDING = "full_attention", "sliding_attention"
+BOTH = {"layer_types": [SLIDING, FULL]}
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -100,7 +107,7 @@ def test_rows_are_paired_within_each_head_whatever_the_block_size(tmp_path_facto
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gemma2"}, "is of the type `gemma2`"),
+        ({"model_type": "glm4"}, "is of the type `glm4`"),
         ({"model_type": None}, "no config.json with a model_type"),
         ({"hidden_act": "gelu"}, "`gelu` is not implemented"),
         ({"hidden_act": "gelu_new"}, "`hidden_act` of gelu"),
@@ -112,11 +119,34 @@ def test_rows_are_paired_within_each_head_whatever_the_block_size(tmp_path_facto
         ({"num_key_value_heads": 4}, "wrong shape for model.layers.0.self_attn.k_proj.weight"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "`rope_type: dynamic` is not implemented"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 16}}, "beta_fast"),
+        ({"model_type": "qwen2", "rope_scaling": YARN | {"beta_fast": 16}}, "`beta_fast: 16"),
         ({"rope_scaling": "linear"}, "config.json"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "qwen2", "rope_scaling": LLAMA3}, "llama3 RoPE"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention biases"),
+        ({"model_type": "qwen3", "head_dim": 8, "rope_scaling": LONGROPE}, "longrope RoPE"),
+        ({"model_type": "qwen3_moe", "norm_topk_prob": False}, "`norm_topk_prob: false`"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "layers without experts"),
+        ({"model_type": "mixtral", "num_local_experts": 513}, "more than 512 experts"),
+        ({"model_type": "qwen3_5_text", "linear_value_head_dim": 64}, "`linear_value_head_dim` other than"),
+        ({"model_type": "qwen3_5_text", "layer_types": [FULL, "linear_attention"]}, "at a regular interval"),
+        ({"model_type": "gemma2"}, "an untied lm_head"),
+        ({"model_type": "gemma2", "attn_logit_softcapping": None}, "no `attn_logit_softcapping`"),
+        ({"model_type": "gemma2", "final_logit_softcapping": None}, "no `final_logit_softcapping`"),
+        ({"model_type": "gemma3_text", "layer_types": [FULL, SLIDING]}, "at a regular interval"),
+        ({"model_type": "gemma3_text", **BOTH, "rope_scaling": YARN | {"attention_factor": 2}}, "`attention_factor`"),
+        ({"model_type": "gemma3_text", **BOTH, "rope_parameters": {SLIDING: YARN}}, "yarn RoPE in its sliding layers"),
+        ({"model_type": "gemma4_text", "layer_types": [FULL] * 2, "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"model_type": "gpt_oss", "layer_types": [SLIDING] * 2}, "`layer_types` of only one type"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 9.0}, "`swiglu_limit: 9.0`"),
+        ({"model_type": "gpt_oss", "attention_bias": False}, "`attention_bias: false`"),
+        ({"model_type": "olmo3", **BOTH, "rope_parameters": {SLIDING: {"rope_theta": 50}}}, "another `rope_theta`"),
+        ({"model_type": "olmo2", "head_dim": 16}, "a head_dim of its own"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no RoPE in layer 1 of 2"),
+        ({"model_type": "smollm3", "mlp_bias": True}, "MLP biases"),
+        ({"model_type": "granite", "residual_multiplier": 0.0}, "a multiplier of 0"),
+        ({"model_type": "cohere2"}, "an untied lm_head"),
+        ({"model_type": "exaone4", **BOTH}, "no RoPE in layer 1 of 2"),
     ],
 )
 def test_what_llama_cpp_would_compute_differently_is_refused(changes, words, tiny, tmp_path):
@@ -141,8 +171,10 @@ def test_a_mistral_3_gives_the_file_of_its_text_decoder_and_says_so(tmp_path, la
     assert "only the text decoder" in results[0]["advice"][0] and results[1]["advice"] == []
 
 
-def test_a_gemma_3_is_refused_by_its_type(tmp_path):
-    assert "is of the type `gemma3`" in refusal(tiny_wrapper(tmp_path / "model", "gemma3"), tmp_path / "m.gguf")
+def test_a_gemma_3_gives_one_file_from_each_layout(tmp_path):
+    for layout in LAYOUTS:
+        exported(tiny_wrapper(tmp_path / layout, "gemma3", layout=layout), tmp_path / f"{layout}-out" / "m.gguf")
+    assert len({(tmp_path / f"{layout}-out" / "m.gguf").read_bytes() for layout in LAYOUTS}) == 1
 
 
 def test_chat_templates_come_from_a_processors_file_and_from_their_folder(tiny, tmp_path):
@@ -178,6 +210,39 @@ def test_memory_does_not_follow_the_largest_tensor(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 32 * (1 << 17) * 4 * 0.75  # one tensor in float32
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_memory_does_not_follow_the_size_of_the_experts(family, tmp_path, monkeypatch):
+    """Mixtral stores each expert apart. gpt-oss stores them together, fused and transposed."""
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 16, "intermediate_size": 8192, "swiglu_limit": 7.0}
+    model = tiny_family(tmp_path / "model", family, dtype=np.float16, **sizes)
+    monkeypatch.setattr(gguf_blocks, "BLOCK_VALUES", 1 << 14)
+    tracemalloc.start()
+    exported(model, tmp_path / "m.gguf")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 * 8192 * 32 * 4 * 0.5  # one projection of all experts in float32
+
+
+def test_mxfp4_experts_have_the_values_that_llama_cpp_reads_from_the_same_codes(tmp_path):
+    model, random = tiny_family(tmp_path / "model", "gpt_oss", swiglu_limit=7.0), np.random.default_rng(0)
+    tensors = load_tensors(model)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = random.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
+        tensors[f"{name}_scales"] = random.integers(120, 124, (experts, outputs, inputs // 32), dtype=np.uint8)
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    edit(model / "config.json", quantization_config={"quant_method": "mxfp4"})
+    exported(model, tmp_path / "m.gguf")
+
+    blocks, scales = (tensors[f"model.layers.1.mlp.experts.gate_up_proj_{part}"] for part in ("blocks", "scales"))
+    codes = np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(*scales.shape, 32)
+    packed = np.concatenate([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], axis=-1)  # as ggml packs them
+    expected = gguf.dequantize(packed.reshape(*scales.shape[:2], -1), gguf.GGMLQuantizationType.MXFP4)
+    written = gguf_tensors(tmp_path / "m.gguf")
+    assert np.array_equal(written["blk.1.ffn_gate_exps.weight"][1], expected[:, ::2])
+    assert np.array_equal(written["blk.1.ffn_up_exps.weight"][1], expected[:, 1::2])
 
 
 _DIES = """

@@ -15,6 +15,7 @@ from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.transformers_api import import_transformers
 from tests.export.support import ENGLISH, KOREAN, edit, exported, gguf_keys, refusal
 from tests.support import llama_cpp
+from tests.support.families import tiny_family
 from tests.support.tiny import SAMPLE, tiny_model, write_json
 from tests.tokenizer.bases import expanded, mistral_model, sentencepiece_model, tekken_model, tokenizer_of
 from tests.tokenizer.families import made_up_text
@@ -53,6 +54,10 @@ O200K = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+EXAONE4_5 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]?|\s*[\r\n]|\s+(?!\S)|\s+"
 )
 WITH_MARKS = "\n".join(made_up_text(script, 300, seed=0) for script in ("Devanagari", "Thai"))
 
@@ -115,6 +120,7 @@ SPLITTERS = {
     "gpt-oss": ("gpt-4o", like_gpt_oss),
     "phi-4-mini": ("gpt-4o", lambda tokenizer: split_by(tokenizer, O200K, behavior="removed", invert=True)),
     "command-r": ("smollm", like_command_r),
+    "exaone4.5": ("exaone-moe", lambda tokenizer: split_by(tokenizer, EXAONE4_5)),
     "tiny-aya": ("tiny_aya", lambda tokenizer: split_by(tokenizer, r"\d{1,3}(?=(?:\d{3})*\b)", O200K)),
 }
 
@@ -198,6 +204,20 @@ def test_sentencepiece_keeps_its_way_with_the_first_space(options, settings, tmp
         "[PAD513]",
     ]
     assert keys["tokenizer.ggml.token_type"][:4] + keys["tokenizer.ggml.token_type"][511:] == [2, 3, 3, 6, 1, *[5] * 8]
+
+
+def test_the_files_name_does_not_make_llama_cpp_take_it_for_phi_3(tiny, tmp_path):
+    exported(tiny, file := tmp_path / "Phi3-like.gguf")
+    assert llama_cpp.token_ids(file, "<|im_end|>\n a") == tokenizer_of(tiny).backend.encode("<|im_end|>\n a").ids
+
+
+def test_phi_3_drops_the_whitespace_after_its_special_tokens_under_any_name(tmp_path):
+    backend = tokenizer_of(sentencepiece_model(tmp_path / "pieces")).backend
+    backend.add_special_tokens(["<|endoftext|>", AddedToken("<|user|>", rstrip=True, normalized=False)])
+    model = tiny_family(tmp_path / "model", "phi3", vocab_size=514)
+    backend.save(str(model / "tokenizer.json"))
+    edit(model / "tokenizer_config.json", bos_token="<s>")
+    same_ids(model, "<|user|>\nHello there")
 
 
 def test_llama_cpp_gets_the_template_and_stops_where_the_model_does(tmp_path, capsys):

@@ -12,7 +12,7 @@ from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.run import plan_recipe, run_recipe
-from tests.export.support import KOREAN, edit, exported, gguf_tensors, refusal
+from tests.export.support import ENGLISH, KOREAN, edit, exported, gguf_keys, gguf_tensors, refusal
 from tests.launch.recipes import write_recipe
 from tests.support import llama_cpp
 from tests.support.command import graft
@@ -158,3 +158,16 @@ def test_an_expanded_and_trained_smollm2_works_in_llama_cpp(tmp_path):
     expected = llama_cpp.perplexity_of_logits(logits, ids[:context])
     assert llama_cpp.perplexity(file, text, context) == pytest.approx(expected, rel=0.01)
     assert llama_cpp.quantize(file, "Q4_0").stat().st_size < file.stat().st_size / 2
+
+
+def test_a_context_that_training_extended_comes_through_in_gguf(tmp_path):
+    base = tiny_model(tmp_path / "base", max_position_embeddings=32)
+    train_here(base, tmp_path / "run", steps=3, sequence_length=128, rope={"factor": 4})
+    exported(tmp_path / "run" / "model", file := tmp_path / "m.gguf")
+    keys = gguf_keys(file)
+    assert (keys["llama.context_length"], keys["llama.rope.scaling.original_context_length"]) == (128, 32)
+    decoder, params = load_decoder(tmp_path / "run" / "model")
+    ids = decoder.tokenizer.encode([ENGLISH])[0][:128]
+    logits = decoder_logits(decoder.architecture, params, single_documents([ids]))[0]
+    expected = llama_cpp.perplexity_of_logits(logits, ids)
+    assert llama_cpp.perplexity(file, ENGLISH, 128) == pytest.approx(expected, rel=0.001)

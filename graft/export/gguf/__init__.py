@@ -1,1 +1,1 @@
-"""GGUF, llama.cpp's format, for the Llama, Mistral and Qwen families."""
+"""GGUF, llama.cpp's format, for text decoders."""

@@ -9,18 +9,13 @@ from graft.core.fingerprint import combine, digest
 from graft.core.output import Output
 from graft.core.progress import note
 from graft.core.storage import Json, is_file, remove_tree
-from graft.export.gguf.decoder import (
-    architecture_name,
-    context_length,
-    decoder_keys,
-    decoder_tensors,
-    read_exportable,
-    rope_divisors,
-)
+from graft.export.gguf.decoder import decoder_advice, decoder_keys, read_exportable
 from graft.export.gguf.file import Encoding, GgufFile, parse_encoding
-from graft.export.gguf.vocabulary import vocabulary_keys
+from graft.export.gguf.rope import GgufRope
+from graft.export.gguf.targets import find_target
+from graft.export.gguf.tensors import decoder_tensors, open_for_gguf, xielu_keys
+from graft.export.gguf.vocabulary import name_for_tokenizer, vocabulary_keys
 from graft.export.plan import ExportPlan, Uploaded, export_details, main_dtype
-from graft.models.families import WRAPPERS
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
 from graft.models.writing.completion import is_complete, mark_complete
@@ -38,8 +33,6 @@ from graft.models.writing.folder import open_partial
 from graft.weights.dtypes import Overflow
 from graft.weights.sources import open_source
 
-_TEXT_ONLY = "The file holds only the text decoder, so it reads no images. The vision tower is left out."
-
 
 def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
     """Plans the export. Of a multimodal model it takes the text decoder."""
@@ -49,16 +42,16 @@ def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
         architecture = read_exportable(model)
         with problems.checking():
             keys = decoder_keys(architecture) | vocabulary_keys(model, architecture.vocab_size)
-        tensors = decoder_tensors(model, architecture)
+        decoder = open_for_gguf(model, architecture)
+    keys |= xielu_keys(decoder)
+    target, tensors = find_target(architecture), decoder_tensors(decoder)
     if not encoding:
-        stored = (model.weights.tensors.get(tensor.source) for tensor in tensors)
+        stored = (decoder.weights.tensors.get(tensor.source) for tensor in tensors)
         encoding = Encoding(main_dtype(filter(None, stored)).replace("F64", "F32"))
-    file = GgufFile(architecture_name(architecture), keys, tensors, encoding)
-    settings = digest(encoding.name, repr(keys), repr(rope_divisors(architecture)))
-    advice = [_TEXT_ONLY] if model.config.model_type in WRAPPERS else []
-    if (context := context_length(architecture)) < architecture.max_position_embeddings:
-        advice.append(f"llama.cpp ignores the sliding window, so the file announces a context of {context:,} tokens.")
-    details = export_details("gguf", encoding.name, advice)
+    file = GgufFile(target.name, keys, tensors, encoding)
+    divisors = [value for tensor in GgufRope(architecture, target).tensors().values() for value in tensor.tolist()]
+    settings = digest(encoding.name, repr(keys), repr(divisors))
+    details = export_details("gguf", encoding.name, decoder_advice(model, architecture))
 
     ending = f"-{encoding.name}.gguf"
 
@@ -83,7 +76,8 @@ def plan_gguf(model: Model, dtype: str | None) -> ExportPlan:
 
 
 def _named(file: GgufFile, name: str) -> GgufFile:
-    return replace(file, keys={"general.name": name.encode(errors="replace").decode(), **file.keys})
+    name = name_for_tokenizer(name.encode(errors="replace").decode(), file.architecture, file.keys)
+    return replace(file, keys={"general.name": name, **file.keys})
 
 
 def _write_in_folder(output: Output, path: UPath, file: GgufFile, model: Model, settings: str, result: Json) -> Json:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,6 @@ import numpy as np
 from graft.core.errors import InputError
 from graft.core.progress import progress, warn
 from graft.core.storage import Json
-from graft.export.gguf.decoder import GgufTensor
 from graft.weights.dtypes import NUMPY, Overflow, parse_dtype
 
 F16_MAX = 65504.0
@@ -22,7 +21,16 @@ F16_MAX = 65504.0
 _LIMITS = {"F32": math.inf, "F16": 65520.0, "BF16": 2.0**128 - 2.0**119, "Q8_0": 127 * F16_MAX}  # rounded to inf
 _KINDS = gguf.GGUFValueType
 _VALUE_KINDS = {bool: _KINDS.BOOL, int: _KINDS.UINT32, float: _KINDS.FLOAT32, str: _KINDS.STRING, list: _KINDS.ARRAY}
-_HEAL = "Repair the model with `graft heal`, and export the result."
+HEAL = "Repair the model with `graft heal`, and export the result."
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    source: str  # its name in the model
+    shape: tuple[int, ...]
+    blocks: Callable[[], Iterator[np.ndarray]]  # whole rows in float32, in order
+    stays_f32: bool = True  # llama.cpp takes other types only for the large matrices
 
 
 @dataclass(frozen=True)
@@ -39,11 +47,11 @@ class Encoding:
     def file_type(self) -> int:
         return int(gguf.LlamaFileType["ALL_F32" if self.name == "F32" else f"MOSTLY_{self.name}"])
 
-    def of(self, shape: tuple[int, ...]) -> "Encoding":
-        """Returns the type of a tensor of this shape, in a file of this type."""
-        if len(shape) == 1:
+    def of(self, tensor: GgufTensor) -> "Encoding":
+        """Returns the type of a tensor, in a file of this type."""
+        if tensor.stays_f32:
             return Encoding("F32")
-        return Encoding("F16") if shape[-1] % gguf.GGML_QUANT_SIZES[self.kind][0] else self
+        return Encoding("F16") if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[self.kind][0] else self
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
@@ -78,7 +86,7 @@ class GgufFile:
 
     @property
     def tensor_bytes(self) -> int:
-        return sum(_padded(self.encoding.of(tensor.shape).nbytes(tensor.shape)) for tensor in self.tensors)
+        return sum(_padded(self.encoding.of(tensor).nbytes(tensor.shape)) for tensor in self.tensors)
 
     @property
     def size(self) -> int:
@@ -100,7 +108,7 @@ class GgufFile:
     def _pieces(self) -> Iterator[memoryview]:
         yield memoryview(self._header)
         for tensor in self.tensors:
-            encoding = self.encoding.of(tensor.shape)
+            encoding = self.encoding.of(tensor)
             yield from map(encoding.encode, _checked_blocks(tensor, encoding))
             size = encoding.nbytes(tensor.shape)
             if padding := _padded(size) - size:
@@ -115,7 +123,7 @@ class GgufFile:
             for key, value in (general | self.keys).items():
                 writer.add_key_value(key, value, _VALUE_KINDS[type(value)])
             for tensor in self.tensors:
-                encoding = self.encoding.of(tensor.shape)
+                encoding = self.encoding.of(tensor)
                 size = encoding.nbytes(tensor.shape)
                 writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, encoding.kind)
             writer.write_header_to_file()
@@ -135,10 +143,10 @@ def _checked_blocks(tensor: GgufTensor, encoding: Encoding) -> Iterator[np.ndarr
     for rows in tensor.blocks():
         magnitude = float(np.abs(rows).max())
         if not np.isfinite(magnitude):
-            raise Overflow(f"{tensor.source} holds a value that is not finite ({magnitude}).", _HEAL)
+            raise Overflow(f"{tensor.source} holds a value that is not finite ({magnitude}).", HEAL)
         if not encoding.holds(magnitude):
-            raise Overflow(f"{tensor.source} holds {magnitude:g}, which overflows {encoding.name}.", _HEAL)
+            raise Overflow(f"{tensor.source} holds {magnitude:g}, which overflows {encoding.name}.", HEAL)
         largest = max(largest, magnitude)
         yield rows
     if largest > F16_MAX:
-        warn(f"{tensor.source} holds {largest:g}, which no healthy model does. {_HEAL}")
+        warn(f"{tensor.source} holds {largest:g}, which no healthy model does. {HEAL}")

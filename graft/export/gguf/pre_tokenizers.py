@@ -22,6 +22,10 @@ _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _TEKKEN = "|".join([*_CASED_WORDS, r"\p{N}", _SYMBOLS, _WHITESPACE])
 _O200K = "|".join([*(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), r"\p{N}{1,3}", _SYMBOLS, _WHITESPACE])
+_EXAONE4_5 = (
+    rf"{_CONTRACTION}|{_LEAD}(?:\p{{L}}\p{{M}}*(?: \p{{L}}\p{{M}}*)*)+"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 _THOUSANDS = r"\d{1,3}(?=(?:\d{3})*\b)"
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 
@@ -51,6 +55,7 @@ _BYTE_LEVEL = {
     "tekken": _Splitter(_split(_TEKKEN), ignore_merges=True, breaks_at_marks=True),  # Apertus too
     "gpt-4o": _Splitter(_split(_O200K), breaks_at_marks=True),  # gpt-oss and Phi-4-mini
     "tiny_aya": _Splitter(_split(_THOUSANDS, _O200K)),
+    "exaone-moe": _Splitter(_split(_EXAONE4_5)),
 }
 
 _SPACES: Json = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}

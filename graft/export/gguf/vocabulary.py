@@ -21,6 +21,8 @@ from graft.models.vocabulary import missing_embeddings
 _CONTROL_SHAPED = re.compile(r"<\|.+\|>")
 _STOPS_ANYWAY = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
 _STOP_KEYS = ("eot_token_id", "eom_token_id")
+_PHI3_NAME = re.compile(r"(phi)-?3", re.IGNORECASE)
+_PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 
 
 def vocabulary_keys(model: Model, vocab_size: int) -> Json:
@@ -39,6 +41,17 @@ def vocabulary_keys(model: Model, vocab_size: int) -> Json:
     keys |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
     keys |= _special_ids(model, tokenizer, definition) | _stop_ids(model, tokenizer, tokens)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(model)
+
+
+def name_for_tokenizer(name: str, architecture: str, keys: Json) -> str:
+    """Returns the model's name, changed if llama.cpp would take it for the wrong tokenizer.
+
+    Only for a name that holds "phi-3" or "phi3" does llama.cpp drop the whitespace after a special token, as Phi-3's
+    tokenizer does. It cannot load a file with such a name that lacks one of Phi-3's tokens.
+    """
+    if not set(keys["tokenizer.ggml.tokens"]).issuperset(_PHI3_TOKENS):
+        return _PHI3_NAME.sub(r"\1 3", name)
+    return f"{name} (Phi-3)" if architecture == "phi3" and not _PHI3_NAME.search(name) else name
 
 
 def _tokens(definition: TokenizerDefinition, vocab_size: int) -> tuple[list[str], list[TokenType]]:
