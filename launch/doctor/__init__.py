@@ -51,9 +51,10 @@ def _bench(cluster: ClusterFile | None, out: str | None, versions: Json, problem
     except GraftError as error:
         for each in error.errors if isinstance(error, InputErrors) else [error]:
             problems.add(each.cause, each.mend)
-        return {}
-    for failure in bench.failures(figures):
-        problems.add(failure, "Please send the report with a bug report.")
+        figures = {"error": error.cause}
+    else:
+        for failure in bench.failures(figures):
+            problems.add(failure, "Please paste the report into a bug report.")
     backend, storage = cluster.settings["backend"] if cluster else None, locate(out or ".").protocol or "a disk"
     report = bench.format_report(figures, versions, backend, storage)
     return {"bench": figures, "report": report, "report_file": str(bench.write_report(report))}

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -72,22 +73,15 @@ def write_report(text: str) -> Path:
 
 
 def format_report(bench: Json, versions: Json, backend: str | None, storage: str) -> str:
-    """Returns the figures as Markdown. `storage` is a kind of place, such as `gs`."""
-    groups = f", in {bench['islands']} slices or nodes" if bench["islands"] > 1 else ""
+    """Returns the figures, or the error that ended the benchmark, as Markdown. `storage` is a protocol such as `gs`."""
     rows = {
         "Versions": ", ".join(f"{name} {versions[name]}" for name in ("graft", "Python", "JAX", "Ray")),
         "Back end": backend or "none",
-        "Devices": bench["devices"] + groups,
-        **bench["flags"],
-        **{f"Self-check of {name}": f"FAILED: {why}" if why else "passed" for name, why in bench["self_check"].items()},
+        "Storage": storage,
+        **_rows_or_error("Benchmark", bench, _bench_rows),
     }
-    if not any("attention" in name for name in bench["self_check"]):
-        rows["Self-check of attention"] = "not needed: these devices use the plain kernel"
-    parts = {"collectives": _collective_rows, "training": _training_rows, "checkpoint": _checkpoint_rows}
-    for name, rows_of in parts.items():
-        rows |= {name.title(): f"FAILED: {bench[name]['error']}"} if "error" in bench[name] else rows_of(bench[name])
-    rows |= {"Saved to": storage, "Duration": f"{bench['seconds']:.0f} s"}
-    lines = [f"| {name} | {without_private_text(text).replace('|', '/')} |" for name, text in rows.items()]
+    cells = {name: " ".join(without_private_text(text).replace("|", "/").split()) for name, text in rows.items()}
+    lines = [f"| {name} | {cell} |" for name, cell in cells.items()]
     return "\n".join(["### graft doctor --bench", "", "| Item | Result |", "| --- | --- |", *lines, ""])
 
 
@@ -97,6 +91,26 @@ def without_private_text(text: str) -> str:
     for pattern, mark in _PRIVATE_TEXT.items():
         text = re.sub(pattern, mark, text)
     return text
+
+
+def _rows_or_error(name: str, figures: Json, rows_of: Callable[[Json], dict[str, str]]) -> dict[str, str]:
+    return {name: f"FAILED: {figures['error']}"} if "error" in figures else rows_of(figures)
+
+
+def _bench_rows(bench: Json) -> dict[str, str]:
+    groups = f", in {bench['islands']} slices or nodes" if bench["islands"] > 1 else ""
+    checks = {f"Self-check of {n}": f"FAILED: {why}" if why else "passed" for n, why in bench["self_check"].items()}
+    if not any("attention" in name for name in checks):
+        checks["Self-check of attention"] = "not needed: these devices use the plain kernel"
+    return {
+        "Devices": bench["devices"] + groups,
+        **bench["flags"],
+        **checks,
+        **_rows_or_error("Collectives", bench["collectives"], _collective_rows),
+        **_rows_or_error("Training", bench["training"], _training_rows),
+        **_rows_or_error("Checkpoint", bench["checkpoint"], _checkpoint_rows),
+        "Duration": f"{bench['seconds']:.0f} s",
+    }
 
 
 def _collective_rows(figures: Json) -> dict[str, str]:

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from graft.core.errors import InputError, Problems
+from graft.core.errors import InputError, JobError, Problems
 from graft.launch.clusters.ssh.backend import SshCluster
+from graft.launch.control.job import Job
 from graft.launch.doctor import devices, doctor, machine
 from graft.launch.doctor.bench import without_private_text
 from graft.launch.doctor.credentials import find_credentials
@@ -186,3 +187,17 @@ def test_a_report_hides_what_errors_tell_about_the_user(monkeypatch):
     )
     hidden = "<account> <HF_TOKEN> cannot write <url> or '<path>' at <address>, 5 GB/s, /dev/accel0"
     assert without_private_text(said) == hidden
+
+
+def test_on_a_cluster_the_benchmark_is_a_job_whose_failure_is_reported_too(healthy, monkeypatch, tmp_path):
+    def launch(job, cluster, wait):
+        assert Job.from_record(job.to_record()) == job and job.out == str(tmp_path / "out/.graft/bench")
+        raise JobError(f"Host 1 died in {tmp_path}/out\nof signal 6.", "Correct the cause.")
+
+    monkeypatch.setattr("graft.launch.doctor.bench.launch", launch)
+    monkeypatch.setattr("graft.launch.doctor._cluster_hosts", lambda *_: {})
+    monkeypatch.setattr(SshCluster, "check", lambda self, places: None)
+    monkeypatch.chdir(tmp_path)
+    result = doctor(str(write_yaml(tmp_path / "ssh.yaml", {"backend": "ssh", "hosts": ["a"]})), "out", bench=True)
+    assert "Host 1 died" in causes(result) and "| Back end | ssh |" in result["report"]
+    assert "| Benchmark | FAILED: Host 1 died in <path> of signal 6. |" in result["report"]

@@ -27,8 +27,8 @@ from graft.trainer import devices, model_io, sharding
 from graft.models.decoder import open_decoder
 from graft.weights.reader import Checkpoint
 from graft.models.lookup import open_model
-decoder, read, sizes = open_decoder(open_model(sys.argv[1])), Checkpoint.read, []
-Checkpoint.read = lambda *args, **options: sizes.append((rows := read(*args, **options)).nbytes) or rows
+decoder, read, sizes = open_decoder(open_model(sys.argv[1])), Checkpoint.read_flat, []
+Checkpoint.read_flat = lambda *args, **options: sizes.append((rows := read(*args, **options)).nbytes) or rows
 model_io.local_slices = lambda *args: {d: part for d, part in sharding.local_slices(*args).items() if d.id < 2}
 jax.make_array_from_single_device_arrays = lambda *args: None
 model_io.load_params(decoder, devices.build_mesh({"data": 1, "fsdp": 4, "tensor": 2}, jax.devices()))
@@ -39,7 +39,7 @@ import sys, jax, numpy as np
 from jax._src import distributed, xla_bridge
 from graft.core.hosts import Host
 from graft.core.storage import locate
-from graft.trainer import checkpoint, devices
+from graft.trainer import devices, orbax_arrays
 index, folder, make_client = int(sys.argv[1]), locate(sys.argv[3]), xla_bridge.make_cpu_client
 def in_reverse(*args):
     distributed.global_state.process_id = 1 - index
@@ -53,9 +53,9 @@ assert jax.process_index() == 1 - index
 mesh = devices.build_mesh({"data": 1, "fsdp": 2, "tensor": 1}, jax.devices())
 sharding, values = jax.NamedSharding(mesh, jax.P("fsdp")), np.arange(8, dtype=np.float32)
 array = jax.make_array_from_callback((8,), sharding, lambda part: values[part])
-sums, writing = checkpoint.save_arrays(folder, {"w": array})
+sums, writing = orbax_arrays.save_arrays(folder, {"w": array})
 writing.result()
-arrays = checkpoint.load_arrays(folder, {"w": jax.ShapeDtypeStruct((8,), np.float32, sharding=sharding)}, sums)
+arrays = orbax_arrays.load_arrays(folder, {"w": jax.ShapeDtypeStruct((8,), np.float32, sharding=sharding)}, sums)
 print(arrays["w"].addressable_data(0))
 """
 
