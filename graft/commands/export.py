@@ -1,6 +1,7 @@
 """`graft export`: writes a model or a training checkpoint as other programs load it. `graft.export` has the formats."""
 
 import json
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -11,6 +12,7 @@ from graft.core.fingerprint import digest
 from graft.core.output import Output
 from graft.core.storage import Json, Location
 from graft.export.diffusion.single_file import plan_single_file
+from graft.export.gguf.decoder import check_changed
 from graft.export.gguf.export import plan_gguf
 from graft.export.hf import plan_hf
 from graft.export.hub.repository import check_repository, repository_name
@@ -19,6 +21,7 @@ from graft.export.plan import ExportPlan
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.output import ModelOutput
+from graft.models.rope_extension import RopeConfig, with_rope
 from graft.models.writing.destinations import is_one_file, open_input, result_without_inputs
 from graft.weights.reader import PICKLED_SUFFIXES
 
@@ -90,6 +93,16 @@ def check(config: ExportConfig, model: Model | None = None) -> ExportPlan:
         if config.hub:
             check_file_size(plan)
     return plan
+
+
+def check_after(config: ExportConfig, ropes: Sequence[RopeConfig], untie: bool) -> None:
+    """Checks that the format can hold the model once training has applied these `rope` keys, or a stage untied it."""
+    if config.format == "gguf" and (ropes or untie):
+        model = open_model(config.model)
+        changed = model.config.settled()
+        for rope in ropes:
+            changed = with_rope(changed, rope, sequence_length=1)  # GGUF can state any context length
+        check_changed(model.name, changed, untie)
 
 
 def check_access(config: ExportConfig) -> None:

@@ -1,12 +1,13 @@
 """Describes a text decoder in GGUF's keys. What llama.cpp would compute differently is refused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from graft.core.errors import InputError, Problems
 from graft.core.storage import Json
 from graft.export.gguf.rope import GgufRope
 from graft.export.gguf.targets import TARGETS, Target, find_target, has_one_layer_type, period
 from graft.models.architecture import Architecture
+from graft.models.config import ModelConfig
 from graft.models.families import WRAPPERS, decoder_type, read_architecture
 from graft.models.folder import Model
 
@@ -14,7 +15,8 @@ from graft.models.folder import Model
 MAX_LAYERS = 512
 MAX_EXPERTS = 512
 
-USE_HF = "Export it with --format hf."
+UNTIED_HEAD = "an untied lm_head"
+_USE_HF = "Export it with --format hf."
 _TEXT_ONLY = "The file holds only the text decoder, so it reads no images. The vision tower is left out."
 
 
@@ -29,14 +31,28 @@ def read_exportable(model: Model) -> Architecture:
         raise InputError(cause, "Export it with --format hf, and try llama.cpp's convert_hf_to_gguf.py on that.")
     if (config.num_hidden_layers or 0) > MAX_LAYERS:
         cause = f"{config.source}: `num_hidden_layers` cannot be over {MAX_LAYERS} in llama.cpp."
-        raise InputError(cause, USE_HF)
+        raise InputError(cause, _USE_HF)
     # The tensors, not the name of the class, show that this is a language model.
     architecture = read_architecture(config.without("architectures"), to_run=False)
+    refuse(f"{model.name} has", architecture, _unsupported(architecture))
+    return architecture
+
+
+def check_changed(name: str, config: ModelConfig, untie: bool) -> None:
+    """Refuses a model that llama.cpp could not run once it has this config, and with `untie` a head of its own."""
+    architecture = read_architecture(config.without("architectures"), to_run=False)
+    features = list(_unsupported(architecture))
+    if untie and find_target(architecture).head == "tied":
+        features.append(UNTIED_HEAD)
+    refuse(f"After the earlier stages, {name} will have", architecture, features)
+
+
+def refuse(subject: str, architecture: Architecture, features: Iterable[str]) -> None:
+    """Raises an InputError that names these features, if there are any."""
     target = find_target(architecture)
     with Problems() as problems:
-        for feature in _unsupported(architecture, target):
-            problems.add(f"{model.name} has {feature}, which llama.cpp's `{target.name}` does not implement.", USE_HF)
-    return architecture
+        for feature in features:
+            problems.add(f"{subject} {feature}, which llama.cpp's `{target.name}` does not implement.", _USE_HF)
 
 
 def decoder_keys(architecture: Architecture) -> Json:
@@ -112,7 +128,8 @@ def _expert_keys(architecture: Architecture) -> Json:
     return keys
 
 
-def _unsupported(architecture: Architecture, target: Target) -> Iterator[str]:
+def _unsupported(architecture: Architecture) -> Iterator[str]:
+    target = find_target(architecture)
     attentions, mlps, experts = architecture.attentions, architecture.mlps, architecture.expert_blocks
     activations = {each.activation for each in mlps} | {each.activation for each in experts}
     for activation in activations - {target.activation}:

@@ -9,7 +9,7 @@ import numpy as np
 
 from graft.core.errors import InputError
 from graft.core.storage import Json
-from graft.export.gguf.decoder import USE_HF
+from graft.export.gguf.decoder import UNTIED_HEAD, refuse
 from graft.export.gguf.file import HEAL, GgufTensor
 from graft.export.gguf.rope import GgufRope
 from graft.export.gguf.targets import Target, find_target
@@ -106,8 +106,7 @@ def open_for_gguf(model: Model, architecture: Architecture) -> StoredDecoder:
     if target.head != "tied":
         architecture = replace(architecture, tie_word_embeddings=architecture.tie_word_embeddings and not is_stored)
     elif not is_tied(model.config, model.weights):
-        cause = f"{model.name} has an untied lm_head, which llama.cpp's `{target.name}` does not implement."
-        raise InputError(cause, USE_HF)
+        refuse(f"{model.name} has", architecture, [UNTIED_HEAD])
     decoder = StoredDecoder(model, architecture, layout)
     check_tensors(decoder)
     return decoder
