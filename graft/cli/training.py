@@ -1,5 +1,6 @@
 """`graft train`, `graft plan` and `graft eval`."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
@@ -150,22 +151,22 @@ def _rank(runs: "Runs", cluster: str | None, mfu: float) -> Result:
 def _print_ranking(result: Result) -> None:
     from graft.core.sizes import format_size
 
-    rows = []
-    for shape in result["shapes"]:
+    fitting, rows = [shape for shape in result["shapes"] if shape["fits"]], []
+    for shape in fitting:
         kind = {None: "", True: "spot", False: "on demand"}[shape["spot"]]
-        hours = "refused" if shape["hours"] is None else f"{shape['hours']:,.1f}"
+        hours = "" if shape["hours"] is None else f"{shape['hours']:,.1f}"
         memory = format_size(shape["bytes_per_chip"]) if shape["bytes_per_chip"] else ""
         rows.append([shape["target"], shape["zone"] or "", kind, hours, memory])
-    print_table(["shape", "zone", "kind", "hours", "per chip"], rows)
-    print(f"\nThe hours assume {result['mfu']:.0%} MFU.")
-    if len({shape["region"] for shape in result["shapes"]}) > 1:
+    if fitting:
+        print_table(["shape", "zone", "kind", "hours", "per chip"], rows)
+        print(f"\nThe hours assume {result['mfu']:.0%} MFU.")
+    if len({shape["region"] for shape in fitting}) > 1:
         print("A job uses only the zones in its bucket's region.")
-    if refused := next((shape for shape in result["shapes"] if shape["refused"]), None):
-        print(f"{refused['target']}: {refused['refused'][0]}")
-        if result["fits"]:
-            print("`graft plan --on SHAPE` says why another shape is refused.")
-        else:
-            print(*(f"  try  {advice}" for advice in refused["advice"]), sep="\n")
+    refused = {shape["target"]: shape for shape in result["shapes"] if not shape["fits"]}
+    if refused:
+        print(textwrap.fill(f"Refused: {', '.join(refused)}.", 100, subsequent_indent="  ", break_on_hyphens=False))
+        target, nearest = next(iter(refused.items()))
+        print(f"On {target}: {nearest['refused'][0]}\n  fix: {nearest['advice'][0]}")
 
 
 def _print_plan(name: str, plan: Result) -> None:
@@ -182,6 +183,8 @@ def _print_plan(name: str, plan: Result) -> None:
         "output": f"up to {format_size(plan['output_bytes'])}; a checkpoint is {format_size(plan['checkpoint_bytes'])}",
         "time": f"{plan['hours']:,.1f} hours for {plan['tokens']:,} tokens, at an assumed {plan['mfu']:.0%} MFU",
     }
+    if plan["mfu_limit"] < plan["mfu"]:
+        lines["time"] += f", which the links limit to {plan['mfu_limit']:.0%}"
     verdict = "fits" if plan["fits"] else "does not fit"
     size = f"{plan['parameters'] / 1e9:.2f}B parameters"
     if plan["active_parameters"] < plan["parameters"]:

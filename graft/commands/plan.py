@@ -13,7 +13,7 @@ from graft.trainer.config import TrainConfig
 from graft.trainer.hardware import temporary_env
 from graft.trainer.planning.estimates import bytes_per_chip
 from graft.trainer.planning.run import PlannedRun
-from graft.trainer.planning.speed import ASSUMED_MFU, seconds_per_step
+from graft.trainer.planning.speed import ASSUMED_MFU, mfu_limit, seconds_per_step
 from graft.trainer.planning.step_plan import HEADROOM, check_accelerator, plan_step, what_to_change
 from graft.trainer.planning.storage import checkpoint_bytes, max_output_bytes
 from graft.trainer.topology import parse_target
@@ -44,7 +44,8 @@ def plan(
     Returns:
         `fits` and `advice`; the chosen `mesh`, `precision`, `attention`, `remat` and `gradient_accumulation`;
         `bytes_per_chip`, `compiled_bytes_per_chip`, `available_bytes_per_chip`, `checkpoint_bytes` and `output_bytes`;
-        and `target`, `parameters`, `active_parameters`, `tokens`, `mfu`, `tokens_per_second` and `hours`.
+        and `target`, `parameters`, `active_parameters`, `tokens`, `mfu`, `mfu_limit` (the most that the links
+        allow), `tokens_per_second` and `hours`.
 
     Raises:
         InputError: The target or the model is unknown, or the config cannot run on the target at any size.
@@ -106,6 +107,7 @@ def plan_run(run: PlannedRun, target: str, compiled: bool, mfu: float) -> Json:
         "output_bytes": max_output_bytes(run),
         "tokens": run.steps * config.tokens_per_step,
         "mfu": mfu,
+        "mfu_limit": mfu_limit(config, arch, step_plan, topology),
         "tokens_per_second": config.tokens_per_step / seconds,
         "hours": run.steps * seconds / 3600,
     }

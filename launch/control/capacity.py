@@ -47,11 +47,15 @@ class Forecast:
 
 
 def rank(runs: Runs, shapes: Sequence[Shape], mfu: float | None = None) -> list[Forecast]:
-    """Forecasts each shape. The one that finishes first comes first, and those that are refused come last."""
+    """Forecasts each shape. The fastest comes first. The refused ones come last, from the roomiest on."""
 
     def order(each: Forecast) -> tuple[bool, float, int, bool]:
         topology = topology_of(each.shape)
-        return bool(each.refusals), each.hours or 0, topology.islands if topology else 1, bool(each.shape.spot)
+        islands = topology.islands if topology else 1
+        memory = (
+            topology.chip.memory * topology.devices / topology.slices if topology else 0
+        )  # for one copy of the state
+        return bool(each.refusals), -memory if each.refusals else each.hours or 0, islands, bool(each.shape.spot)
 
     forecasts: dict[Shape, Forecast] = {}
     for hardware in map(_anywhere, shapes):

@@ -1,7 +1,7 @@
 """The checks that a launch and its dry run share. They report all problems together, before anything is queued."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from graft.core.config import list_refs
 from graft.core.corpus import find_files
@@ -9,8 +9,7 @@ from graft.core.errors import InputError, Problems
 from graft.core.hosts import usable_cores
 from graft.core.storage import Json, is_bucket, is_folder
 from graft.launch.clusters import ClusterFile
-from graft.launch.clusters.backend import Shape
-from graft.launch.control.capacity import Forecast, Runs, check_host_disk, on_hosts, rank, topology_of
+from graft.launch.control.capacity import Forecast, Runs, check_host_disk, on_hosts, rank
 from graft.launch.control.inputs import Inputs, inputs_folder
 from graft.launch.control.job import Job
 from graft.launch.control.reach import Unreachable, references
@@ -111,14 +110,13 @@ class Preflight:
                     each.refusals, each.hours = [error], None
         self.ranking = [each for each in ranking if not each.refusals]
         if not self.ranking:
-            nearest = max(ranking, key=lambda each: _memory_of(each.shape))
-            self.ranking = [replace(nearest, hours=None)]
+            self.ranking = ranking[:1]
+            has_others = len({each.shape.target for each in ranking}) > 1
             with Problems() as problems:
-                for error in nearest.refusals:
-                    others = (
-                        " No smaller shape of the grant fits either." if len(set(map(_target, ranking))) > 1 else ""
+                for error in ranking[0].refusals:
+                    problems.add(
+                        error.cause + (" No other shape is accepted either." if has_others else ""), error.mend
                     )
-                    problems.add(error.cause + others, error.mend)
 
 
 def uploads_of(inputs: Inputs, cluster: ClusterFile | None) -> Inputs | None:
@@ -134,13 +132,3 @@ def check_host_count(job: Job, cluster: ClusterFile | None) -> None:
     if most and job.hosts and job.hosts > most:
         limit = f"the cluster has {most}" if cluster else f"this machine can run at most {most}"
         raise InputError(f"--hosts is {job.hosts}, and {limit}.", "Lower it, or leave it out.")
-
-
-def _memory_of(shape: Shape) -> tuple[float, int]:
-    """Orders shapes by the memory of one slice, which holds the whole state, and then by the fewest slices."""
-    topology = topology_of(shape)
-    return (topology.chip.memory * topology.devices / topology.slices, -topology.slices) if topology else (0, 0)
-
-
-def _target(forecast: Forecast) -> str | None:
-    return forecast.shape.target

@@ -20,10 +20,13 @@ def seconds_per_step(
     config: TrainConfig, arch: Architecture, plan: StepPlan, topology: Topology, mfu: float = ASSUMED_MFU
 ) -> float:
     """Returns the time at the assumed MFU, or that of the traffic if the links are too slow to reach it."""
-    at_peak = _seconds_at_peak(config, arch, topology)
-    return max(
-        at_peak / mfu, at_peak * _gather_ratio(config, arch, plan, topology), _sum_seconds(config, arch, plan, topology)
-    )
+    return _seconds_at_peak(config, arch, topology) / min(mfu, mfu_limit(config, arch, plan, topology))
+
+
+def mfu_limit(config: TrainConfig, arch: Architecture, plan: StepPlan, topology: Topology) -> float:
+    """Returns the most MFU that the links allow, if all traffic overlaps the arithmetic."""
+    sum_ratio = _sum_seconds(config, arch, plan, topology) / _seconds_at_peak(config, arch, topology)
+    return 1 / max(1, _gather_ratio(config, arch, plan, topology), sum_ratio)
 
 
 def relative_time(config: TrainConfig, arch: Architecture, plan: StepPlan, topology: Topology) -> float:

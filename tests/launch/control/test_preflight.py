@@ -184,7 +184,7 @@ def test_long_sequences_of_short_documents_are_warned_of(project):
 
 
 @pytest.fixture
-def silent_bucket(monkeypatch):
+def silent_bucket(gcs_server, monkeypatch):
     """A bucket whose server takes connections, and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}"}
@@ -214,7 +214,8 @@ def test_a_grant_is_ranked_by_time_to_finish_in_every_region(project):
     assert shapes[: len(fitting)] == sorted(fitting, key=lambda shape: shape["hours"])
     assert [shape["target"] for shape in shapes[:3]] == ["v6e-64", "v6e-64", "2xv6e-32"]
     assert {shape["region"] for shape in fitting} == {"europe-west4", "us-central1", "us-central2", "us-east1"}
-    assert all("on each chip" in shape["refused"][0] for shape in shapes if shape["target"].endswith("v5e-8"))
+    assert all("on each chip" in shape["refused"][0] for shape in shapes if shape["target"] == "4xv5e-8")
+    assert all("does not divide" in shape["refused"][0] for shape in shapes if shape["target"] == "3xv6e-16")
     assert re.search(r"v6e-64 +europe-west4-a +spot +28\.\d", invoke(*words).stdout)
 
 
