@@ -114,7 +114,7 @@ def wait(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = 
 
     \b
     Example:
-      graft wait gs://my-bucket/korean && graft export gs://my-bucket/korean/model korean.gguf
+      graft wait gs://my-bucket/korean && echo finished
     """
     from graft.launch.control.job_state import Outcome
     from graft.launch.control.status import job_folder, status, wait_for_outcome

@@ -13,6 +13,7 @@ from graft.core.output import Output
 from graft.core.progress import Message, filtered
 from graft.core.storage import list_names, locate, read_json, write_whole
 from graft.launch.control import move
+from graft.launch.control.inputs import Inputs
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import DriverState, StateWriter
 from graft.launch.control.move import move_job
@@ -37,9 +38,10 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):
-    """A run that has failed in step 7 of 8, and the command that started it."""
+    """A run that reads copies of its inputs, as on a cluster, and has failed in step 7 of 8. Also its command."""
     folder = locate(tmp_path_factory.mktemp("stopped"))
     job = partial(Job, TrainCommand(TrainConfig(**train_settings(tiny_model(folder / "base"), steps=8))))
+    Inputs(job(str(folder / "run"))).upload()
     check = Trainer._check_health
 
     def fail_in_step_7(trainer):
@@ -74,8 +76,10 @@ def test_a_run_goes_on_in_another_region_with_its_history(stopped, gcs, gcs_serv
     assert status(far)["time"] == status(run)["time"]
 
     calm = locate(shutil.copytree(run, tmp_path / "calm"))
-    for out in (far, calm):
-        run_here(job(str(out)))
+    run_here(job(str(calm)))
+    gcs_server.requests.clear()
+    run_here(job(str(far)))
+    assert not [request.path for request in gcs_server.requests if f"/{gcs.drive}/" in request.path]
     assert contents(far / "model") == contents(calm / "model")
     assert [line["loss"] for line in read_metrics(far)] == [line["loss"] for line in read_metrics(calm)]
     assert (status(far)["restarts"], move_job(gcs / "run", far)["bytes"]) == (1, 0)
