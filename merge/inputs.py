@@ -1,11 +1,15 @@
 """Opens the models that a merge reads, and shows each in the first one's layout."""
 
+import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from graft.core.errors import Problems
+from graft.core.fingerprint import digest
 from graft.core.progress import note, progress
 from graft.merge.config import MergekitConfig
 from graft.models.config import ModelConfig
@@ -137,9 +141,27 @@ def _is_copy(model: Model, base: Model) -> bool:
         span = tensor.name, max(0, tensor.size - 256), tensor.size
         if ours.read_flat(*span, ahead=False).tobytes() != theirs.read_flat(*span, ahead=False).tobytes():
             return False
-    blocks = (pair for each in tensors for pair in zip(ours.blocks(each.name), theirs.blocks(each.name), strict=True))
     if len(group_tokenizers([model, base])) > 1:
         return False
+    verdict = digest(*(f"{each.pinned} {each.weights.fingerprint}" for each in (model, base)))
+    with suppress(OSError, RuntimeError):  # the second, if the user has no home
+        if _verdict_file(verdict).exists():
+            return True
+    if not _have_same_bytes(ours, theirs, tensors):
+        return False
+    with suppress(OSError, RuntimeError):
+        _verdict_file(verdict).parent.mkdir(parents=True, exist_ok=True)
+        _verdict_file(verdict).touch()
+    return True
+
+
+def _verdict_file(name: str) -> Path:
+    """Marks two versions of two models as equal, since a dry run, a launch and each resume would compare them again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graft", "copies", name)
+
+
+def _have_same_bytes(ours: Checkpoint, theirs: Checkpoint, tensors: list[Tensor]) -> bool:
+    blocks = (pair for each in tensors for pair in zip(ours.blocks(each.name), theirs.blocks(each.name), strict=True))
     with progress("Comparing a model with the base", sum(tensor.nbytes for tensor in tensors), "bytes") as bar:
         for (_, a), (_, b) in blocks:
             if a.tobytes() != b.tobytes():

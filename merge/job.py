@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from graft.core.hosts import Hosts
 from graft.core.output import Output
-from graft.core.progress import warn
+from graft.core.progress import spending, warn
 from graft.core.storage import Json
 from graft.merge.config import MergeConfig
 from graft.merge.engine.schedule import run_plan
@@ -65,4 +65,5 @@ def _write_tensors(
         memory=config.memory,
         cores=config.threads or hosts.cores,
     )
-    run_plan(tensors, plan.inputs.names, worker, state, hosts)
+    with spending("step"):
+        run_plan(tensors, plan.inputs.names, worker, state, hosts)

@@ -33,6 +33,11 @@ class Rearranged(Checkpoint):
         [source] = view.sources  # packed types are only renamed
         return self.base.read_bytes(source, start, stop)
 
+    def prefetch(self, name: str, start: int, stop: int) -> None:
+        view = self.views[name]
+        if len(view.sources) == 1 and not view.transposed:
+            self.base.prefetch(view.sources[0], view.start + start, view.start + stop)
+
     def read_flat(
         self, name: str, start: int, stop: int, out: np.ndarray | None = None, *, ahead: bool = True
     ) -> np.ndarray:

@@ -92,6 +92,13 @@ class Checkpoint:
             file.read(span.start + start * kind.itemsize, out, span if ahead else None)
         return out
 
+    def prefetch(self, name: str, start: int, stop: int) -> None:
+        """Says that these values, and no others of the tensor, will soon be read. Remote ones start to arrive."""
+        if type(self).read_flat is Checkpoint.read_flat and name not in self._strides:  # a subclass may not store them
+            file, span, _, kind = self._locations[name]
+            if kind is not None:
+                file.prefetch(span, span[start * kind.itemsize : stop * kind.itemsize])
+
     def _gather(self, name: str, start: int, stop: int) -> np.ndarray:
         """Reads values of a strided tensor. Torch stores a transposed tensor as it was in memory."""
         file, span, _, kind = self._locations[name]
@@ -145,6 +152,10 @@ class Derived(Checkpoint, ABC):
     def row_size(self, name: str) -> int:
         """Returns how many values are in one of the rows that `compute` gives."""
         return self.tensors[name].row_size
+
+    def prefetch(self, name: str, start: int, stop: int) -> None:
+        if name not in self.computed:
+            self.base.prefetch(name, start, stop)
 
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         read = super().read_bytes if name in self.computed else self.base.read_bytes

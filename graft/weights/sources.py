@@ -32,6 +32,9 @@ class Source(ABC):
     def read(self, offset: int, out: np.ndarray, within: range | None = None) -> None:
         """Fills `out` with the bytes at `offset`. The other bytes `within` are likely to be wanted soon."""
 
+    def prefetch(self, within: range, share: range) -> None:  # noqa: B027 (a local file needs none)
+        """Says that of the bytes `within`, this process will soon read those in `share`."""
+
     def read_bytes(self, start: int, stop: int) -> bytes:
         data = np.empty(stop - start, np.uint8)
         self.read(start, data)
@@ -91,6 +94,9 @@ class RemoteFile(Source):
     @abstractmethod
     def fetch(self, start: int, stop: int) -> bytes:
         """Fetches a byte range in one request, with retries."""
+
+    def prefetch(self, within: range, share: range) -> None:
+        scratch().prefetch(self, within, share)
 
     def read(self, offset: int, out: np.ndarray, within: range | None = None) -> None:
         if within:

@@ -13,6 +13,8 @@ from graft.merge.methods import Tile
 from graft.weights.dtypes import NUMPY
 from graft.weights.reader import Checkpoint
 
+MAX_RUNS = 16
+
 _buffers = threading.local()
 
 
@@ -23,6 +25,25 @@ def buffer(name: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
         room: np.ndarray = np.empty(count + 64, dtype)
         setattr(_buffers, name, room[-room.ctypes.data % 64 // room.itemsize :])
     return getattr(_buffers, name)[:count].reshape(shape)
+
+
+def prefetch(plan: TensorPlan, checkpoints: Sequence[Checkpoint], start: int, stop: int) -> None:
+    """Starts to fetch, from each remote input, what these values of the output need."""
+    for source in plan.sources:
+        spans, hidden_size = [(start, stop)], source.tensor.row_size
+        if source.token_ids is not None:
+            rows = _covering_runs(source.token_ids[start // hidden_size : stop // hidden_size])
+            spans = [(first * hidden_size, last * hidden_size) for first, last in rows]
+        for first, last in spans:
+            checkpoints[source.model].prefetch(source.tensor.name, first, last)
+
+
+def _covering_runs(token_ids: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the runs of consecutive ids, as (start, stop). Scattered ids get one run, which is quicker to fetch."""
+    ids = np.unique(token_ids[token_ids >= 0])
+    breaks = np.flatnonzero(np.diff(ids) > 1) + 1
+    runs = np.split(ids, breaks if len(breaks) < MAX_RUNS else [])
+    return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
 
 
 class TileReader:

@@ -15,9 +15,12 @@ from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tensors import TensorResult, merge_tensor
 from graft.merge.engine.tiling import max_passes, tiling
 from graft.merge.engine.worker import MergeWorker
+from graft.weights.remote.scratch import scratch_bytes
 
 TASK_BYTES = 4 << 30  # of input. Work is recorded task by task, so a crash loses at most this on each host.
 TASKS_PER_HOST = 6  # at least
+LAST_TASK_SHARE = 1 / 8  # of a full task. On several hosts the tasks shrink to this, so that all end together
+READ_BYTES = 128 << 10  # what the wait for one read costs, as bytes
 
 
 def run_plan(
@@ -46,11 +49,9 @@ def run_plan(
 def _run(plans: list[TensorPlan], worker: MergeWorker, hosts: Hosts, bar: Bar) -> Iterator[list[TensorResult]]:
     """Yields the results of each task as it ends. Large tensors are split between tasks, and the rest are batched."""
     share = sum(plan.input_bytes for plan in plans) / hosts.count
-    task_bytes = min(TASK_BYTES, share / TASKS_PER_HOST)
     # A tensor that stays on one host is read once. One host alone splits it only to show progress.
     max_bytes = TASK_BYTES if hosts.count == 1 else share / 2
-    batches: list[list[TensorPlan]] = []
-    room = 0.0
+    whole = []
     for plan in sorted(plans, key=lambda plan: -plan.input_bytes):
         if plan.input_bytes > max_bytes and not plan.is_copied and tiling(plan).parts > 1:
             before = bar.done
@@ -58,16 +59,28 @@ def _run(plans: list[TensorPlan], worker: MergeWorker, hosts: Hosts, bar: Bar) -
             result = merge_tensor(plan, run, worker.absurd_ratio, worker.skip_bad)
             bar.advance(before + plan.input_bytes - bar.done)
             yield [result]
-        elif batches and plan.input_bytes <= room:
-            batches[-1].append(plan)
-            room -= plan.input_bytes
         else:
-            batches.append([plan])
-            room = task_bytes - plan.input_bytes
-    if batches:
+            whole.append(plan)
+    if batches := _batches(whole, hosts.count):
         for index, results in hosts.spread(worker.merge_tensors, batches):
             bar.advance(sum(plan.input_bytes for plan in batches[index]))
             yield results
+
+
+def _batches(plans: list[TensorPlan], host_count: int) -> list[list[TensorPlan]]:
+    """Groups tensors into tasks, in order."""
+    costs = [plan.input_bytes + READ_BYTES * len(plan.sources) for plan in plans]
+    left, room = sum(costs), 0.0
+    full = min(TASK_BYTES, left / host_count / TASKS_PER_HOST)
+    smallest = full if host_count == 1 else LAST_TASK_SHARE * full
+    batches: list[list[TensorPlan]] = []
+    for plan, cost in zip(plans, costs, strict=True):
+        if cost > room:
+            batches.append([])
+            room = min(full, max(smallest, left / host_count / 2))
+        batches[-1].append(plan)
+        left, room = left - cost, room - cost
+    return batches
 
 
 def _split_pass(
@@ -75,7 +88,9 @@ def _split_pass(
 ) -> PassResult:
     """Runs one pass over a tensor whose parts are shared among the hosts."""
     parts = tiling(plan).parts
-    count = min(parts, hosts.count * math.ceil(plan.input_bytes / TASK_BYTES / hosts.count))
+    # With one task each, a host gets the same parts in every pass, and finds them in its scratch space.
+    is_cached = hosts.count > 1 and plan.input_bytes / hosts.count <= scratch_bytes()
+    count = min(parts, hosts.count * (1 if is_cached else math.ceil(plan.input_bytes / TASK_BYTES / hosts.count)))
     tasks = [(plan, totals, range(parts * i // count, parts * (i + 1) // count)) for i in range(count)]
 
     def in_order() -> Iterator[PassResult]:

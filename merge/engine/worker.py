@@ -14,6 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from graft.merge.engine.passes import Pass, PassResult
+from graft.merge.engine.reader import prefetch
 from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tensors import TensorResult, copy_tensor, merge_tensor
 from graft.merge.engine.tiling import Resources, choose_resources, tiling
@@ -21,6 +22,7 @@ from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
 SYNC_BYTES = 8 << 20
+TENSORS_AHEAD = 2  # whose remote inputs start to arrive while earlier ones are merged
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,9 +45,9 @@ class MergeWorker:
         results: list[TensorResult] = []
         unsynced = 0
         with _single_threaded_blas():
-            for (resources, at_once), alike in groupby(plans, self._concurrency):
+            for (resources, at_once), alike in groupby(range(len(plans)), lambda i: self._concurrency(plans[i])):
                 with _pool(at_once) as tensors, _pool(resources.threads) as parts:
-                    for result in tensors.map(partial(self._merge, parts, resources), alike):
+                    for result in tensors.map(partial(self._merge, parts, resources, plans), alike):
                         results.append(result)
                         unsynced += plans[len(results) - 1].output.nbytes
                         if unsynced > SYNC_BYTES:  # now, while the other threads work, so that little is left for last
@@ -58,6 +60,7 @@ class MergeWorker:
         """Runs one pass over some parts of a tensor that is split between tasks."""
         plan, totals, parts = task
         resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
+        prefetch(plan, self.checkpoints, tiling(plan).span(parts[0])[0], tiling(plan).span(parts[-1])[1])
         with _single_threaded_blas(), _pool(resources.threads) as pool:
             result = self._run(pool, resources, plan, totals, parts)
         if not result.sums:
@@ -69,7 +72,11 @@ class MergeWorker:
         resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
         return resources, min(resources.threads + 1, math.ceil(4 * resources.threads / max(1, tiling(plan).parts)))
 
-    def _merge(self, pool: Executor, resources: Resources, plan: TensorPlan) -> TensorResult:
+    def _merge(self, pool: Executor, resources: Resources, plans: list[TensorPlan], index: int) -> TensorResult:
+        if any(checkpoint.remote_bytes for checkpoint in self.checkpoints):
+            for soon in plans[index : index + 1 + TENSORS_AHEAD]:
+                prefetch(soon, self.checkpoints, 0, soon.output.size)
+        plan = plans[index]
         if plan.is_copied:
             return copy_tensor(plan, self.checkpoints, self.writer)
         return merge_tensor(plan, partial(self._run, pool, resources), self.absurd_ratio, self.skip_bad)

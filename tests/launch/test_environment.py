@@ -36,6 +36,11 @@ def user(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
 
 
+def test_the_scratch_limit_reaches_the_driver_and_its_workers(monkeypatch):
+    monkeypatch.setenv("GRAFT_SCRATCH", "123GB")
+    assert environment.settings()["GRAFT_SCRATCH"] == environment.for_workers(())["GRAFT_SCRATCH"] == "123GB"
+
+
 def recipe(**stages):
     return Job.from_record(JobRecord(command="run", settings=stages, out="out", options={"name": "recipe"}))
 

@@ -1,15 +1,27 @@
 """Models read by range from stand-ins for the Hub and buckets, and output sent to a bucket."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import save_file
 
 from graft.core.errors import InputError
+from graft.merge.engine import schedule
+from graft.weights import sources
 from graft.weights.remote import scratch
-from tests.merge.support import MLP, PretendHosts, average, family, fine_tune, model_bytes, recipe, run, spoil
+from tests.merge.support import (
+    MLP,
+    PretendHosts,
+    average,
+    family,
+    fine_tune,
+    model_bytes,
+    recipe,
+    rename_token,
+    run,
+    spoil,
+)
 from tests.support.tiny import load_tensors
 
 
@@ -36,16 +48,20 @@ def test_hub_models_are_fetched_once_and_never_stored(hub, models, tmp_path, sma
         assert f"org/tune2@{commits[2]}" in (tmp_path / "out" / name).read_text(encoding="utf-8")
 
 
-def test_a_copy_of_the_hubs_base_is_that_base_and_a_near_copy_is_not(hub, models, tmp_path):
+def test_a_copy_of_the_hubs_base_is_that_base_and_a_near_copy_is_not(hub, models, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     hub.publish("org/base", models[0])
     settings = recipe("model_stock", "org/base", models[1:3])
     run(settings, tmp_path / "meant")
     run(settings | {"models": [models[0], *models[1:3]]}, tmp_path / "slip")
     assert model_bytes(tmp_path / "slip") == model_bytes(tmp_path / "meant")
+    with monkeypatch.context() as patch:
+        patch.setattr("graft.merge.inputs._have_same_bytes", pytest.fail)  # the verdict is remembered
+        assert len(run(settings | {"models": [models[0], *models[1:3]]}, tmp_path / "again")["inputs"]) == 3
     tensors = {name: values.copy() for name, values in load_tensors(models[0]).items()}
     spoil(MLP, 0.5)(tensors)
-    save_file(tensors, (near := shutil.copytree(models[0], tmp_path / "near")) / "model.safetensors")
-    assert len(run(settings | {"models": [near, *models[1:3]]}, tmp_path / "other")["inputs"]) == 4
+    save_file(tensors, models[0] / "model.safetensors")
+    assert len(run(settings | {"models": [models[0], *models[1:3]]}, tmp_path / "other")["inputs"]) == 4
 
 
 def test_dropped_connections_and_little_scratch_change_nothing(hub, models, tmp_path, monkeypatch):
@@ -83,3 +99,32 @@ def test_hosts_with_no_shared_disk_merge_from_a_bucket_into_it_and_resume(bucket
     run(settings | {"on_bad_donor": "skip"}, bucket / "out", PretendHosts(3))
     run(average(*models, max_shard_size="60kB", on_bad_donor="skip"), tmp_path / "local")
     assert model_bytes(bucket / "out") == model_bytes(tmp_path / "local")
+
+
+class HostsWithOwnScratch(PretendHosts):
+    """Task i goes to host i, round and round, and each host has its own scratch space."""
+
+    def __init__(self, count, monkeypatch):
+        super().__init__(count)
+        self.spaces, self.monkeypatch = [scratch.Scratch(2**30) for _ in range(count)], monkeypatch
+
+    def spread(self, work, tasks):
+        self.tasks += tasks
+        for index, task in enumerate(tasks):
+            self.monkeypatch.setattr(sources, "scratch", lambda space=self.spaces[index % self.count]: space)
+            yield index, work(task)
+
+
+@pytest.mark.parametrize("tokenizer", [{}, {"tokenizer": {"source": "union"}}])
+def test_hosts_that_share_a_tensor_fetch_each_byte_once(gcs, tmp_path, small_tiles, monkeypatch, tokenizer):
+    models = [fine_tune(tmp_path / f"tune{seed}", seed, num_hidden_layers=1) for seed in (1, 2)]
+    if tokenizer:  # the last host then needs one embedding from the start of this model's too
+        rename_token(models[1], "<|im_end|>", "<|stop|>")
+    monkeypatch.setattr(scratch, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(schedule, "TASK_BYTES", 20_000)
+    hosts, settings = HostsWithOwnScratch(3, monkeypatch), {"merge_method": "karcher"} | tokenizer
+    result = run(settings | {"models": [upload(model, gcs / model.name) for model in models]}, tmp_path / "out", hosts)
+    assert any(isinstance(task, tuple) for task in hosts.tasks), "no tensor was split between hosts"
+    assert sum(space.fetched for space in hosts.spaces) == result["input_bytes"]
+    run(settings | {"models": models}, tmp_path / "local")
+    assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "local")

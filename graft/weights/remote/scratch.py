@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 8 << 20
 BLOCKS_AHEAD = 2
 CONNECTIONS = 8
+PREFETCH_SLOTS = 512
 DEFAULT_BYTES = 32_000_000_000
 
 Key = tuple[str, str, int, int]  # a file's location and version, and a block's start and stop
@@ -59,6 +60,7 @@ class Scratch:
         self.lock = threading.Lock()
         self.slots: OrderedDict[Key, int] = OrderedDict()
         self.pending: dict[Key, AsyncResult[bytes]] = {}
+        self.shares: dict[tuple[str, str, range], list[range]] = {}  # the parts of a span that this process will read
         self.unused = list(reversed(range(self.capacity)))
         self.fetched = self.served = 0
         self.warned = False
@@ -72,8 +74,22 @@ class Scratch:
 
         self.pool.map(fill, range(0, len(out), BLOCK_BYTES), chunksize=1)
 
+    def prefetch(self, source: Fetchable, within: range, share: range) -> None:
+        """Starts to fetch `share`, a part of `within`. Later reads in that part fetch nothing outside it.
+
+        In a small scratch space nothing is fetched early, since it would push out what is still being read.
+        """
+        with self.lock:
+            if share != within and share not in (shares := self.shares.setdefault(_span_key(source, within), [])):
+                shares.append(share)
+            if share and self.capacity >= PREFETCH_SLOTS:
+                stop = min(share.start + BLOCK_BYTES, share.stop)
+                self._request(source, (source.location, source.version, share.start, stop))
+
     def read(self, source: Fetchable, within: range, offset: int, out: memoryview) -> None:
         """Reads through the cache, and prefetches. Blocks stay inside `within`: another host may read the rest."""
+        shares = self.shares.get(_span_key(source, within), [])
+        within = next((each for each in shares if each.start <= offset <= each.stop - len(out)), within)
         while out:
             skip = (offset - within.start) % BLOCK_BYTES
             starts = range(offset - skip, within.stop, BLOCK_BYTES)[: 1 if skip else 1 + BLOCKS_AHEAD]
@@ -119,6 +135,10 @@ class Scratch:
                 f"{format_size(self.capacity * BLOCK_BYTES)} of scratch space is too little for this many remote "
                 "models, so bytes are fetched many times. Raise GRAFT_SCRATCH, or set TMPDIR to a larger disk."
             )
+
+
+def _span_key(source: Fetchable, span: range) -> tuple[str, str, range]:
+    return source.location, source.version, span
 
 
 @cache
