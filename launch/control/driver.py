@@ -107,7 +107,7 @@ def _run_on_cluster(job: Job, record: JobRecord, policy: Policy, reporter: Statu
     folders = [folder.path for folder in (job.path, *work_folders(job)) if is_local(folder)]
     shared_paths = [*record.local_inputs, *folders]
     enough_seconds = None if job.unfinished_training_runs() else policy.limits.node_seconds
-    cluster = RunningCluster(record.nodes, for_workers(Inputs(job).services), enough_seconds)
+    cluster = RunningCluster(record.nodes, for_workers(Inputs(job).worker_services), enough_seconds)
     with (
         ray_hosts(job.hosts, cluster, policy, shared_paths) as hosts,
         watch_driver(hosts, policy.limits, reporter.abort),

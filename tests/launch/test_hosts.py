@@ -272,10 +272,12 @@ def test_every_host_must_see_the_shared_paths_that_exist(hosts, monkeypatch, tmp
 def test_a_host_with_other_code_is_refused(hosts, monkeypatch):
     group = hosts.start().group
     monkeypatch.setattr(group, "runtime_env", replace(group.runtime_env, code="another"))
-    group._kill_actor(0)
-    with pytest.raises(InputError, match=r"^Host 0 \(127.0.0.1\) has other graft code"):
+    for host in (0, 1):
+        group._kill_actor(host)
+    with pytest.raises(InputError, match=r"^Host \d \(127.0.0.1\) has other graft code"):
         list(hosts.spread(abs, [0]))
-    group._kill_actor(0)
+    for host in list(group.actors):
+        group._kill_actor(host)
 
 
 def test_a_worker_knows_what_it_holds_and_inherits_no_platform_or_slice_count(hosts):
