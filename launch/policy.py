@@ -2,7 +2,7 @@
 
 import math
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 from pydantic import AwareDatetime, NonNegativeInt, PositiveFloat, ValidationError, field_serializer, field_validator
 
@@ -48,6 +48,13 @@ class Policy(Config):
     @field_serializer("deadline")
     def _as_text(self, deadline: datetime | None) -> str | None:
         return deadline.isoformat() if deadline else None
+
+    def for_launch(self, moment: float) -> Self:
+        """Returns the policy of a launch. Unless the file says otherwise, at most half its time goes to wrapping up."""
+        if not self.deadline or "deadline_seconds" in self.limits.model_fields_set:
+            return self
+        seconds = min(self.limits.deadline_seconds, max(1, (self.deadline.timestamp() - moment) / 2))
+        return self.model_copy(update={"limits": self.limits.model_copy(update={"deadline_seconds": seconds})})
 
     @property
     def wrap_up_time(self) -> float:

@@ -134,10 +134,10 @@ class Backend(Policy):
 
     def check_deadline(self) -> None:
         """Refuses a launch that the deadline leaves no time for."""
-        if self.deadline and time.time() >= self.wrap_up_time:
-            when, seconds = f"{self.deadline:%Y-%m-%d %H:%M} UTC", self.limits.deadline_seconds
-            cause = f"The cluster file's `deadline`, {when}, is past or less than {seconds:g} seconds away."
-            raise InputError(cause, "Set a later one, or lower `limits.deadline_seconds`, the time to save and export.")
+        now = time.time()
+        if self.deadline and now >= self.for_launch(now).wrap_up_time:
+            cause = f"The cluster file's `deadline`, {self.deadline:%Y-%m-%d %H:%M} UTC, is past or leaves no time."
+            raise InputError(cause, "Set a later one, or remove it.")
 
     def check(self, places: list[UPath]) -> None:
         """Raises InputError if a job that writes to `places[0]`, and reads the rest, should not start. May be []."""

@@ -21,7 +21,7 @@ CUT_SHORT = Outcome(
     state=FailureKind.DEADLINE,
     problems=[
         (
-            "The job stopped unfinished, before its deadline. Its checkpoints are kept.",
+            "The job stopped unfinished, before its deadline. `graft export` makes a model of its newest checkpoint.",
             "To go on, change or remove `deadline` in the cluster file, and run the same command.",
         )
     ],

@@ -173,7 +173,10 @@ class Controller:
 
     def _job(self) -> JobRecord:
         state, job = self.state, self.request.job
-        return job.model_copy(update={"part": state.part, "attempt": state.attempt, "nodes": state.nodes or job.nodes})
+        changes: Json = {"part": state.part, "attempt": state.attempt, "nodes": state.nodes or job.nodes}
+        if (backend := _backend_of(self.request)) and backend.deadline:
+            changes["policy"] = backend.model_dump(include=set(Policy.model_fields))
+        return job.model_copy(update=changes)
 
     def _driver(self, backend: Backend, name: str) -> Driver:
         return self._job().driver(*self._variables(backend)) if name else self._job().driver({}, {})
@@ -276,7 +279,7 @@ class Controller:
 def _backend_of(request: ControllerRequest) -> Backend | None:
     # A controller that `graft stop` starts has no secret `setup`, and runs none.
     settings, _ = environment.restore_secrets(request.cluster_settings, os.environ)
-    return backend_from(settings, "the cluster file") if settings else None
+    return backend_from(settings, "the cluster file").for_launch(request.job.launched_at) if settings else None
 
 
 def start_controller(

@@ -103,6 +103,17 @@ def test_a_running_job_is_watched_stopped_and_finished(release, old, detach):
     assert_same_training(out, old / "trained")
 
 
+def test_a_driver_whose_controller_has_died_is_stopped_by_a_new_one(old, detach):
+    out = old / "orphan"
+    job = detach("train train.yaml orphan", Snapshot(out, "checkpoints/4/unfinished", pause=True))
+    job.controller.kill()
+    wait_until(lambda: has_ended(job.controller))
+
+    assert_keeps_values(current_json(old, "stop orphan"), {"state": "stopped", "step": 5})
+    wait_until(lambda: has_ended(job.driver))
+    assert read_json(out / ".graft" / "controller.json")["format"] == 1
+
+
 def test_an_abandoned_training_run_is_adopted_and_finished(old, detach):
     out, command = old / "abandoned-run", "train train.yaml abandoned-run"
     detach(command, Snapshot(out, "checkpoints/4/unfinished", pause=True)).kill()

@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -92,6 +93,14 @@ class LabHost:
     def reboot(self):
         self.power_off()
         self.boot()
+
+    def change_key(self):
+        """Gives sshd a new host key, and leaves all else running."""
+        (self.folder / "host_key").unlink()
+        self.public_key = make_key(self.folder / "host_key")
+        [first] = psutil.Process(self.init.pid).children()
+        for sshd in matching(first.children(), lambda process: "[listener]" in " ".join(process.cmdline())):
+            sshd.send_signal(signal.SIGHUP)
 
     def processes(self):
         """All that was started over SSH and lives on, with pids as this process sees them."""

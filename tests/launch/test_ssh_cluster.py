@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 from graft.core.config import validate
 from graft.core.errors import InputError
+from graft.core.storage import locate
 from graft.launch.clusters import ClusterFile
-from graft.launch.clusters.backend import Driver, State
+from graft.launch.clusters.backend import Driver, Progress, State, Workload
 from graft.launch.clusters.ssh.backend import SshCluster
+from graft.launch.clusters.ssh.fleet import Fleet
 from graft.launch.ssh.facts import check_versions, host_info
 from graft.launch.ssh.machine import Machine, Script, ScriptFailed, remote_path
 from tests.launch.lab import open_lab
@@ -41,12 +43,19 @@ with open(sys.argv[1], "w") as file:
 time.sleep(3600)
 """
 
-# A call to Ray's head, with the token that is on stdin if there is one.
-CALL = """
-import sys, grpc
-metadata = [("authorization", f"Bearer {token}") for token in sys.stdin.read().split()]
-call = grpc.insecure_channel(sys.argv[1]).unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")
-print(call.future(b"", metadata=metadata).code().name)
+# Calls to Ray's head: with all that a host has, and then without its token, its certificate, or encryption.
+CALLS = """
+import json, sys, grpc
+address, token, authority, host = json.load(sys.stdin)
+def call(channel, token):
+    method = channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")
+    print(method.future(b"", metadata=[("authorization", f"Bearer {token}")] if token else []).code().name)
+def encrypted(*own):
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority.encode(), *map(str.encode, own)))
+call(encrypted(host, host), token)
+call(encrypted(host, host), "")
+call(encrypted(), token)
+call(grpc.insecure_channel(address), token)
 """
 
 
@@ -86,12 +95,17 @@ def test_ray_comes_up_runs_a_driver_survives_a_reboot_and_leaves_nothing(lab, tm
     assert not list(lab.folder.rglob("pwned"))
 
     private = Machine(first.ip).run(
-        Script("look", "cd /tmp/graft-0/*; stat -c %a . token drivers/*/secrets.json; cat token; echo; cat address")
+        Script(
+            "look",
+            "cd /tmp/graft-0/*; stat -c %a . token host.pem drivers/*/secrets.json; cat token; echo; cat address",
+        )
     )
     *modes, ray_token, address = private.split()
-    assert modes == ["700", "600", "600"] and len(ray_token) == 64
-    for token, answer in ((ray_token, "OK"), ("", "UNAUTHENTICATED")):
-        assert subprocess.check_output([sys.executable, "-c", CALL, address], input=token, text=True).strip() == answer
+    assert modes == ["700", "600", "600", "600"] and len(ray_token) == 64
+    files = ("authority.pem", "host.pem")
+    given = [address, ray_token, *(Machine(second.ip).run(Script("look", f"cat /tmp/graft-0/*/{x}")) for x in files)]
+    answers = subprocess.check_output([sys.executable, "-c", CALLS], input=json.dumps(given), text=True)
+    assert answers.split() == ["OK", "UNAUTHENTICATED", "UNAVAILABLE", "UNAVAILABLE"]
     commands = command_lines(lab.processes())
     assert "raylet" in commands and TOKEN not in commands and ray_token not in commands
     assert TOKEN not in str(cluster.describe("graft-a", driver))
@@ -169,6 +183,23 @@ def test_each_host_needs_a_private_address_of_its_own(lab):
     with pytest.raises(InputError, match="2 of the hosts have the address"):
         two_hosts(lab, hosts=[lab.hosts[0].ip, {"ssh": host.ip, "address": lab.hosts[0].ip}]).up("graft-a")
     host.power_off()
+
+
+def test_a_merge_goes_on_without_a_lost_host_and_takes_it_in_again(lab, monkeypatch):
+    monkeypatch.setattr(Fleet, "_start", lambda fleet: None)
+    (spare := lab.add_host()).power_off()
+    cluster = two_hosts(
+        lab, hosts=[spare.ip, lab.hosts[0].ip], limits={"node_seconds": 1e-12}, ssh_options={"ConnectTimeout": 2}
+    )
+    for is_merge in (False, True):
+        cluster.assign("graft-a", Workload(locate("out"), is_merge=is_merge))
+        assert cluster.up("graft-a").state is State.WAITING
+        assert cluster.up("graft-a").members == ((lab.hosts[0].ip,) if is_merge else ())
+    assert cluster.improve("graft-a", Progress(3600, 60)) is None
+    spare.boot()
+    assert cluster.improve("graft-a", Progress(100, 60)) is None
+    assert "on 2 hosts" in cluster.improve("graft-a", Progress(3600, 60))
+    spare.power_off()
 
 
 def test_the_shipped_example_loads():

@@ -1,23 +1,29 @@
-"""A training job on a pretend v4-16: real Ray nodes behind real sshd, asked for through the real TPU client."""
+"""A training job on pretend slices: real Ray nodes behind real sshd, asked for through the real TPU client."""
 
-import json
-import os
-import signal
-import subprocess
-from contextlib import suppress
+import shlex
+from collections import Counter
+from contextlib import contextmanager, suppress
 
+import psutil
+import pytest
+
+from graft.commands.train import train
 from graft.core.storage import locate
 from graft.launch.control.status import status
+from graft.trainer.config import TrainConfig
+from tests.launch.chaos.faults import killed_controller
+from tests.launch.chaos.job import ChaosJob
 from tests.launch.pretend_tpu import pretend_tpu
-from tests.launch.processes import matching, until
-from tests.support.command import GRAFT, graft
+from tests.launch.processes import kill, matching, named, until
 from tests.support.servers.tpu import NO_CAPACITY, Fate
-from tests.support.tiny import write_yaml
-from tests.support.training import metrics, train_settings
+from tests.support.tiny import tiny_model, write_yaml
+from tests.support.training import losses, metrics, train_settings
 
-STEPS = 60
+STEPS = 100
 TOKEN = "hf_never_to_be_shown"
-ZONES = ["us-central2-a", "us-central2-b"]
+WEBHOOK = "hooks.example.org/never-to-be-shown"
+V4, V6E = "us-central2-b", "us-central2-c"
+GRANT = [{"zone": V4, "type": "v4", "chips": 8, "spot": True}, {"zone": V6E, "type": "v6e", "chips": 4, "spot": True}]
 
 
 def has_token(process):
@@ -25,48 +31,68 @@ def has_token(process):
     return process.environ().get("HF_TOKEN") == TOKEN
 
 
-def test_a_job_outlives_its_controller_and_its_slice(tiny, tmp_path):
-    out = tmp_path / 'it\'s $(touch pwned) "here"'
-    config = write_yaml(
-        tmp_path / "train.yaml", train_settings(tiny, steps=STEPS, accelerator="cpu", checkpoint={"every_steps": 10})
-    )
+def said(job, start):
+    return [line.text for line in job.log() if line.text.startswith(start)]
 
-    def job():
-        found = status(locate(out))
-        assert found["state"] != "failed", found["detail"]
-        return found
+
+@contextmanager
+def held(job, hosts):
+    """Waits for some more steps on so many hosts, and holds them still, since the job takes only seconds."""
+    job.until(lambda: len(named("graft-worker", job.tpu.lab.processes())) == hosts, pause=0.3)
+    first = job.step
+    job.until(lambda: job.step >= first + 8)
+    workers = named("graft-worker", job.tpu.lab.processes())
+    for worker in workers:
+        worker.suspend()
+    yield
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
+
+
+def test_a_job_starts_on_one_slice_grows_loses_one_and_moves_to_another_line(tmp_path, monkeypatch):
+    model = tiny_model(tmp_path / "model", num_hidden_layers=1)
+    settings = train_settings(model, steps=STEPS, batch_size=2, accelerator="cpu", checkpoint={"every_steps": 4})
+    train(TrainConfig(**settings), tmp_path / "calm")
+    out, told = tmp_path / 'it\'s $(touch pwned) "here"', tmp_path / "told"
+    notify = f'printf "%s\\n" "$GRAFT_EVENT" "$GRAFT_OUT" >{shlex.quote(str(told))} # {WEBHOOK}'
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.chdir(tmp_path)
 
     with pretend_tpu(tmp_path / "lab") as tpu:
-        tpu.fates[ZONES[0]] = [Fate(error=NO_CAPACITY)]
-        command = ["train", config, out, "--cluster", tpu.cluster_file(zones=ZONES), "--json"]
-        user = {"env": os.environ | {"HF_TOKEN": TOKEN}, "cwd": tmp_path}
-        again = None
+        tpu.capacity = Counter({(V4, "v4-8"): 1})
+        tpu.fates[V4] = [Fate(error=NO_CAPACITY)]  # for the whole v4-16
+        limits = {"frozen_seconds": 600, "step_seconds": 600}
+        file = tpu.cluster_file(grant=GRANT, restart_seconds=1e-4, limits=limits, notify=notify)
+        job = ChaosJob(tpu, write_yaml(tmp_path / "train.yaml", settings), out, file)
         try:
-            graft(*command, "--detach", **user)
-            until(lambda: job() and tpu.hosts and (job()["driver"] or {}).get("host") == tpu.hosts[0].name)
-            driver, controller = job()["driver"], job()["controller"]
-            os.kill(controller["pid"], signal.SIGKILL)
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            again = subprocess.Popen([*GRAFT, *command], **pipes, **user)
-            until(lambda: job()["controller"] not in (None, controller))
-            until(lambda: job() and len(list(out.glob("checkpoints/*0"))) > 1)
-            assert job()["driver"] == driver and tpu.asked == ZONES
-            assert not any(matching(host.processes(), has_token) for host in tpu.hosts)  # the job needs no Hub
-            tpu.preempt()
-            result, said = again.communicate(timeout=900)
+            job.start()
+            with held(job, hosts=1):
+                assert not matching(tpu.lab.processes(), has_token)  # the job needs no Hub
+                driver = job.driver()
+                killed_controller(job, 0)
+                tpu.capacity[V4, "v4-8"] = 1
+                job.until(lambda: said(job, "Asking the hosts to save"), pause=0.3)
+                assert job.driver() == driver
+            with held(job, hosts=2):
+                tpu.preempt(tpu.active()[1])
+            job.until(lambda: status(locate(out))["preemptions"], pause=0.3)
+            with held(job, hosts=1):
+                tpu.capacity[V6E, "v6e-4"] = 1
+                job.until(lambda: len(said(job, "Asking the hosts to save")) == 2, pause=0.3)
+            assert job.command.wait(900) == 0, job.transcript.read_text(encoding="utf-8")
+            until(lambda: not job.local_processes())
         finally:
-            if again:  # first, or it would start another controller
-                again.kill()
-            if left := status(locate(out))["controller"]:
-                with suppress(ProcessLookupError):
-                    os.kill(left["pid"], signal.SIGKILL)
-        assert again.returncode == 0, said
-        assert not tpu.resources and tpu.most == 1 and len(tpu.asked) == 3 and not tpu.lab.processes()
+            kill(job.local_processes())
+        assert not tpu.resources and not tpu.lab.processes()
+        assert tpu.peak == {(V4, "v4-8"): 2, (V6E, "v6e-4"): 1}
 
-    assert "2 hosts" in json.loads(result)["device"] and "preempted" in said and "Resuming after step" in said
     assert [line["step"] for line in metrics(out)] == list(range(1, STEPS + 1))
-    assert (job()["state"], job()["preemptions"]) == ("finished", 1)
+    assert losses(out) == pytest.approx(losses(tmp_path / "calm"), abs=1e-4)
+    assert [text.split()[3] for text in said(job, "A restart on")] == ["2xv4-8", "v6e-4"]
+    assert ["2 hosts" in text for text in said(job, "Training on")] == [False, True, False, False]
+    assert (status(locate(out))["state"], status(locate(out))["preemptions"]) == ("finished", 1)
+    assert told.read_text(encoding="utf-8").splitlines() == ["finished", str(out)]
     assert not list(tmp_path.rglob("pwned"))
-    assert TOKEN not in said and not any(
-        TOKEN.encode() in file.read_bytes() for file in out.rglob("*") if file.is_file()
-    )
+    written = b"".join(file.read_bytes() for file in [job.transcript, *out.rglob("*")] if file.is_file())
+    assert TOKEN.encode() not in written and WEBHOOK.encode() not in written

@@ -1,4 +1,4 @@
-"""How `backend: tpu` follows the API's states and errors: the real client against the stand-in, with no hosts."""
+"""How `backend: tpu` follows the API's states and errors: the real client against the mock, with no hosts."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import re
 import socket
 import subprocess
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -16,63 +16,29 @@ from graft.core.config import validate
 from graft.core.errors import InputError, JobError
 from graft.core.storage import locate
 from graft.launch.clusters import ClusterFile
-from graft.launch.clusters.backend import Driver, Report, State
-from graft.launch.clusters.ssh.fleet import Fleet
-from graft.launch.clusters.tpu import backend, slices
+from graft.launch.clusters.backend import Driver, Report, State, Workload
+from graft.launch.clusters.tpu import allocator, backend, keys
 from graft.launch.clusters.tpu.backend import TpuCluster
 from graft.launch.ssh.machine import Denied
+from tests.launch.mock_tpu import KEYS, NAME, A, B, bring_up, cluster, hosts_answer, pass_time, plant
 from tests.support.outside import ROOT
-from tests.support.servers.tpu import NO_CAPACITY, NO_QUOTA, QUOTA_IN_USE, Fate, Resource, TpuApi
+from tests.support.servers.tpu import (
+    FAILS_TO_START,
+    INTERNAL_ERROR,
+    NO_ADDRESSES,
+    NO_CAPACITY,
+    NO_QUOTA,
+    QUOTA_IN_USE,
+    Fate,
+)
 
-A, B = "us-central2-b", "us-central2-c"
-NAME = "graft-trial"
-KEYS = {"project": "trial", "zones": [A, B], "accelerator": "v4-16", "spot": True}
 QUEUES = ("CREATING", "WAITING_FOR_RESOURCES")
 FAILS = ("ACCEPTED", "PROVISIONING", "FAILED")
 
 
-@pytest.fixture(scope="module")
-def server():
-    yield (server := TpuApi())
-    server.close()
-
-
-@pytest.fixture
-def api(server, monkeypatch, tmp_path):
-    server.reset()
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(slices, "POLL_SECONDS", 0)
-    hosts_answer(monkeypatch, Report(State.RUNNING))
-    return server
-
-
-def hosts_answer(monkeypatch, outcome):
-    def answer(_):
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    for method in ("up", "state"):
-        monkeypatch.setattr(Fleet, method, answer)
-
-
-def cluster(api, **changes):
-    """As a new process would have it."""
-    return TpuCluster(**KEYS | {"endpoint": api.url} | changes)
-
-
-def bring_up(tpu, steps=30):
-    for _ in range(steps):
-        if (report := tpu.up(NAME)).state is not State.WAITING:
-            break
-    return report
-
-
-def plant(api, zone, name, labels, state="ACTIVE"):
-    parent = f"projects/trial/locations/{zone}"
-    spec = {"parent": parent, "nodeId": name, "node": {"acceleratorType": "v4-16", "labels": labels}}
-    path = f"{parent}/queuedResources/{name}"
-    api.resources[path] = Resource(path, {"tpu": {"nodeSpec": [spec]}}, [state])
+def for_a_job(tpu):
+    tpu.assign(NAME, Workload(locate("out")))
+    return tpu
 
 
 @pytest.mark.parametrize("spot", [True, False])
@@ -81,11 +47,12 @@ def test_it_asks_waits_and_releases(api, tmp_path, spot):
     assert tpu.state(NAME).state is State.ABSENT and not api.asked
     details = [tpu.up(NAME).detail for _ in range(5)]
     assert [detail.split()[-1] for detail in details] == [A, "CREATING", "ACCEPTED", QUEUES[1], "PROVISIONING"]
-    assert tpu.up(NAME).state is State.RUNNING
+    assert tpu.up(NAME).detail == f"Got a v5e-16 in {A}" and tpu.up(NAME).state is State.RUNNING
     node, key = api.only.spec["node"], (tmp_path / ".config/graft/tpu_key.pub").read_text(encoding="utf-8")
     assert ("spot" in api.only.body) == spot
     assert (node["acceleratorType"], node["runtimeVersion"]) == ("v5litepod-16", "v2-alpha-tpuv5-lite")
     assert node["labels"] == {"team": "ko", "graft-cluster": NAME}
+    assert "transparent_hugepage" in node["metadata"].pop("startup-script")
     assert node["metadata"] == {
         "enable-oslogin": "FALSE",
         "ssh-keys": f"graft:{key.removesuffix(' graft' + os.linesep)}",
@@ -103,7 +70,8 @@ def test_it_asks_waits_and_releases(api, tmp_path, spot):
         Fate(error=(3, "There is no such accelerator here.")),
         Fate(error=NO_CAPACITY, by_operation=True),
         Fate(FAILS, NO_CAPACITY),
-        Fate(FAILS, (13, "An internal error has occurred.")),
+        Fate(FAILS, INTERNAL_ERROR),
+        Fate(FAILS_TO_START, INTERNAL_ERROR),
     ],
 )
 def test_a_zone_that_refuses_gives_way_to_the_next(api, fate):
@@ -112,13 +80,72 @@ def test_a_zone_that_refuses_gives_way_to_the_next(api, fate):
     assert (api.asked, api.only.zone, api.most) == ([A, B], B, 1)
 
 
-def test_zones_without_capacity_are_asked_again_after_a_pause(api, monkeypatch):
+def test_zones_without_capacity_are_asked_again_after_a_pause(api):
     api.fates = {A: [Fate(error=QUOTA_IN_USE)], B: [Fate(FAILS, NO_CAPACITY)]}
     report = bring_up(tpu := cluster(api))
     assert report.state is State.WAITING and "Limit: 32" in report.detail and "no more capacity" in report.detail
     assert api.asked == [A, B] and not api.resources
-    monkeypatch.setattr(slices, "PAUSE_SECONDS", 0)
+    pass_time(tpu, allocator.PAUSE_SECONDS)
     assert bring_up(tpu).state is State.RUNNING and api.asked == [A, B, A]
+
+
+def test_a_request_that_fails_as_it_starts_is_no_preemption_and_its_reason_is_kept(api):
+    api.fates = {A: [Fate(FAILS_TO_START, INTERNAL_ERROR)], B: [Fate(FAILS_TO_START, NO_CAPACITY)]}
+    tpu = cluster(api)
+    reports = [tpu.up(NAME) for _ in range(25)]
+    assert {report.state for report in reports} == {State.WAITING} and "preempted" not in str(reports)
+    tpu.down(NAME)
+    detail = tpu.up(NAME).detail
+    assert "internal error" in detail and "no more capacity" in detail and api.asked == [A, B]
+
+
+@pytest.mark.parametrize(
+    ("fate", "says"),
+    [
+        (Fate(error=QUOTA_IN_USE), "Limit: 32"),
+        (Fate(FAILS, QUOTA_IN_USE), "Limit: 32"),
+        (Fate(FAILS_TO_START, NO_ADDRESSES), "(?s)IN_USE_ADDRESSES.*Raise the region's quota.*internal_ips"),
+    ],
+)
+def test_a_quota_that_is_smaller_than_the_slice_ends_the_wait(api, fate, says):
+    api.fates[A] = [fate]
+    with pytest.raises(InputError, match=says):
+        bring_up(cluster(api, accelerator="v4-64", zones=[A]))
+    assert api.asked == [A] and not api.resources
+
+
+def test_a_limit_on_the_rate_of_requests_is_not_taken_for_a_small_quota(api):
+    api.fates[A] = [Fate(error=(8, "Quota exceeded for 'Create requests per minute'. Limit: 10."))]
+    assert bring_up(cluster(api, zones=[A])).state is State.WAITING
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [({"accelerator": "v6e-64"}, True), ({"accelerator": "v6e-64", "internal_ips": True}, False), ({}, False)],
+)
+def test_a_dry_run_names_the_address_quota_above_eight_hosts(api, capsys, change, warns):
+    cluster(api, **change).check_places([])
+    assert ("16 external addresses" in capsys.readouterr().err) == warns
+
+
+def test_a_request_expires_in_the_queue_and_is_made_again_at_once(api):
+    api.fates[A] = [Fate(expires=True)]
+    assert bring_up(cluster(api, zones=[A])).state is State.RUNNING and api.asked == [A, A]
+    assert api.only.valid == timedelta(hours=6)
+
+
+def test_no_request_outlasts_the_deadline(api):
+    cluster(api, deadline=datetime.now(UTC) + timedelta(hours=1)).up(NAME)
+    assert timedelta(minutes=50) < api.only.valid <= timedelta(minutes=55)
+
+
+@pytest.mark.parametrize("name", ["mine", f"projects/trial/locations/{A}/reservations/mine"])
+def test_a_reservation_is_named_in_the_request(api, name):
+    tpu = TpuCluster(project="trial", zones=[A], accelerator="v4-16", reservation=name, endpoint=api.url)
+    tpu.check_places([])
+    tpu.up(NAME)
+    assert api.only.body["reservationName"] == f"projects/trial/locations/{A}/reservations/mine"
+    assert "spot" not in api.only.body
 
 
 def test_it_gives_up_when_no_zone_can_ever_help(api):
@@ -132,7 +159,7 @@ def test_it_gives_up_when_no_zone_can_ever_help(api):
 def test_a_long_queue_is_left_only_for_another_zone(api, zones, asked):
     api.fates[A] = [Fate(QUEUES)]
     assert bring_up(cluster(api, zones=zones)).state is State.WAITING and api.asked == [A]
-    api.only.created -= timedelta(days=3)
+    api.only.created -= timedelta(hours=2)
     bring_up(cluster(api, zones=zones))
     assert (api.asked, api.only.zone, api.most) == (asked, asked[-1], 1)
 
@@ -140,7 +167,7 @@ def test_a_long_queue_is_left_only_for_another_zone(api, zones, asked):
 def test_a_request_that_is_granted_as_it_is_withdrawn_is_kept(api):
     api.fates[A] = [Fate(QUEUES)]
     bring_up(tpu := cluster(api), steps=3)
-    api.only.created -= timedelta(days=3)
+    api.only.created -= timedelta(hours=2)
     api.only.states = ["WAITING_FOR_RESOURCES", "ACTIVE"]
     assert bring_up(tpu).state is State.RUNNING and api.asked == [A]
 
@@ -153,15 +180,29 @@ def test_a_preempted_slice_is_deleted_before_another_is_asked_for(api, node_stat
     else:
         api.preempt()
     assert tpu.state(NAME).state is State.ENDED
-    tpu.down(NAME)
+    tpu.drop_lost(NAME)
     assert bring_up(tpu).state is State.RUNNING and (api.asked, api.most) == ([A, A], 1)
 
 
 @pytest.mark.parametrize("node_state", ["REPAIRING", "RESTARTING"])
-def test_maintenance_is_waited_out(api, node_state):
+def test_maintenance_is_waited_out_for_a_limited_time(api, node_state):
     bring_up(tpu := cluster(api))
     api.only.node["state"] = node_state
     assert tpu.state(NAME) == Report(State.WAITING, f"The v4-16 {NAME} in {A} is {node_state}")
+    pass_time(tpu, tpu.limits.unreachable_seconds)
+    report = tpu.state(NAME)
+    assert report.state is State.ENDED and report.faulty
+    tpu.drop_lost(NAME)
+    assert bring_up(tpu).state is State.RUNNING and (api.asked, api.most) == ([A, A], 1)
+
+
+def test_a_slice_that_deleted_itself_while_the_controller_slept_is_replaced(api):
+    bring_up(tpu := cluster(api))
+    api.remove_by_hand([None])
+    pass_time(tpu, 1200)
+    assert tpu.state(NAME).state is State.ENDED
+    tpu.drop_lost(NAME)
+    assert bring_up(tpu).state is State.RUNNING
 
 
 @pytest.mark.parametrize("states", [["SUSPENDED"], ["DELETING", None], [None]])
@@ -196,7 +237,7 @@ def test_it_lists_and_deletes_only_what_has_its_label(api):
 
 
 def test_a_request_that_lands_after_its_process_was_killed_is_withdrawn(api):
-    bring_up(tpu := cluster(api))
+    bring_up(tpu := for_a_job(cluster(api)))
     plant(api, B, NAME, {"graft-cluster": NAME}, "ACCEPTED")
     assert {tpu.up(NAME).state for _ in range(3)} == {State.RUNNING} and api.only.zone == A
 
@@ -217,8 +258,8 @@ def test_no_order_of_kills_and_faults_makes_a_second_slice(api, fates, events):
             api.preempt()
         with suppress(ConnectionError):
             if tpu.up(NAME).state is State.ENDED:
-                tpu.down(NAME)
-    api.lost_replies = 0
+                tpu.drop_lost(NAME)
+    api.lost_replies, api.faults = 0, []
     assert bring_up(tpu).state is State.RUNNING and api.most == 1
     cluster(api).down(NAME)
     assert not api.resources
@@ -255,16 +296,34 @@ def test_a_lost_network_may_pass(api):
         cluster(api, endpoint=f"http://127.0.0.1:{closed.getsockname()[1]}").up(NAME)
 
 
-def test_silent_hosts(api, monkeypatch):
+def test_hosts_that_were_never_reached_end_the_job_and_others_are_replaced(api, monkeypatch):
     bring_up(tpu := cluster(api))
-    hosts_answer(monkeypatch, Denied("Permission denied"))
-    assert cluster(api).up(NAME).state is State.WAITING  # the key takes a while to arrive
-    monkeypatch.setattr(backend, "UNREACHABLE_SECONDS", 0)
+    hosts_answer(monkeypatch, Denied("127.0.0.1", "Permission denied"))
+    fresh = cluster(api)
+    assert bring_up(fresh, 3).state is tpu.state(NAME).state is State.WAITING  # the key takes a while to arrive
+    for each in (fresh, tpu):
+        pass_time(each, each.limits.unreachable_seconds)
     with pytest.raises(JobError, match="OS Login"):
-        cluster(api).up(NAME)
-    assert tpu.up(NAME).state is cluster(api).state(NAME).state is State.WAITING  # a job may be running there
-    api.only.node["health"] = "TIMEOUT"
-    assert tpu.state(NAME).state is State.ENDED
+        fresh.up(NAME)
+    monkeypatch.setattr(backend, "answering", lambda machines: machines[:1])  # so it is not the firewall
+    assert fresh.up(NAME).faulty
+    assert tpu.state(NAME).faulty and tpu.up(NAME).state is State.ENDED
+
+
+def test_host_keys_come_from_google_and_are_read_again_when_they_change(api, monkeypatch):
+    def known():
+        return [file.read_text(encoding="utf-8").split()[1:] for file in keys.own_key().parent.glob("*.known_hosts")]
+
+    monkeypatch.setattr(api, "host_keys", lambda resource: ["ssh-ed25519 first"])
+    bring_up(tpu := cluster(api))
+    assert known() == [["ssh-ed25519", "first"]]
+    monkeypatch.setattr(api, "host_keys", lambda resource: ["ssh-ed25519 second"])
+    hosts_answer(monkeypatch, Denied("127.0.0.1", "Host key verification failed"))
+    tpu.state(NAME), tpu.state(NAME)
+    assert known() == [["ssh-ed25519", "second"]]
+    api.only.repairs = 1  # hosts that publish no keys are trusted anew after a repair
+    tpu.state(NAME)
+    assert known() == []
 
 
 def test_the_preflight_reports_region_key_and_project_together(api, gcs, gcs_server):
@@ -285,7 +344,7 @@ def test_a_dry_run_shows_the_real_request_and_scripts_that_bash_reads(api, tmp_p
     ask = shown[f"Ask for the slice in {A}"]
     words = subprocess.check_output(["bash", "-c", f"gcloud() {{ printf '%s\\n' \"$@\"; }}\n{ask}"], cwd=tmp_path)
     assert {f"--network={awkward}", "--spot", f"--zone={A}"} <= set(words.decode().splitlines())
-    tpu.up(NAME)
+    for_a_job(tpu).up(NAME)
     api.only.spec["node"]["metadata"]["ssh-keys"] = "graft:PUBLIC_KEY"
     assert json.loads("".join(re.findall("^# (.*)", ask, re.MULTILINE)[1:])) == api.only.body
 
@@ -307,6 +366,14 @@ def test_the_number_of_hosts(accelerator, hosts):
         {"project": "a/b"},
         {"labels": {"Team": "ko"}},
         {"os_login": True},
+        {"accelerator": "0xv6e-32"},
+        {"accelerator": "v4-7"},
+        {"reservation": "mine"},
+        {"reservation": "my reservation", "spot": False},
+        {"deadline": "2027-02-01"},
+        {"deadline": "2027-02-01T00:00"},
+        {"deadline": 2027},
+        {"notify": ""},
     ],
 )
 def test_bad_settings_are_refused(change):

@@ -4,7 +4,6 @@ import re
 import shlex
 import time
 from abc import abstractmethod
-from contextlib import suppress
 from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -16,7 +15,7 @@ from upath import UPath
 from graft.core.config import Config, as_list
 from graft.core.errors import GraftError, InputError, JobError, Problems
 from graft.launch.clusters.backend import Backend, Driver, Progress, Report, State, Workload
-from graft.launch.clusters.ssh.fleet import Fleet, list_ray_nodes
+from graft.launch.clusters.ssh.fleet import Fleet, answering, list_ray_nodes
 from graft.launch.ssh.install import Installation
 from graft.launch.ssh.machine import DESTINATION, USER, Denied, Machine, Script, Unreachable, on_each, path_option
 
@@ -179,7 +178,7 @@ class SshCluster(OverSsh):
             return None
         if self._workload and self._workload.hosts:
             return None
-        count = len(self._answering())
+        count = len(answering(self._machines()))
         if count > len(self._members) and progress.restart_pays(len(self._members), count):
             return f"A restart on {count} hosts pays, in place of {len(self._members)}."
         return None
@@ -197,17 +196,8 @@ class SshCluster(OverSsh):
         return time.monotonic() - self._silent_since >= self.limits.node_seconds
 
     def _use_those_that_answer(self, fewest: int) -> None:
-        if len(names := self._answering()) >= fewest:
-            self._members = names
-
-    def _answering(self) -> tuple[str, ...]:
-        def answers(machine: Machine) -> bool:
-            with suppress(Unreachable):
-                return not machine.attempt(Script("answer", "true")).returncode
-            return False
-
-        machines = self._machines()
-        return tuple(machine.name for machine, up in zip(machines, on_each(machines, answers), strict=True) if up)
+        if len(machines := answering(self._machines())) >= fewest:
+            self._members = tuple(machine.name for machine in machines)
 
     def _machines(self) -> list[Machine]:
         login = self._login(self.user, self.ssh_key)

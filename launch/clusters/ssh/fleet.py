@@ -5,8 +5,10 @@ import json
 import secrets
 import shlex
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 from graft.core.errors import InputError, Problems
 from graft.core.progress import note, warn
@@ -32,6 +34,17 @@ def list_ray_nodes(machine: Machine, wanted: bool = False) -> dict[str, RayNode]
     script = scripts.wanted(scripts.list_nodes()) if wanted else scripts.list_nodes()
     lines = map(str.split, machine.run(script).splitlines())
     return {name: RayNode(work == "busy", stamp) for name, work, stamp in lines}
+
+
+def answering(machines: list[Machine]) -> list[Machine]:
+    """Returns those of the machines that can be logged in to."""
+
+    def answers(machine: Machine) -> bool:
+        with suppress(Unreachable):
+            return not machine.attempt(Script("answer", "true")).returncode
+        return False
+
+    return list(compress(machines, on_each(machines, answers)))
 
 
 def _warn_of_retry(error: BaseException, pause: float) -> None:

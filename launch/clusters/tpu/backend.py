@@ -15,7 +15,7 @@ from graft.core.extras import install_command
 from graft.core.progress import warn
 from graft.core.storage import is_local
 from graft.launch.clusters.backend import Driver, Progress, Report, Shape, State, Workload
-from graft.launch.clusters.ssh.fleet import Fleet
+from graft.launch.clusters.ssh.fleet import Fleet, answering
 from graft.launch.clusters.tpu import keys
 from graft.launch.clusters.tpu.allocator import ADDRESS_FIX, PoolHistory, SliceAllocator
 from graft.launch.clusters.tpu.choice import Decision, fastest, rank
@@ -28,7 +28,7 @@ from graft.launch.ssh.machine import Denied, Machine, Unreachable, path_option
 from graft.launch.ssh.wheel import running_wheel
 from graft.trainer.hardware import HELD_VARIABLE
 
-FIRST_PATIENCE_SECONDS = 180  # in the queue for one size of a grant's line, before the next is tried
+PATIENCE_SECONDS = 180, 900  # in the queue for one size of a grant's line: at first, and at most
 DEFAULT_ADDRESSES = 8  # Google's quota for a new project, in each region
 
 
@@ -113,8 +113,10 @@ class TpuCluster(TpuSettings):
         if not speeds:
             cause = f"The job fits no shape that the cluster file allows in {', '.join(zones)}."
             raise InputError(cause, "See `graft plan CONFIG --cluster FILE`.")
-        cluster.allocator.speeds, cluster.allocator.members = speeds, workload.members
-        cluster.allocator.is_persistent, cluster.silent_since, cluster.faulty = workload.persistent, None, []
+        allocator, cluster.silent_since, cluster.faulty = cluster.allocator, None, []
+        allocator.speeds, allocator.members, allocator.is_persistent = speeds, workload.members, workload.persistent
+        if not workload.persistent:  # so that an outage in another region does not hold the job up
+            allocator.lines = [line for line in self.lines() if line.zones[0] in zones]
 
     def state(self, name: str) -> Report:
         allocator = self._cluster(name).allocator
@@ -174,9 +176,10 @@ class TpuCluster(TpuSettings):
         self._drop(name, [each for each in cluster.allocator.in_use if not each.phase.is_billed] + cluster.faulty)
 
     def drop_faulty(self, name: str, addresses: list[str]) -> None:
-        slices = self._cluster(name).allocator.in_use
+        cluster = self._cluster(name)
+        slices = cluster.allocator.in_use
         named = [each for each in slices if any(host.internal_ip in addresses for host in each.hosts)]
-        self._drop(name, named or slices)
+        self._drop(name, named or cluster.faulty or slices)
 
     def down(self, name: str) -> None:
         self._cluster(name).allocator.release()
@@ -219,11 +222,14 @@ class TpuCluster(TpuSettings):
             if isinstance(error, Denied):
                 cluster.has_keys -= {each.identity for each in silent or slices}
             report = self._report_silence(cluster, silent or slices, f"{subject} is up, but {error}")
-            if report.faulty and set_up and not cluster.was_reached:  # another slice would fare no better
+            if report.faulty and set_up and not (cluster.was_reached or answering(fleet.machines)):
+                # Another slice would fare no better.
                 fix = "Open port 22 in the firewall. If OS Login is enforced, set `os_login`, `user` and `ssh_key`."
                 raise JobError(report.detail, fix) from None
             return report
-        cluster.was_reached, cluster.silent_since, cluster.faulty = True, None, []
+        cluster.was_reached, cluster.silent_since = True, None
+        if ray.state is State.RUNNING:  # else only the head is known to answer
+            cluster.faulty = []
         if set_up:
             cluster.allocator.vouch()
         members, hosts = tuple(each.key for each in slices), len(fleet.machines)
@@ -270,8 +276,9 @@ class TpuCluster(TpuSettings):
 
     def _cluster(self, name: str) -> _Cluster:
         if name not in self._clusters:
-            longest = self.minutes_per_zone * 60
-            history = PoolHistory(min(FIRST_PATIENCE_SECONDS, longest) if self.grant else longest, longest)
+            limit = self.minutes_per_zone * 60
+            first, longest = (min(seconds, limit) for seconds in PATIENCE_SECONDS) if self.grant else (limit, limit)
+            history = PoolHistory(first, longest)
             speeds = rank(self.options(), None)
             allocator = SliceAllocator(self._service, name, self.lines(), speeds, history, is_shared=bool(self.grant))
             allocator.is_persistent = True  # until a job says otherwise: `graft cluster up` has none

@@ -1,4 +1,7 @@
-"""The faults. Each strikes a running job, and returns a pattern for what its log must then say."""
+"""The faults. Each strikes a running job, and returns a pattern for what its log must then say.
+
+A fault that does not stop training returns None. It strikes together with one that does.
+"""
 
 import ctypes
 import os
@@ -6,6 +9,7 @@ import threading
 
 from tests.launch.chaos.job import SAVE_EVERY
 from tests.launch.processes import gone, until
+from tests.support.servers.tpu import ANY_ZONE, FAILS_TO_START, INTERNAL_ERROR, NO_CAPACITY, QUOTA_IN_USE, Fate
 
 PTRACE_CONT, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_ALL = 7, 0x4206, 0x4207, 0x40000000
 
@@ -86,10 +90,75 @@ def killed_driver(job, _):
     return "The driver died"
 
 
+def endless_repair(job, _):
+    job.tpu.only.node["state"] = "REPAIRING"
+    for host in reversed(job.tpu.hosts):
+        host.power_off()
+    return "The hosts do not answer.*REPAIRING"
+
+
+def orphaned_slice(job, _):
+    """The slice deletes itself while it has no controller, and the user comes back."""
+    _kill_controller(job)
+    job.tpu.remove_by_hand([None])
+    job.start()
+    return "The cluster was lost"
+
+
 def killed_controller(job, _):
     """The command goes too, as when a laptop's battery runs out, and the user runs it again."""
+    _kill_controller(job)
+    job.start()
+
+
+def api_errors(job, _):
+    job.tpu.faults += [14, 13]
+
+
+def changed_host_key(job, host):
+    job.tpu.hosts[host].change_key()
+
+
+def brief_repair(job, _):
+    job.tpu.only.repairs = 1
+
+
+def request_fails_to_start(job, _):
+    _next_request(job, Fate(FAILS_TO_START, INTERNAL_ERROR))
+
+
+def no_capacity(job, _):
+    _next_request(job, Fate(error=NO_CAPACITY))
+
+
+def quota_in_use(job, _):
+    _next_request(job, Fate(error=QUOTA_IN_USE, by_operation=True))
+
+
+def expired_request(job, _):
+    _next_request(job, Fate(expires=True))
+
+
+def lost_reply(job, _):
+    job.tpu.lost_replies += 1
+
+
+def host_without_chips(job, _):
+    job.tpu.without_chips += 1
+
+
+def _next_request(job, fate):
+    job.tpu.fates.setdefault(ANY_ZONE, []).append(fate)
+
+
+def _kill_controller(job):
     controller = job.until(job.controller)
     job.command.kill()
     job.command.wait()
     controller.kill()
-    job.start()
+
+
+LOSE_THE_SLICE = (preempted_slice, endless_repair, orphaned_slice)
+COST_A_REQUEST = (request_fails_to_start, no_capacity, quota_in_use, expired_request, host_without_chips)
+MEET_THE_NEXT_SLICE = (*COST_A_REQUEST, lost_reply)
+DO_NOT_STOP_TRAINING = (killed_controller, api_errors, changed_host_key, brief_repair, *MEET_THE_NEXT_SLICE)

@@ -26,14 +26,14 @@ class ChaosJob:
         with self.transcript.open("ab") as said:
             self.command = subprocess.Popen(self.arguments, stdout=said, stderr=said)
 
-    def until(self, condition):
+    def until(self, condition, pause=0.01):
         """Fails at once if the job ends first."""
 
         def checked():
             assert self.command.poll() is None, self.transcript.read_text(encoding="utf-8")[-6000:]
             return condition()
 
-        return until(checked, seconds=900, pause=0.01)
+        return until(checked, seconds=900, pause=pause)
 
     @property
     def step(self):

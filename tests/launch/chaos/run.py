@@ -13,12 +13,32 @@ from tests.support.command import graft, graft_json
 from tests.support.tiny import tiny_model, write_yaml
 from tests.support.training import losses, metrics, train_settings, weight_bytes
 
-TWENTY = [
-    *[faults.killed_worker, faults.sigterm_to_worker] * 3,
-    *[faults.frozen_worker, faults.kill_during_save, faults.lost_node, faults.killed_controller] * 2,
-    *[faults.stalled_step, faults.kill_during_restart, faults.preempted_slice],
-    *[faults.sigterm_to_driver, faults.killed_driver, faults.preempted_slice],
-]
+HUNDRED = {
+    faults.killed_worker: 7,
+    faults.sigterm_to_worker: 8,
+    faults.kill_during_save: 4,
+    faults.frozen_worker: 2,
+    faults.kill_during_restart: 3,
+    faults.stalled_step: 2,
+    faults.lost_node: 2,
+    faults.sigterm_to_driver: 1,
+    faults.killed_driver: 2,
+    faults.preempted_slice: 3,
+    faults.orphaned_slice: 2,
+    faults.endless_repair: 1,
+    faults.killed_controller: 7,
+    faults.api_errors: 16,
+    faults.changed_host_key: 10,
+    faults.brief_repair: 10,
+    faults.request_fails_to_start: 4,
+    faults.expired_request: 4,
+    faults.no_capacity: 3,
+    faults.quota_in_use: 2,
+    faults.lost_reply: 5,
+    faults.host_without_chips: 2,
+}
+LIMITS = {"frozen_seconds": 8, "step_seconds": 10, "node_seconds": 5, "unreachable_seconds": 20}
+ZONES = [f"us-central2-{letter}" for letter in "abcdef"]  # so that there is one to ask while others pause
 STEPS_PER_FAULT = 10
 SPARE_STEPS = 30  # for faults that come late on a loaded machine
 
@@ -37,9 +57,11 @@ class Strike:
     training: float | None = None  # they have compiled, and caught up
 
 
-def chaos_run(folder, chosen, seed, limits, report=lambda strike: None):
+def chaos_run(folder, chosen, seed, report=lambda strike: None):
     """Asserts that the job comes through, and returns the strikes."""
-    steps = STEPS_PER_FAULT * len(chosen) + SPARE_STEPS
+    chance = random.Random(seed)
+    rounds = _rounds(chosen, chance)
+    steps = STEPS_PER_FAULT * len(rounds) + SPARE_STEPS
     model = tiny_model(folder / "model", num_hidden_layers=1)
     settings = train_settings(
         model, steps=steps, batch_size=2, accelerator="cpu", checkpoint={"every_steps": SAVE_EVERY}
@@ -47,16 +69,17 @@ def chaos_run(folder, chosen, seed, limits, report=lambda strike: None):
     config, calm, out = write_yaml(folder / "train.yaml", settings), folder / "calm", folder / "out"
     with pretend_tpu(folder / "lab") as tpu:
         graft("train", config, calm, "--hosts", 2)
-        job = ChaosJob(tpu, config, out, tpu.cluster_file(limits=limits))
+        job = ChaosJob(tpu, config, out, tpu.cluster_file(limits=LIMITS, zones=ZONES, notify="exit 1"))
         try:
             job.start()
-            strikes = _strike(job, chosen, random.Random(seed), report)
+            strikes = _strike(job, rounds, chance, report)
             assert job.command.wait(900) == 0, job.transcript.read_text(encoding="utf-8")[-6000:]
             until(lambda: not job.local_processes())
         finally:
             kill(job.local_processes())
         assert not tpu.resources and tpu.most == 1 and not tpu.lab.processes()
-        assert len(tpu.asked) == 1 + chosen.count(faults.preempted_slice)
+        assert len(tpu.asked) == 1 + sum(fault in faults.LOSE_THE_SLICE + faults.COST_A_REQUEST for fault in chosen)
+        assert not (tpu.faults or tpu.lost_replies or tpu.without_chips or any(tpu.fates.values()))  # all were met
         restarts = graft_json("status", out)["restarts"]
 
     assert weight_bytes(out) == weight_bytes(calm)
@@ -68,30 +91,37 @@ def chaos_run(folder, chosen, seed, limits, report=lambda strike: None):
     return strikes
 
 
-def _strike(job, chosen, chance, report):
+def _strike(job, rounds, chance, report):
     strikes = []
-    for number, fault in enumerate(_shuffled(chosen, chance)):
+    for number, (*others, fault) in enumerate(rounds):
         host, due = chance.randrange(2), STEPS_PER_FAULT * number + chance.randint(5, 9)
         job.until(lambda due=due: job.step >= due)
-        workers, began = [job.worker(0), job.worker(1)], time.time()
-        sign = fault(job, host)
-        strikes.append(strike := Strike(fault.__name__, host, began, sign))
-        if sign:
-            job.until(lambda workers=workers: all(map(gone, workers)))
-            strike.step = job.step
-            job.until(lambda strike=strike: job.step > strike.step)
-            strike.training = time.time()
+        workers = [job.worker(0), job.worker(1)]
+        for other in others:
+            strikes.append(Strike(other.__name__, host, time.time(), other(job, host)))
+            report(strikes[-1])
+        strikes.append(strike := Strike(fault.__name__, host, time.time(), fault(job, host)))
+        job.until(lambda workers=workers: all(map(gone, workers)))
+        strike.step = job.step
+        job.until(lambda strike=strike: job.step > strike.step)
+        strike.training = time.time()
         report(strike)
     return strikes
 
 
-def _shuffled(chosen, chance):
-    """Training does not wait for a controller, so each killed one is followed by a fault that stops it."""
-    order = [fault for fault in chosen if fault is not faults.killed_controller]
-    chance.shuffle(order)
-    for place in sorted(chance.sample(range(len(order)), len(chosen) - len(order)), reverse=True):
-        order.insert(place, faults.killed_controller)
-    return order
+def _rounds(chosen, chance):
+    """Deals the faults into rounds. Each ends with one that stops training, and has no kind twice."""
+    rounds = [[fault] for fault in chosen if fault not in faults.DO_NOT_STOP_TRAINING]
+    chance.shuffle(rounds)
+    for fault in faults.DO_NOT_STOP_TRAINING:
+        fitting = rounds
+        if fault in faults.MEET_THE_NEXT_SLICE:
+            fitting = [each for each in rounds if each[-1] in faults.LOSE_THE_SLICE]
+        elif fault is faults.killed_controller:
+            fitting = [each for each in rounds if each[-1] is not faults.orphaned_slice]
+        for each in chance.sample(fitting, chosen.count(fault)):
+            each.insert(0, fault)
+    return rounds
 
 
 def _check_log(strike, log):

@@ -2,19 +2,21 @@
 
 import itertools
 import shutil
+import time
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from graft.core import progress
-from graft.core.errors import InputError, JobError, TransientError
+from graft.core.errors import BadHardware, InputError, JobError, TransientError
 from graft.core.lease import TakenOver
 from graft.core.retry import Backoff
 from graft.core.storage import locate
 from graft.launch import polling
-from graft.launch.clusters import ClusterFile, persistent
+from graft.launch.clusters import HIDDEN_NOTIFY, ClusterFile, persistent
 from graft.launch.clusters.backend import Backend, Report, State
-from graft.launch.control import controller, job_state
+from graft.launch.control import attempt, controller, job_state, notify
 from graft.launch.control.controller import Controller
 from graft.launch.control.job_state import (
     ControllerRequest,
@@ -26,6 +28,7 @@ from graft.launch.control.job_state import (
     request_stop,
 )
 from graft.launch.control.log import LogReader
+from graft.launch.control.restart import restart_reason
 from graft.launch.control.status import status
 from graft.launch.failures import FailureKind
 
@@ -55,6 +58,10 @@ class Cloud:
 
     def meet_fate(self, name, job):
         fate = self.fates.pop(0) if job.part == "cluster" else FINISHED
+        if fate == "work":  # until it is asked to restart
+            position = {"unit": "steps", "eta_seconds": 3600}
+            FLUSH(StateWriter(job.path, DriverState(attempt=job.attempt, position=position)))
+            return State.RUNNING
         if fate == "progress":
             self.useful, fate = self.useful + 1, "die"
         outcome = fate if isinstance(fate, Outcome) else None
@@ -88,6 +95,9 @@ def cloud(monkeypatch):
                 return Report(State.ABSENT)
             entry[2] += 1
             if entry[2] == 2:
+                entry[1] = cloud.meet_fate(name, entry[0])
+            if restart_reason(entry[0].path, entry[0].attempt) and entry[1] == State.RUNNING:
+                cloud.fates.insert(0, Outcome.failure(FailureKind.RESIZED, "It has saved."))
                 entry[1] = cloud.meet_fate(name, entry[0])
             return Report(entry[1], cloud.last_output if entry[1] == State.ENDED else "queued")
 
@@ -123,7 +133,7 @@ def cloud(monkeypatch):
         FLUSH(self)
 
     cloud.backend = Slices
-    monkeypatch.setattr(controller, "backend_from", lambda settings, source: Slices(retries=settings["retries"]))
+    monkeypatch.setattr(controller, "backend_from", lambda settings, source: Slices(**settings))
     monkeypatch.setattr(controller, "ThisMachine", Drivers)
     monkeypatch.setattr(StateWriter, "flush", flush)
     monkeypatch.setattr(StateWriter, "start", lambda self, before_each: setattr(cloud, "on_heartbeat", before_each))
@@ -134,15 +144,17 @@ def cloud(monkeypatch):
     progress.listen(None)
 
 
-def request_for(out, parts=("cluster",), **retries):
-    job, settings = JobRecord(command="train", settings={}, out=str(out)), {"retries": retries}
+def request_for(out, parts=("cluster",), policy=None, **retries):
+    settings = {"retries": retries} | (policy or {})
+    job = JobRecord(command="train", settings={}, out=str(out), policy=settings)
     return ControllerRequest(
         job=job, parts=parts, digest="", cluster_settings=settings, persistent_cluster="graft-mine"
     )
 
 
-def control(out, parts=("cluster",), **retries):
-    Controller.new(request_for(out, parts, **retries), 1).run()
+def control(out, parts=("cluster",), policy=None, **retries):
+    (running := Controller.new(request_for(out, parts, policy, **retries), 1)).run()
+    running.wait_for_notifications()
     return status(locate(out))
 
 
@@ -180,7 +192,7 @@ def test_killed_at_any_moment_it_is_replaced_and_nothing_is_made_twice_or_left(c
     ],
 )
 def test_preemptions_and_crashes_have_budgets_of_their_own_and_errors_none(cloud, tmp_path, monkeypatch, fates, ends):
-    monkeypatch.setattr(controller, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(attempt, "SILENT_SECONDS", 0)
     cloud.fates = list(fates)
     job = control(tmp_path, preemptions=2, crashes=1)
     assert (cloud.fates, cloud.clusters, cloud.drivers) == ([], {}, {})
@@ -233,7 +245,7 @@ def test_a_job_whose_bucket_is_deleted_releases_its_cluster(cloud, gcs, gcs_serv
 
 
 def test_a_driver_that_freezes_while_its_head_is_out_of_reach_is_noticed(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr(controller, "FIRST_HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(attempt, "FIRST_HEARTBEAT_SECONDS", 0)
     looks, state = itertools.count(), cloud.backend.state
 
     def flaky(self, name):
@@ -291,3 +303,100 @@ def test_a_persistent_cluster_is_used_and_left_up(cloud, tmp_path):
         persistent.release(file, "other")
     persistent.release(file, None)
     assert [each["state"] for each in persistent.list_clusters(file)] == ["absent"]
+
+
+def test_bad_hardware_is_replaced_a_few_times_at_most(cloud, tmp_path, monkeypatch):
+    named = []
+    monkeypatch.setattr(cloud.backend, "drop_faulty", lambda self, name, hosts: named.append(hosts) or self.down(name))
+    cloud.fates = [Outcome.of(BadHardware("Process 7 holds /dev/vfio/0.", "End it.", ["10.0.0.2"]))] * 4
+    assert "all 3 retries after bad hardware. Process 7 holds" in control(tmp_path)["detail"]
+    assert cloud.history == ["up", "cluster", "down"] * 4 and named == [["10.0.0.2"]] * 4
+
+
+@pytest.mark.parametrize(("limit", "slices"), [(900, 1), (1e-9, 2)])
+def test_hosts_that_do_not_answer_are_replaced_only_once_the_driver_is_silent(
+    cloud, tmp_path, monkeypatch, limit, slices
+):
+    looks, state = itertools.count(), cloud.backend.state
+
+    def denied(self, name):
+        [[job, driver, _]] = cloud.drivers.values() or [[None] * 3]
+        if driver != State.RUNNING or job.attempt > 1:
+            return state(self, name)
+        if next(looks) == 20:
+            cloud.drivers[job.driver({}, {}).id][1] = cloud.meet_fate(name, job)
+        return Report(State.ENDED, "Host key verification failed", faulty=True)
+
+    monkeypatch.setattr(cloud.backend, "state", denied)
+    cloud.fates = ["work", FINISHED]
+    assert control(tmp_path, policy={"limits": {"unreachable_seconds": limit}})["state"] == "finished"
+    assert cloud.history.count("up") == slices == 1 + ControllerState.read(locate(tmp_path)).bad_hardware
+
+
+def test_a_restart_on_better_hardware_costs_no_retry_and_keeps_the_cluster(cloud, tmp_path, monkeypatch):
+    monkeypatch.setattr(cloud.backend, "improve", lambda self, name, progress: f"{progress.seconds_left} s are left.")
+    cloud.fates = ["work", FINISHED]
+    assert control(tmp_path, preemptions=0, crashes=0)["state"] == "finished"
+    assert cloud.history == ["up", "cluster", "cluster", "down"] and "3600 s are left" in log_text(tmp_path)
+
+
+DEADLINE = Outcome.failure(FailureKind.DEADLINE, "The model is exported.")
+
+
+@pytest.mark.parametrize(
+    ("when", "minutes_left", "fates", "history"),
+    [
+        ("up", 29, [DEADLINE], ["up", "down", "cluster"]),  # in the queue
+        ("submit", 29, ["work"], None),
+        ("submit", 4, ["work", DEADLINE], ["up", "cluster", "down", "cluster"]),  # a save that hangs
+    ],
+)
+def test_the_cluster_goes_before_the_deadline_and_some_driver_exports(
+    cloud, tmp_path, monkeypatch, when, minutes_left, fates, history
+):
+    deadline, cloud.fates = datetime.now(UTC) + timedelta(days=1), list(fates)
+
+    def look():
+        [entry] = cloud.drivers.values() or [None]
+        if entry and entry[1] == State.RUNNING:
+            monkeypatch.setattr(time, "time", lambda: deadline.timestamp() - 60 * minutes_left)
+            if not history and entry[2] == 9:  # the driver was left to save and export
+                cloud.fates = [DEADLINE]
+                entry[1] = cloud.meet_fate("", entry[0])
+
+    if when == "up":
+        cloud.faults["up"] = iter([lambda: monkeypatch.setattr(time, "time", lambda: deadline.timestamp() - 1740)])
+    else:
+        cloud.faults["driver_state"] = itertools.repeat(look)
+    job = control(tmp_path, policy={"deadline": deadline.isoformat()})
+    assert cloud.history == (history or ["up", "cluster", "down"]) and "The model is exported" in job["detail"]
+
+
+def test_a_near_deadline_leaves_half_the_time_for_work_and_a_past_one_is_refused(cloud, tmp_path):
+    soon = datetime.now(UTC) + timedelta(minutes=10)
+    cloud.backend(deadline=soon).check_deadline()
+    job = Controller.new(request_for(tmp_path, policy={"deadline": soon.isoformat()}), 1)._job()
+    assert job.policy["limits"]["deadline_seconds"] == (soon.timestamp() - job.launched_at) / 2
+    for keys in ({"deadline": datetime.now(UTC)}, {"deadline": soon, "limits": {"deadline_seconds": 900}}):
+        with pytest.raises(InputError, match="is past or leaves no time"):
+            cloud.backend(**keys).check_deadline()
+
+
+def test_notify_is_told_of_a_long_wait_once_and_of_the_end_and_text_stays_text(cloud, tmp_path, monkeypatch):
+    awkward = "$(touch pwned) `touch pwned`; 한 '\""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(HIDDEN_NOTIFY, '{ echo "$GRAFT_OUT"; echo "$GRAFT_MESSAGE"; cat; } >>"$GRAFT_EVENT"')
+    cloud.faults = {"up": itertools.repeat(lambda: cloud.on_heartbeat())}
+    cloud.fates = [Outcome.of(JobError(f"{awkward}\0", "Correct it."))]
+    control(tmp_path / awkward, policy={"limits": {"notify_seconds": 1e-9}})
+    assert sorted(file.name for file in tmp_path.iterdir()) == [awkward, "failed", "waiting"]
+    assert (tmp_path / "waiting").read_text(encoding="utf-8").count("has waited") == 2
+    assert (tmp_path / "failed").read_text(encoding="utf-8").count(awkward) == 5
+
+
+@pytest.mark.parametrize(("command", "says"), [("sleep 600", "was killed"), ("no-such-program", "exit code 127")])
+def test_a_notify_command_that_hangs_or_fails_stops_nothing(cloud, tmp_path, monkeypatch, command, says):
+    monkeypatch.setenv(HIDDEN_NOTIFY, command)
+    monkeypatch.setattr(notify, "TIMEOUT_SECONDS", 0.1 if says == "was killed" else 60)
+    cloud.fates = [FINISHED]
+    assert control(tmp_path)["state"] == "finished" and says in log_text(tmp_path)

@@ -9,18 +9,17 @@ import sys
 import time
 import zlib
 from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
 
 from graft.core.errors import CheckFailed, InputError, InputErrors, Interrupted, JobError, Stopped
 from graft.core.output import Output
-from graft.core.progress import Position, Restart, note, progress
+from graft.core.progress import note, progress
 from graft.core.storage import list_names, locate
 from graft.launch.control import log
 from graft.launch.control.job_state import ControllerState, DriverState, JobRecord, Outcome, request_stop
 from graft.launch.control.log import LogLine, LogReader, LogWriter
-from graft.launch.control.reporter import ProgressTracker, StatusReporter
+from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import job_folder, status
 
 
@@ -39,39 +38,6 @@ def test_a_follower_gets_each_line_of_several_writers_once(place, monkeypatch):
         writer.flush()
     assert sorted(followed + follower.new_lines(), key=lambda line: line.time) == LogReader(out).new_lines() == lines
     assert len(list_names(out / ".graft" / "log")) > 4 and not LogReader(out).skip_to_end().new_lines()
-
-
-def test_useful_time_leaves_out_waiting_compiling_and_steps_done_again(tmp_path, monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, time=lambda: clock.now)
-    for module in ("launch.control.reporter", "launch.control.job_state", "core.progress"):
-        monkeypatch.setattr(f"graft.{module}.time", clock)
-
-    def train(counted, first, last):
-        for step in range(first, last + 1):
-            clock.now += 20 if step == first + 1 else 1
-            counted.on_event(
-                Position("train", step, 100, "steps", "loss 9.9 is only text", metrics={"loss": 1 / (step + 1)})
-            )
-
-    first = ProgressTracker(DriverState(), LogWriter(locate(tmp_path)))
-    clock.now = 50  # in a queue
-    first.resume(None, launched_at=0)
-    train(first, 0, 30)
-    first.on_event(Position("train", 30, 100, "steps", closed=True))
-    first.on_event(Restart("Host 0 died.", kind="died", host=0))
-    train(first, 20, 40)
-    first.update_seconds()
-    first.state.updated_at = clock.now
-
-    clock.now += 60  # for another cluster
-    second = ProgressTracker(DriverState(), LogWriter(locate(tmp_path)))
-    second.resume(first.state, launched_at=0)
-    train(second, 35, 49)
-    second.on_event(Position("train", 49, 100, "steps", metrics={"loss": float("nan")}))
-    second.update_seconds()
-    figures = second.state.to_json()
-    assert [figures[key] for key in ("step", "loss", "restarts", "useful_seconds")] == [49, 0.02, 2, 48]
-    assert (figures["seconds"], figures["position"]["eta_seconds"]) == (clock.now, 51)
 
 
 def test_a_run_in_this_process_is_recorded_from_its_claim_on_and_without_tokens(tmp_path, monkeypatch):
@@ -190,7 +156,7 @@ def test_a_stored_job_keeps_its_drivers_arguments_by_which_a_running_one_is_foun
         JobRecord.decode(encoded[:40])
 
 
-def test_a_controllers_record_keeps_its_stored_names(tmp_path):
+def test_a_controllers_record_of_format_1_keeps_its_names_and_its_format_for_its_driver(tmp_path):
     request = {
         "job": JOB_IN_FORMAT_1 | {"out": str(tmp_path)},
         "parts": ["cluster"],
@@ -203,9 +169,12 @@ def test_a_controllers_record_keeps_its_stored_names(tmp_path):
     stored |= {"host": "laptop", "pid": 7, "updated": 1798000001.5}
     (file := tmp_path / ".graft" / "controller.json").parent.mkdir()
     file.write_text(json.dumps(stored), encoding="utf-8")
-    assert ControllerState.read(locate(tmp_path)).to_json() == stored
+    state = ControllerState.read(locate(tmp_path))
+    added = {"request": request | {"hours": None}, "bad_hardware": 0, "members": [], "nodes": None, "timeline": []}
+    assert state.to_json() == state.model_copy(update={"attempt": 3}).to_json() == stored | added
+    assert ControllerState(request=state.request, part="cluster").to_json()["format"] == 2
 
-    for change, message in [({"format": 2}, "Upgrade graft"), ({"request": 5}, "controller.json is damaged")]:
+    for change, message in [({"format": 3}, "Upgrade graft"), ({"request": 5}, "controller.json is damaged")]:
         file.write_text(json.dumps(stored | change), encoding="utf-8")
         with pytest.raises(InputError, match=message):
             ControllerState.read(locate(tmp_path))

@@ -3,17 +3,24 @@
 import itertools
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from tests.support.servers.base import MockServer, Reply
 
 GRANTED = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE")
-DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
+FAILS_TO_START = ("ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "SUSPENDING", "SUSPENDING", "FAILED")
+QUEUED = ("ACCEPTED", "WAITING_FOR_RESOURCES")
+DELETABLE = (*QUEUED, "SUSPENDED", "FAILED")
 HTTP_STATUS = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 13: 500, 14: 503, 16: 401}
 NO_CAPACITY = 8, "There is no more capacity in the zone."
 NO_QUOTA = 8, "Quota limit 'TPUV4PerProjectPerZoneForTPUAPI' has been exceeded. Limit: 0 in zone."
 QUOTA_IN_USE = 8, "Quota limit 'TPUV4PerProjectPerZoneForTPUAPI' has been exceeded. Limit: 32 in zone."
+NO_ADDRESSES = 8, "You have reached IN_USE_ADDRESSES limit."
+INTERNAL_ERROR = 13, "An internal error has occurred."
+EXPIRED = 9, "The request was not fulfilled in time."  # Google does not document the code, so this is a final one
+ANY_ZONE = "*"
 TYPE = "type.googleapis.com/google.cloud.tpu.v2.QueuedResource"
 
 
@@ -24,6 +31,7 @@ class Fate:
     states: tuple = GRANTED
     error: tuple = None  # a google.rpc code and a message
     by_operation: bool = False
+    expires: bool = False  # its time runs out in the queue
 
 
 @dataclass
@@ -35,6 +43,7 @@ class Resource:
     initiator: str = None
     created: datetime = field(default_factory=lambda: datetime.now(UTC))
     node: dict = None
+    repairs: int = 0  # for so many reads, its node is REPAIRING
 
     @property
     def zone(self):
@@ -44,8 +53,19 @@ class Resource:
     def spec(self):
         return self.body["tpu"]["nodeSpec"][0]
 
+    @property
+    def type(self):
+        return self.spec["node"]["acceleratorType"]
+
+    @property
+    def valid(self):
+        """How long it may wait in the queue."""
+        seconds = self.body.get("queueingPolicy", {}).get("validUntilDuration")
+        return timedelta(seconds=float(seconds.removesuffix("s"))) if seconds else timedelta.max
+
     def json(self):
-        state = {"state": self.states[0], "stateInitiator": self.initiator}
+        initiator = self.initiator or ("SERVICE" if self.states[0] == "SUSPENDING" else None)
+        state = {"state": self.states[0], "stateInitiator": initiator}
         if self.states[0] == "FAILED":
             state["failedData"] = {"error": {"code": self.error[0], "message": self.error[1]}}
         return self.body | {"name": self.path, "createTime": self.created.isoformat(), "state": state}
@@ -60,13 +80,16 @@ class TpuApi(MockServer):
 
     `faults` lists codes with which the next calls fail, and `lost_replies` counts the creations to come that succeed
     and yet answer with an error. `asked` lists the zone of every creation, and `most` is the most that existed at once.
-    Subclasses give slices real hosts, in `boot` and `halt`.
+    `peak` is that number for each zone and type. If `capacity` is a Counter, it says how many more slices each zone and
+    type can give, and other requests stay in the queue. `nodes` holds slices that were made without a request.
+    Subclasses give slices real hosts, in `boot`, `halt` and `host_keys`.
     """
 
     def reset(self):
         super().reset()
         self.resources, self.operations, self.fates, self.faults, self.asked = {}, {}, {}, [], []
         self.lost_replies = self.most = 0
+        self.capacity, self.peak, self.nodes = None, Counter(), []
         self.ids = itertools.count(7001)
 
     def boot(self, resource):
@@ -76,23 +99,32 @@ class TpuApi(MockServer):
     def halt(self, resource):
         pass
 
+    def host_keys(self, resource):
+        """Each host's public key, as `TYPE KEY`, or none if the hosts have not published them."""
+        return []
+
+    def active(self):
+        return [resource for _, resource in sorted(self.resources.items()) if resource.node]
+
     @property
     def only(self):
         (resource,) = self.resources.values()
         return resource
 
-    def preempt(self):
+    def preempt(self, resource=None):
         with self.lock:
-            self._end(self.only, "SERVICE", ["SUSPENDING", "SUSPENDED"])
+            self._end(resource or self.only, "SERVICE", ["SUSPENDING", "SUSPENDED"])
 
-    def remove_by_hand(self, states=("SUSPENDING", "DELETING", None)):
+    def remove_by_hand(self, states=("SUSPENDING", "DELETING", None), resource=None):
         with self.lock:
-            self._end(self.only, "USER", list(states))
+            self._end(resource or self.only, "USER", list(states))
 
     def answer(self, request):
         if self.faults:
             return _error(self.faults.pop(0), "Something went wrong.")
-        url = re.fullmatch(r"/v2/((projects/[^/]+/locations/[^/]+)/(\w+)(?:/([^/]+))?)", request.path)
+        url = re.fullmatch(
+            r"/v2/((projects/[^/]+/locations/[^/]+)/(\w+)(?:/([^/:]+))?)(?::getGuestAttributes)?", request.path
+        )
         path, parent, kind, name = url.groups()
         match request.method, kind, bool(name):
             case "POST", "queuedResources", False:
@@ -105,10 +137,13 @@ class TpuApi(MockServer):
                 return self._delete(self.resources[path], request.query.get("force") == "true")
             case "GET", "operations", True:
                 return Reply(body=self.operations[path])
-            case "GET", "nodes", True:
-                for resource in self.resources.values():
-                    if resource.node and resource.node["name"] == path:
-                        return Reply(body=resource.node)
+            case "GET", "nodes", False:
+                nodes = [*self.nodes, *(resource.node for resource in self.active())]
+                return Reply(body={"nodes": [node for node in nodes if node["name"].startswith(f"{path}/")]})
+            case method, "nodes", True:
+                for resource in self.active():
+                    if resource.node["name"] == path:
+                        return self._read_node(resource) if method == "GET" else self._guest_attributes(resource)
         return _error(5, f"Resource '{path}' was not found")
 
     def _create(self, parent, name, body):
@@ -119,16 +154,23 @@ class TpuApi(MockServer):
             return _error(3, "A name is not valid.")
         if not spec["node"].get("runtimeVersion") or spec["node"]["acceleratorType"].startswith("v5e"):
             return _error(3, "The node is not valid.")
+        if "reservationName" in body and not re.fullmatch(
+            r"\w+/[^/]+/locations/[^/]+/reservations/[^/]+", body["reservationName"]
+        ):
+            return _error(3, "The reservation is not valid.")
         if path in self.resources:
             return _error(6, f"Resource '{path}' already exists")
         self.asked.append(zone)
-        fate = self.fates[zone].pop(0) if self.fates.get(zone) else Fate()
+        fate = (self.fates.get(zone) or self.fates.get(ANY_ZONE) or [Fate()]).pop(0)
         if fate.error and fate.by_operation:
             return self._operation(parent, {"error": dict(zip(("code", "message"), fate.error, strict=True))}, False)
         if fate.error and "FAILED" not in fate.states:
             return _error(*fate.error)
         self.resources[path] = resource = Resource(path, body, list(fate.states), fate.error)
+        if fate.expires:
+            resource.created -= resource.valid
         self.most = max(self.most, len(self.resources))
+        self.peak |= Counter((each.zone, each.type) for each in self.resources.values())
         if self.lost_replies:
             self.lost_replies -= 1
             return _error(14, "The service is unavailable.")
@@ -149,16 +191,33 @@ class TpuApi(MockServer):
         if resource.states[0] is None:
             del self.resources[resource.path]
             return _error(5, f"Resource '{resource.path}' was not found")
+        if resource.states[0] in QUEUED and datetime.now(UTC) - resource.created >= resource.valid:
+            resource.states, resource.error = ["FAILED"], EXPIRED
+        if resource.states[0] == "WAITING_FOR_RESOURCES" and self.capacity is not None:
+            if not self.capacity[resource.zone, resource.type]:
+                return Reply(body=resource.json())
+            self.capacity[resource.zone, resource.type] -= 1
         if resource.states[0] == "ACTIVE" and not resource.node:
             hosts = [
                 {"ipAddress": inner, "accessConfig": {"externalIp": outer}} for inner, outer in self.boot(resource)
             ]
             name = f"{resource.spec['parent']}/nodes/{resource.spec['nodeId']}"
             own = {"name": name, "id": str(next(self.ids)), "state": "READY", "health": "HEALTHY"}
-            resource.node = resource.spec["node"] | own | {"networkEndpoints": hosts}
+            resource.node = resource.spec["node"] | own | {"networkEndpoints": hosts, "queuedResource": resource.path}
         reply = Reply(body=resource.json())
         resource.states = resource.states[1:] or resource.states
         return reply
+
+    def _read_node(self, resource):
+        if resource.repairs:
+            resource.repairs -= 1
+            return Reply(body=resource.node | {"state": "REPAIRING"})
+        return Reply(body=resource.node)
+
+    def _guest_attributes(self, resource):
+        hosts = [key.split()[:2] for key in self.host_keys(resource)]
+        items = [[{"namespace": "hostkeys", "key": kind, "value": key}] for kind, key in hosts]
+        return Reply(body={"guestAttributes": [{"queryValue": {"items": each}} for each in items]})
 
     def _delete(self, resource, force):
         state = resource.states[0]
