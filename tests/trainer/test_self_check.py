@@ -115,6 +115,14 @@ def test_a_child_that_hangs_in_a_kernel_is_ended(monkeypatch):
     assert check.results == {Check.ATTENTION: "it gave no answer in 240 seconds"} and len(calls) == 2
 
 
+def test_flags_stay_off_and_unblamed_if_no_child_can_start(monkeypatch, capsys):
+    fatal = "import sys; sys.exit('F0101 no such chip\\n*** Check failure stack trace')"
+    monkeypatch.setattr(self_check, "CHILD", [sys.executable, "-c", fatal])
+    check = SelfCheck(request(), Host())
+    assert check._check_in_children("tpu", "--ours") == {} and check.results == {}
+    assert "exit code 1 (F0101 no such chip). It runs in the job's, and graft's" in capsys.readouterr().err
+
+
 def test_a_job_goes_on_after_a_fatal_flag_a_fatal_kernel_and_a_wrong_one(tiny, tmp_path):
     config = write_yaml(tmp_path / "train.yaml", train_settings(tiny, sequence_length=128, steps=2))
     job = start_posing("from graft.cli import main; main()", "flags abort wrong", "train", config, tmp_path / "out")

@@ -40,7 +40,7 @@ _FALLBACKS = {
     Check.ATTENTION: ("the attention kernel", "with XLA's attention"),
     Check.EXPERTS: ("the expert kernel", "with the plain one"),
 }
-_DIAGNOSIS = re.compile(r"^F\d{4} |error|fail|unknown", re.IGNORECASE)
+_DIAGNOSES = (r"^F\d{4} .*", r"(?i)^.*(?:error|fail).*")  # XLA's fatal line, or else any complaint
 # A process starts JAX once. Later work in it has the same flags, and must not try a kernel that killed a child.
 _flags_at_start: dict[str, str] = {}
 _earlier_results: dict[tuple, Results] = {}
@@ -109,14 +109,14 @@ class SelfCheck:
         deadline = time.monotonic() + self.seconds
         variables = {"LIBTPU_INIT_ARGS": flags} if flags else {}
         failure = self._run_children(platform, variables, deadline)
-        if not flags:
-            return {}
-        # Only what works without the flags can be blamed on them. If nothing does, they stay untried and unused.
-        if not failure or not self._run_children(platform, {}, deadline):
+        if failure and (not flags or self._run_children(platform, {}, deadline)):  # so the flags are not to blame
+            untried = ", and graft's compiler flags stay off" if flags else ""
+            warn(f"The self-check cannot run in a process of its own: {failure}. It runs in the job's{untried}.")
+        elif flags:
             self.results[Check.FLAGS] = failure
         if "failed" not in exchange("flags", "failed" if failure else "passed", self.host):
             return variables
-        if not failure:  # this host must go without them too, and large blocks need them
+        if flags and not failure:  # this host must go without them too, and large blocks need them
             self.results.pop(Check.TUNED_ATTENTION, None)
             self._run_children(platform, {}, deadline)
         return {}
@@ -148,8 +148,9 @@ def _run_child(work: tuple[Request, Results], variables: dict[str, str], seconds
     """Returns the last state that the child reported, and how it ended."""
     try:
         done = subprocess.run(CHILD, input=pickle.dumps(work), env=variables, capture_output=True, timeout=seconds)
-        output, errors = done.stdout, done.stderr.decode(errors="replace").splitlines()
-        said = next((f" ({line.strip()[:300]})" for line in reversed(errors) if _DIAGNOSIS.search(line)), "")
+        output, errors = done.stdout, done.stderr.decode(errors="replace")
+        matches = (re.findall(pattern, errors, re.MULTILINE) for pattern in _DIAGNOSES)
+        said = next((f" ({lines[-1].strip()[:300]})" for lines in matches if lines), "")
         how = f"signal {-done.returncode}" if done.returncode < 0 else f"exit code {done.returncode}"
         death = f"its process ended with {how}{said}"
     except subprocess.TimeoutExpired as late:
