@@ -1,7 +1,7 @@
 """Moves weights between safetensors and sharded arrays. No host holds more than a little of the model at once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count, product
@@ -20,7 +20,7 @@ from graft.core.storage import is_file, is_local, move_tree
 from graft.models.config import CONFIG_FILE
 from graft.models.decoder import StoredDecoder
 from graft.models.params import EMBEDDING, Axis, Role, param_table
-from graft.models.stored_layout import StoredTensor
+from graft.models.stored_layout import ParamTensor, StoredTensor
 from graft.models.writing.copying import copy_tensors
 from graft.models.writing.folder import finish_folder, start_folder
 from graft.models.writing.side_files import Files, content, note_left_behind, side_files
@@ -36,6 +36,8 @@ from graft.weights.training import CARRIED
 from graft.weights.training.manifest import TensorNames
 from graft.weights.training.saved import write_carried
 from graft.weights.writer import Writer
+
+PIECE_VALUES = 1 << 26  # of an embedding matrix, gathered at once
 
 
 def load_params(decoder: StoredDecoder, mesh: Mesh) -> Params:
@@ -88,10 +90,11 @@ def write_model(
         start_folder(out, [writer])
     wait_for_all_hosts()
 
-    gather = jax.jit(lambda x, index: x[index], out_shardings=NamedSharding(mesh, P()))
+    gatherer = _Gatherer(params, mesh)
     with progress("export", sum(tensor.nbytes for tensor in trained.values()), "bytes") as bar:
         for number, (name, tensor) in enumerate(source.tensors.items()):
-            for start, parts in _gather_pieces(params, tensor, gather):
+            for start, parts in gatherer.pieces(tensor):
+                jax.block_until_ready(parts)
                 if number % jax.process_count() == jax.process_index():
                     writer.write(name, start, _stored_values(tensor, parts))
             bar.advance(trained[name].nbytes)
@@ -106,22 +109,41 @@ def write_model(
     wait_for_all_hosts()
 
 
-def _gather_pieces(
-    params: Params, tensor: StoredTensor, gather: Callable[..., jax.Array]
-) -> Iterator[tuple[int, list[jax.Array]]]:
-    """Yields a stored tensor's parts, with their offset in it. Experts come one by one, as all may not fit a device."""
-    param = tensor.parts[0][0].param
-    experts: list[tuple[int, ...]] = [()]
-    if tensor.expert is not None:
-        experts = [(tensor.expert,)]
-    elif Axis.EXPERT in param.axes and param.role is Role.PROJECTION:
-        experts = [(expert,) for expert in range(tensor.shape[0])]
-    for number, expert in enumerate(experts):
-        parts = [
-            gather(params[part.param.name], () if part.index is None else (part.index, *expert))
-            for part, _ in tensor.parts
-        ]
-        yield number * math.prod(tensor.shape[1:]), jax.block_until_ready(parts)
+class _Gatherer:
+    """Brings stored tensors to every host. Experts and embeddings come in pieces, as one may not fit a device."""
+
+    def __init__(self, params: Params, mesh: Mesh) -> None:
+        self._params, self._mesh, replicated = params, mesh, NamedSharding(mesh, P())
+        self._index = jax.jit(_at_index, out_shardings=replicated)
+        self._rows = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=2, out_shardings=replicated)
+        self._by_columns = lru_cache(maxsize=3)(self._shard_by_columns)  # a layer's gate, up and down
+
+    def pieces(self, tensor: StoredTensor) -> Iterator[tuple[int, list[jax.Array]]]:
+        """Yields the offset of each piece in the tensor, with that piece of each of its parts."""
+        parts = [part for part, _ in tensor.parts]
+        param, (length, *rest) = parts[0].param, tensor.shape or (1,)
+        if Axis.EXPERT in param.axes and param.role is Role.PROJECTION:
+            for number, expert in enumerate(range(length) if tensor.expert is None else [tensor.expert]):
+                yield number * math.prod(rest), [self._index(self._by_columns(part), expert) for part in parts]
+        elif Axis.VOCAB in param.axes and param.size > PIECE_VALUES:
+            matrix, count = self._shard_by_columns(parts[0]), max(1, PIECE_VALUES // param.shape[1])
+            for first in range(0, length, count):
+                yield first * param.shape[1], [self._rows(matrix, first, min(count, length - first))]
+        else:
+            yield 0, [self._index(self._params[part.param.name], part.index) for part in parts]
+
+    def _shard_by_columns(self, part: ParamTensor) -> jax.Array:
+        """Moves a tensor's shards to its last axis. To index a sharded axis, the compiler would gather all of it."""
+        shape, axes = part.param.tensor_shape, list[str]()
+        for axis, size in self._mesh.shape.items():
+            if shape[-1] % (size * math.prod(self._mesh.shape[each] for each in axes)) == 0:
+                axes.append(axis)
+        sharding = NamedSharding(self._mesh, P(*[None] * (len(shape) - 1), tuple(axes)))
+        return jax.jit(_at_index, out_shardings=sharding)(self._params[part.param.name], part.index)
+
+
+def _at_index(array: jax.Array, index: int | None) -> jax.Array:
+    return array if index is None else array[index]
 
 
 def _stored_values(tensor: StoredTensor, parts: list[jax.Array]) -> np.ndarray:

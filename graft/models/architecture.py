@@ -74,9 +74,6 @@ class Layer:
     mlp: Mlp | None = None
     experts: Experts | None = None
 
-    rope = property(lambda self: self.attention and self.attention.rope)  # TEMP
-    sliding_window = property(lambda self: self.attention and self.attention.sliding_window)  # TEMP
-
 
 @dataclass(frozen=True)
 class PerLayerEmbeddings:
@@ -108,13 +105,6 @@ class Architecture:
     layer_scalars: bool = False  # each layer's output is multiplied by a stored number
     per_layer_embeddings: PerLayerEmbeddings | None = None
     router_aux_loss_coef: float = 0.0
-
-    head_dim = property(lambda self: self.attentions[0].head_dim)  # TEMP
-    num_attention_heads = property(lambda self: self.attentions[0].num_heads)  # TEMP
-    num_key_value_heads = property(lambda self: self.attentions[0].num_kv_heads)  # TEMP
-    attn_logit_softcapping = property(lambda self: self.attentions[0].softcap)  # TEMP
-    intermediate_size = property(lambda self: (self.mlps or self.expert_blocks)[0].intermediate_size)  # TEMP
-    post_norms = property(lambda self: self.norm_placement == "sandwich")  # TEMP
 
     @property
     def num_hidden_layers(self) -> int:

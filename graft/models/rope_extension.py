@@ -77,10 +77,7 @@ def with_rope(config: ModelConfig, rope: RopeConfig | None, sequence_length: int
 
     changes = {PARAMETERS: text.rope_parameters | {FULL: new} if is_by_layer_type else new}
     changes[_LENGTH] = length if rope.factor else max(length, sequence_length)
-    if _ORIGINAL in new and hasattr(text, _ORIGINAL):  # Phi-3 has it at the top level too, where it wins
-        changes[_ORIGINAL] = new[_ORIGINAL]
-    if text.model_type == "mixtral" and text.head_dim is None:
-        changes["head_dim"] = text.hidden_size // text.num_attention_heads  # transformers' YaRN fails on a null
+    changes |= _for_both_versions(text, changes[PARAMETERS], rope)
     changed = config.text.without(SCALING, THETA).with_values(changes)
     if config.is_wrapper:
         changed = ModelConfig(without_repeated_keys(config.values) | {TEXT_SECTION: changed.values}, config.source)
@@ -120,6 +117,19 @@ def _changed(old: Json, rope: RopeConfig, old_length: int) -> tuple[Json, int]:
     if rope_type == old_type == "llama3" and original == old[_ORIGINAL]:  # Llama 3.1 reaches 16 times as far with 8
         return new, round(old_length * rope.factor / old_factor)
     return new, round(original * rope.factor)
+
+
+def _for_both_versions(text: Any, parameters: Json, rope: RopeConfig) -> Json:
+    """Returns the further changes that some model types need, for transformers 4.57 and 5 to read the same RoPE."""
+    if text.model_type == "phi3" and _ORIGINAL in parameters:
+        # The length at the top level wins, and 4.57 refuses a factor, which follows from the two lengths anyway.
+        without_factor = {key: value for key, value in parameters.items() if key != "factor"}
+        return {PARAMETERS: without_factor, _ORIGINAL: parameters[_ORIGINAL]}
+    if text.model_type == "olmo3" and rope.rope_theta:  # 4.57 has one theta for all layers
+        return {PARAMETERS: {layer_type: each | {THETA: rope.rope_theta} for layer_type, each in parameters.items()}}
+    if text.model_type == "mixtral" and text.head_dim is None:  # transformers' YaRN fails on a null
+        return {"head_dim": text.hidden_size // text.num_attention_heads}
+    return {}
 
 
 def _check_supported(model_type: str, rope_type: str, old_type: str) -> None:

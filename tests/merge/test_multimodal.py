@@ -131,7 +131,7 @@ def test_slices_of_a_wrappers_decoder_keep_each_layers_attention_type(tmp_path):
     modules = {"text_decoder": {"slices": slices}, "vision_tower": whole, "multi_modal_projector": whole}
     run({"merge_method": "passthrough", "modules": modules}, tmp_path / "out")
     layers = open_decoder(open_model(tmp_path / "out")).architecture.layers
-    assert [layer.sliding_window for layer in layers] == [None, 5, None]
+    assert [layer.attention.sliding_window for layer in layers] == [None, 5, None]
 
 
 def test_slices_need_no_modules_and_leave_the_vision_tower_whole(tmp_path):

@@ -1,7 +1,7 @@
 """Each config key is implemented, harmless or refused by name, and each tensor is accounted for."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -10,9 +10,10 @@ from graft.core.errors import InputError
 from graft.models.config import ModelConfig, is_token_id_key
 from graft.models.decoder import open_decoder
 from graft.models.families import FAMILIES, HARMLESS_KEYS, UNDECLARED_KEYS, WRAPPERS, read_architecture
-from graft.models.families.family import COMMON_KEYS, Family
+from graft.models.families.family import COMMON_KEYS
 from graft.models.lookup import open_model
-from graft.models.params import Axis, Role, param_table, parameter_count
+from graft.models.params import Axis, Role, active_parameter_count, param_table, parameter_count
+from graft.models.stacks import Pattern, Stack, layer_patterns
 from graft.models.transformers_api import import_transformers, resolve_config
 from graft.models.tying import is_falsely_tied, is_tied
 from tests.support.multimodal import LAYOUTS, WRAPPER_TYPES, tiny_wrapper, vision_tensors, wrapper_config
@@ -33,7 +34,16 @@ def read(model_type="llama", to_run=True, **changes):
     [
         ({"model_type": "gpt2"}, "`gpt2` is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type: yarn"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1.0], "long_factor": [2.0]}}, "each hold 4 numbers"),
+        ({"model_type": "phi3", "resid_pdrop": 0.1}, "resid_pdrop"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "`num_experts_per_tok` is 9, of 8 experts"),
+        ({"model_type": "apertus", "hidden_act": "silu"}, "hidden_act"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 8}, "vocab_size_per_layer_input"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type: dynamic"),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -70,7 +80,7 @@ def test_keys_that_transformers_llama_ignores_are_harmless(stray):
 
 def test_a_key_that_transformers_adds_is_refused_unless_it_has_its_default(monkeypatch):
     llama = FAMILIES["llama"]
-    monkeypatch.setitem(FAMILIES, "llama", Family(llama.model_class, llama.read, llama.keys - {"mlp_bias"}))
+    monkeypatch.setitem(FAMILIES, "llama", replace(llama, keys=llama.keys - {"mlp_bias"}))
     assert read(mlp_bias=False) == read()
     with pytest.raises(InputError, match="`mlp_bias: True` is not implemented"):
         read(mlp_bias=True)
@@ -91,21 +101,23 @@ def test_every_key_that_transformers_model_code_reads_is_accounted_for(model_typ
     assert not {key for key in used - known if not is_token_id_key(key) and not hasattr(type(resolved), key)}
 
 
-def test_yarn_can_be_described_but_not_run():
-    rope = read(to_run=False, rope_scaling={"type": "yarn", "factor": 4.0}).layers[0].rope
-    assert (rope.rope_type, rope.factor, rope.original_max_position_embeddings) == ("yarn", 4.0, 256)
-
-
 def test_mistral_with_layer_types_slides_only_in_those_layers():
-    layers = read("mistral", sliding_window=5, layer_types=["full_attention", "sliding_attention"]).layers
+    layers = read("mistral", sliding_window=5, layer_types=["full_attention", "sliding_attention"]).attentions
     assert [layer.sliding_window for layer in layers] == [None, 5]
 
 
 def test_gemma3_12b_is_read_from_its_sparse_config():
     architecture = read_architecture(ModelConfig({"model_type": "gemma3", "text_config": GEMMA3_12B}))
-    assert (architecture.vocab_size, architecture.head_dim, architecture.tie_word_embeddings) == (262208, 256, True)
-    assert [layer.sliding_window for layer in architecture.layers[:6]] == [1024] * 5 + [None]
-    assert [(layer.rope.rope_theta, layer.rope.factor) for layer in architecture.layers[4:6]] == [(1e4, None), (1e6, 8)]
+    assert (architecture.vocab_size, architecture.attentions[0].head_dim, architecture.tie_word_embeddings) == (
+        262208,
+        256,
+        True,
+    )
+    assert [layer.sliding_window for layer in architecture.attentions[:6]] == [1024] * 5 + [None]
+    assert [(layer.rope.rope_theta, layer.rope.factor) for layer in architecture.attentions[4:6]] == [
+        (1e4, None),
+        (1e6, 8),
+    ]
     assert round(parameter_count(architecture) / 1e9, 1) == 11.8
 
 
@@ -118,12 +130,45 @@ def test_a_wrapper_around_an_unsupported_decoder_names_the_decoder():
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_parameter_has_an_axis_for_each_dimension(model_type):
-    table = param_table(read(model_type, attention_bias=True))
+    table = param_table(read(model_type, attention_bias=True, num_hidden_layers=4))
     for param in table.values():
         assert len(param.axes) == len(param.shape)
-        assert (param.axes[0] is Axis.LAYER) == (param.layers == (0, 1))
+        assert (param.axes[0] is Axis.LAYER) == bool(param.layers)
         assert (Axis.VOCAB in param.axes) == (param.role in (Role.EMBEDDING, Role.HEAD))
-    assert table["layers.self_attn.o_proj.weight"].axes == (Axis.LAYER, Axis.HIDDEN, Axis.HEADS)
+    outputs = {param.axes for param in table.values() if param.local_name == "self_attn.o_proj.weight"}
+    assert outputs == {(Axis.LAYER, Axis.HIDDEN, Axis.HEADS)}
+
+
+def test_active_parameters_are_those_of_the_picked_experts():
+    sizes = {"num_hidden_layers": 48, "head_dim": 128}  # with transformers' defaults, those of Qwen3-30B-A3B
+    architecture = read_architecture(ModelConfig({"model_type": "qwen3_moe", **sizes}))
+    counts = parameter_count(architecture), active_parameter_count(architecture)
+    assert [round(count / 1e9, 2) for count in counts] == [30.53, 3.35]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "patterns"),
+    [
+        ("gemma3_text", {"num_hidden_layers": 7}, [(1, [range(7)])]),
+        ("qwen3_5_text", {"num_hidden_layers": 9}, [(2, [[0, 1, 2, 4, 5, 6], [3, 7]]), (1, [[8]])]),
+        ("qwen3_moe", {"num_hidden_layers": 4, "mlp_only_layers": [0]}, [(1, [[0]]), (1, [[1, 2, 3]])]),
+        (
+            "gemma4_text",
+            {
+                "num_hidden_layers": 8,
+                "layer_types": ["sliding_attention", "full_attention"] * 4,
+                "num_kv_shared_layers": 4,
+            },
+            [(2, [[0, 2], [1, 3]]), (2, [[4, 6], [5, 7]])],
+        ),
+    ],
+)
+def test_the_stacks_that_checkpoints_are_stored_by_do_not_change(model_type, settings, patterns):
+    found = layer_patterns(read(model_type, **settings))
+    assert found == tuple(
+        Pattern(tuple(Stack(tuple(each)) for each in stacks), repeats) for repeats, stacks in patterns
+    )
+    assert [Stack((first,)).prefix for first in (0, 3)] == ["layers.", "layers_from_3."]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -121,7 +121,7 @@ def test_one_value_in_two_spellings_is_accepted(values):
 
 def test_a_started_run_keeps_the_values_that_it_used():
     values = {"rope_parameters": SCALED, "rope_theta": 5e6, "rope_scaling": LINEAR | {"factor": 4.0}}
-    rope = read_architecture(ModelConfig({"model_type": "llama", **values}).settled()).layers[0].rope
+    rope = read_architecture(ModelConfig({"model_type": "llama", **values}).settled()).attentions[0].rope
     assert (rope.rope_theta, rope.factor) == (1e4, 4.0)
 
 

@@ -81,6 +81,11 @@ WRAPPER_CASES = {
     "cohere2_vision": ("cohere2", {"vision_config": _SIGLIP, "alignment_intermediate_size": 16}),
     "exaone4_5": ("exaone4", {"vision_config": _QWEN_VISION | {"num_key_value_heads": 2}}),
 }
+# Those with stored logits. Between them, they have each kind of layer and each kind of RoPE.
+GOLDEN_CASES = [
+    *("llama2", "llama3", "solar", "smollm2", "mistral", "nemo", "qwen2", "qwen3", "gemma2", "gemma3"),
+    *("qwen3_5_moe", "gemma4_moe", "gpt_oss", "phi4_mini"),
+]
 MUON_SHAPES = {"wide": (8, 32), "tall": (24, 8)}
 
 
@@ -102,6 +107,10 @@ def wrapper_case_config(model_type):
 def seeded_values(name, shape):
     """Returns normal values that depend only on the name. RandomState's stream is the same in every NumPy."""
     return np.random.RandomState(list(name.encode())).normal(0, 0.3, shape).astype(np.float32)
+
+
+def seeded_weight(name, shape):
+    return seeded_values(name, shape) + np.float32(len(shape) == 1)
 
 
 TOKENS = np.random.RandomState(0).randint(1, 384, (2, 24))

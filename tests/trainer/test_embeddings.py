@@ -13,6 +13,7 @@ from scipy.special import log_softmax, logsumexp, softmax
 from graft.commands.eval import EvalConfig, evaluate
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
+from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
 from graft.tokenizer.mapping import NEW, VocabMapping
@@ -24,10 +25,12 @@ from graft.trainer.embedding_init.head import HiddenStates, PrincipalAxes, fit_h
 from graft.trainer.embedding_init.sample import CalibrationText, Snippets
 from graft.trainer.layerwise import LayerwiseModel
 from graft.trainer.model import forward
+from tests.support.families import EVERY_CASE, tiny_family, tiny_family_wrapper
 from tests.support.outside import SMOL, cached_model, real_corpus
 from tests.support.tiny import SAMPLE, VOCABULARY, load_tensors, tiny_config, tiny_model, tiny_tensors
 from tests.support.training import load_decoder, single_documents
 from tests.tokenizer.bases import expanded
+from tests.trainer.cases import WRAPPER_CASES
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -58,7 +61,7 @@ def test_the_layerwise_model_agrees_with_the_trainer_after_ids_have_moved(tiny, 
         return whole({"embed_tokens.weight": params["embed_tokens.weight"][source].at[mapping.new_ids].set(new)}, ids)
 
     expected, expected_vjp = jax.vjp(jax.jit(student), new)
-    x, through_embedding = jax.vjp(lambda new: frozen.embed(ids, new), new)
+    x, through_embedding = jax.vjp(lambda new: frozen.embed(ids, {EMBEDDING: new}), new)
     states, vjp = frozen.hidden_states_vjp(x)
     grad = jnp.asarray(random.normal(size=(8, 32)), jnp.float32)
     np.testing.assert_allclose(states, expected, atol=1e-4)
@@ -147,6 +150,22 @@ def test_only_new_embeddings_change_and_they_beat_the_mean_repeatably(tmp_path, 
         assert np.array_equal(values, again[name])
     before, after = (bits_per_byte(tmp_path / name, ko=SAMPLE / "ko.valid.jsonl")["ko"] for name in ("mean", "out"))
     assert after < 0.98 * before
+
+
+@pytest.mark.parametrize(
+    ("name", "init"), [("gemma4", "distill"), ("qwen3_5_moe", None), *((name, None) for name in EVERY_CASE)]
+)
+def test_other_families_run_to_initialize_every_table_of_embeddings(tmp_path, name, init):
+    base = (
+        tiny_family_wrapper(tmp_path / "base", name) if name in WRAPPER_CASES else tiny_family(tmp_path / "base", name)
+    )
+    expanded(base, tmp_path / "mean")
+    assert expanded(base, tmp_path / "out", init=init, init_tokens=512)["init"] == (init or "calibrated")
+    mean, out = load_tensors(tmp_path / "mean"), load_tensors(tmp_path / "out")
+    tables = {name for name in out if "embed_tokens" in name or "lm_head" in name}
+    assert {name for name in out if not np.array_equal(out[name], mean[name])} == tables
+    assert all(np.isfinite(out[name]).all() for name in tables)
+    assert open_decoder(open_model(tmp_path / "out")).architecture.vocab_size > VOCABULARY
 
 
 def test_a_corpus_shorter_than_a_snippet_is_enough(tiny, tmp_path):

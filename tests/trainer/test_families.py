@@ -40,7 +40,7 @@ def cases(tmp_path_factory):
     return root
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})  # compiles faster
 @partial(jax.grad, argnums=1, has_aux=True)
 def gradients_and_logits(arch, params):
     hidden = forward(arch, ComputeOptions(), params, PACKED.tokens, PACKED.segments, PACKED.positions)

@@ -13,9 +13,9 @@ from graft.core.storage import locate
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.trainer.array_names import tensor_names
-from graft.trainer.checkpoint import save_arrays
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import OptimizerConfig
+from graft.trainer.orbax_arrays import save_arrays
 from graft.trainer.train_step import TrainStep
 from graft.weights.training.arrays import ArrayStore
 from graft.weights.training.manifest import Damaged, TensorNames, read_manifest, write_manifest
@@ -73,22 +73,28 @@ def test_stored_names_do_not_change(tiny, optimizer):
 
 def test_a_checkpoint_of_version_1_opens_moves_and_resumes(run, tmp_path):
     old = shutil.copytree(run / "checkpoints" / "6", tmp_path / "6")
-    checksum = edit_manifest(old, without=("indices", "carried"), format=1)
+    checksum = edit_manifest(old, without=("indices", "carried", "placements"), format=1)
     weights = open_model(old).weights
     assert weights.fingerprint == checksum
     assert {name: weights.read(name).tobytes() for name in weights.tensors} == weight_bytes(run)
 
     old = shutil.copytree(run / "checkpoints" / "4", tmp_path / "4")
-    edit_manifest(old, without=("indices", "carried"), format=1)
+    edit_manifest(old, without=("indices", "carried", "placements"), format=1)
     rewrite_checkpoint(locate(old), locate(tmp_path / "out" / "checkpoints" / "4"), None, None)
     train_here(run.parent / "base", tmp_path / "out")
     assert losses(tmp_path / "out") == losses(run)[4:]
     assert weight_bytes(tmp_path / "out") == weight_bytes(run)
 
 
+def test_a_checkpoint_of_version_2_opens(run, tmp_path):
+    edit_manifest(old := shutil.copytree(run / "checkpoints" / "6", tmp_path / "6"), without=["placements"], format=2)
+    weights = open_model(old).weights
+    assert {name: weights.read(name).tobytes() for name in weights.tensors} == weight_bytes(run)
+
+
 def test_a_newer_version_is_refused_and_is_not_damage(run, tmp_path):
-    edit_manifest(newer := shutil.copytree(run / "checkpoints" / "6", tmp_path / "6"), format=3)
-    with pytest.raises(InputError, match="has format 3"):
+    edit_manifest(newer := shutil.copytree(run / "checkpoints" / "6", tmp_path / "6"), format=4)
+    with pytest.raises(InputError, match="has format 4"):
         read_manifest(locate(newer))
 
 

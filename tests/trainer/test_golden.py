@@ -5,23 +5,30 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from graft.models.config import ModelConfig
-from graft.models.families import read_architecture
-from graft.models.params import PLAIN_LAYOUT, Axis, Param, Role, param_table
+from graft.models.families import read_architecture, stored_layouts
+from graft.models.families.family import FUSED_EXPERTS
+from graft.models.params import Axis, Param, Role
 from graft.trainer.config import OptimizerConfig
 from graft.trainer.train_step import build_optimizer
+from tests.support.families import tiny_family
 from tests.support.tiny import read_json
-from tests.support.training import decoder_logits, single_documents
-from tests.trainer.cases import CASES, MUON_SHAPES, TOKENS, case_config, seeded_values
+from tests.support.training import decoder_logits, load_decoder, single_documents
+from tests.trainer.cases import GOLDEN_CASES, MUON_SHAPES, TOKENS, case_config, seeded_values, seeded_weight
 
 EXPECTED = read_json(Path(__file__).parent / "golden" / "expected.json")
 
 
-def seeded_param(param):
-    names = [PLAIN_LAYOUT.tensor_name(param.name, layer) for layer in param.layers or [None]]
-    values = np.stack([seeded_values(name, param.tensor_shape) for name in names]).reshape(param.shape)
-    return values + 1 if len(param.tensor_shape) == 1 else values
+def seeded_model(folder, name):
+    """Writes the model that golden/make.py builds. Each value follows from its name in transformers' own layout."""
+    config = ModelConfig(case_config(name))
+    arch = read_architecture(config)
+    layout = next((each for each in stored_layouts(config) if each.stored == FUSED_EXPERTS), stored_layouts(config)[0])
+    tensors = {name: seeded_weight(name, tensor.shape) for name, tensor in layout.tensors(arch).items()}
+    save_file(tensors, tiny_family(folder, name) / "model.safetensors")
+    return folder
 
 
 def first_update(optimizer, grads):
@@ -32,11 +39,10 @@ def first_update(optimizer, grads):
     return np.asarray(updates["w"])
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_logits_are_those_of_transformers(name):
-    arch = read_architecture(ModelConfig(case_config(name)))
-    params = {param.name: jax.numpy.asarray(seeded_param(param)) for param in param_table(arch).values()}
-    logits = decoder_logits(arch, params, single_documents(TOKENS[:1]))
+@pytest.mark.parametrize("name", GOLDEN_CASES)
+def test_logits_are_those_of_transformers(tmp_path, name):
+    decoder, params = load_decoder(seeded_model(tmp_path, name))
+    logits = decoder_logits(decoder.architecture, params, single_documents(TOKENS[:1]))
     np.testing.assert_allclose(logits[0, -1, :8], EXPECTED["logits"][name], atol=3e-4)
 
 

@@ -57,9 +57,8 @@ def _read_unified(config: Any, experts: Experts | None = None) -> Architecture:
         )
         layers.append(Layer(attention, mlp=wide_mlp if attention.reuses_kv else mlp, experts=experts))
     decoder = read_gemma(config, layers).with_attention(query_scale=1.0, qk_norm="each_head", value_norm=True)
-    if len({(each.shared_kv, each.num_kv_heads, each.head_dim) for each in decoder.attentions if each.shared_kv}) > len(
-        set(config.layer_types[num_own:])
-    ):
+    shared = {(each.shared_kv, each.num_kv_heads, each.head_dim) for each in decoder.attentions if each.shared_kv}
+    if len(shared) > len(set(config.layer_types[num_own:])):
         raise InputError("`per_layer_config` gives layers that share their keys different sizes.", RESTORE_CONFIG)
     return replace(decoder, layer_scalars=True)
 

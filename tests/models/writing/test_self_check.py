@@ -8,9 +8,10 @@ from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.models.config import ModelConfig
-from graft.models.families import FAMILIES, read_architecture
+from graft.models.consistency import CHECKED_TYPES
+from graft.models.families import read_architecture
 from graft.models.lookup import open_model
-from graft.models.params import PLAIN_LAYOUT
+from graft.models.stored_layout import PLAIN_LAYOUT
 from graft.models.writing.folder import finish_folder, start_folder
 from graft.models.writing.self_check import output_mismatches
 from graft.weights.header import Tensor
@@ -57,12 +58,12 @@ def test_tensors_are_compared_with_the_config_and_the_tokenizer(shapes, settings
     assert kinds(SHAPES | shapes, tiny_config(**settings)) == found
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", CHECKED_TYPES)
 @pytest.mark.parametrize("stated", [{}, {"attention_bias": True, "mlp_bias": True, "head_dim": 64}])
 def test_the_table_is_the_one_that_transformers_defaults_give(model_type, stated):
     config = {"model_type": model_type, **stated}
     table = PLAIN_LAYOUT.tensors(read_architecture(ModelConfig(config)))
-    shapes = {name: part.param.tensor_shape for name, part in table.items()}
+    shapes = {name: tensor.shape for name, tensor in table.items()}
     assert kinds(shapes, config) == []
     assert kinds(shapes | {"model.layers.0.self_attn.k_proj.weight": (1, 1)}, config) == ["tensors"]
 
