@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from graft.cli import build_app
 from graft.commands.plan import plan
 from graft.commands.train import TrainConfig
 from graft.core.errors import InputError
@@ -15,7 +17,6 @@ from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
 from graft.trainer.hardware import host_memory
 from graft.trainer.topology import chip_of_kind, parse_target
-from tests.support.command import graft
 from tests.support.large_models import POD_RUNS, config_only, pod_run
 from tests.support.outside import ROOT
 from tests.support.tiny import write_json, write_yaml
@@ -52,9 +53,15 @@ def test_the_eeve_config_has_seven_stages(tmp_path):
 def test_a_run_that_does_not_fit_exits_1_with_advice_that_works(tmp_path):
     settings = {"model": str(config_only(tmp_path, "mistral-7b")), "remat": "none", **LARGE_RUN}
     config = write_yaml(tmp_path / "train.yaml", settings)
-    refused = json.loads(graft("plan", config, "--on", "v5e-16", "--json", code=1).stdout)
-    assert not refused["fits"] and refused["advice"][0] == "Remove `remat`, and let graft choose."
-    assert "it fits v5e-16" in graft("plan", config, "--on", "v5e-16", "--set", "remat=auto").stdout
+    result = CliRunner().invoke(build_app(), ["plan", str(config), "--on", "v5e-16", "--json"])
+    refused = json.loads(result.stdout)
+    assert (
+        result.exit_code == 1
+        and not refused["fits"]
+        and refused["advice"][0] == "Remove `remat`, and let graft choose."
+    )
+    result = CliRunner().invoke(build_app(), ["plan", str(config), "--on", "v5e-16", "--set", "remat=auto"])
+    assert result.exit_code == 0 and "it fits v5e-16" in result.stdout
 
 
 def test_hours_and_mesh(tmp_path):
@@ -125,6 +132,7 @@ for_tpu = step.as_text()
 """
 WITHOUT_LIBTPU = """
 import dataclasses, jax
+from graft.trainer.attention import splash
 from graft.trainer.devices import build_mesh
 from graft.trainer.stages import largest_trainable
 from graft.trainer.train_step import TrainStep
@@ -135,6 +143,7 @@ def lower(options):
     return step.lower(chosen.batch_shape(config))
 
 step = lower(dataclasses.replace(chosen.options, attention="xla")).compile()
+splash.is_interpreted = lambda: False
 lower_traced = jax.stages.Traced.lower
 jax.stages.Traced.lower = lambda traced, **options: lower_traced(traced, lowering_platforms=("tpu",))
 for_tpu = lower(chosen.options).as_text()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graft.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer
 from graft.models.params import Axis, Role, active_size, head_name, layer_params, param_table, parameter_count
@@ -11,6 +11,7 @@ from graft.trainer.config import TrainConfig
 from graft.trainer.stages import largest_trainable, uses_muon
 
 DELTA_NET_CHUNK = 64
+MAX_LOOKUP_SHARDS = 32
 _KEPT_ROWS = {"batched": 2.35}  # for each choice of an expert: its first product has spare rows, and its overflow too
 
 
@@ -63,6 +64,8 @@ class MemoryEstimator:
         self.state_size = parameter_count(arch) + opt_state_size(config, arch)
         self.trainable_size = sum(table[name].size for name in largest_trainable(config, arch))
         self.stacked_size = sum(param.size for param in table.values() if param.layers)
+        self.largest_trainable_size = max(table[name].size for name in largest_trainable(config, arch))
+        self.embedding_size = max(param.size for param in table.values() if param.role is Role.EMBEDDING)
         self.head_size = table[head_name(arch)].size
         self.layer_counts = Counter(arch.layers)
         self.layer_sizes = {layer: _layer_sizes(arch, layer) for layer in self.layer_counts}
@@ -74,22 +77,26 @@ class MemoryEstimator:
         grads = 4 * self.trainable_size / shards
 
         held = 4 * self.state_size / shards
-        held += tokens * sum(count * activations.saved(layer) for layer, count in self.layer_counts.items())
+        saved = tokens * sum(count * activations.saved(layer) for layer, count in self.layer_counts.items())
+        held += saved
         if plan.options.remat == "none" and shards > 1:  # every layer keeps its gathered weights
             held += itemsize * sum(count * sum(self._in_use(layer, plan)) for layer, count in self.layer_counts.items())
 
-        # The peak comes either in the loss, or in the backward pass through one layer.
+        # The peak comes in the loss, in the backward pass through one layer, or in the embedding's gradient.
         logits_size = arch.vocab_size * min(LOSS_CHUNK, tokens)
         in_loss: float = (4 + itemsize) * (self.head_size + logits_size) + 3 * itemsize * tokens * arch.hidden_size
         if plan.grad_accum_steps > 1:
             held += grads  # their running sum
-        if plan.platform != "gpu":
+        if plan.platform == "gpu":
+            held += 4 * self.largest_trainable_size / shards if plan.grad_accum_steps > 1 else 0  # a copy, to add it
+        else:
             held += 2 * self.stacked_size / shards if itemsize == 2 else 0  # the compiler casts all layers at once
             in_loss += itemsize * self.head_size + grads if plan.grad_accum_steps > 1 else 0  # fitted to libtpu's
         in_layer = grads + max(
             self._gathered(layer, plan, itemsize) + tokens * activations.temporary(layer) for layer in self.layer_counts
         )
-        return int(held + max(in_loss, in_layer))
+        in_lookup = grads + (4 + itemsize) * self.embedding_size if shards > MAX_LOOKUP_SHARDS else 0
+        return int(held + max(in_loss, in_layer, in_lookup - saved))
 
     def _in_use(self, layer: Layer, plan: StepPlan) -> tuple[float, float]:
         """Counts a device's share of a layer's gathered parameters: outside its experts, and inside them."""
@@ -143,7 +150,11 @@ class _Activations:
             mlp += 3 * itemsize * hidden * (self.plan.size("expert") if is_tiled else self._choices(layer.experts))
         mixer = self._attention_bytes(layer.attention) if layer.attention else 0
         mixer += 2 * self._delta_rule_bytes(layer.delta_net) if layer.delta_net else 0
-        return max(mlp, mixer) + 10 * itemsize * hidden
+        recomputed = 0.0
+        if layer.experts and self.plan.options.remat == "full":  # the experts' loops keep the compiler from trimming it
+            keeping_all = replace(self.plan, options=replace(self.plan.options, remat="none"))
+            recomputed = replace(self, plan=keeping_all).saved(layer)
+        return max(mlp, mixer) + 10 * itemsize * hidden + recomputed
 
     def _mlp_sizes(self, layer: Layer) -> tuple[float, float]:
         """The intermediate size of the MLPs that every token passes through, and of the experts that it chooses."""

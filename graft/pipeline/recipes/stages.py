@@ -272,6 +272,9 @@ class ExportStage(Stage[export.ExportConfig]):
         if pending and isinstance(pending[0], TrainStage):  # the optimizer state does not exist yet
             config = config.model_copy(update={"optimizer": False})
         export.check(config)
+        trainings = [stage.config for stage in reversed(pending) if isinstance(stage, TrainStage)]
+        untie = any(isinstance(stage, ExpandStage) and stage.config.untie for stage in pending)
+        export.check_after(config, [training.rope for training in trainings if training.rope], untie)
 
     def output(self, out: UPath) -> ModelOutput:
         return export.output(self.config, out)
