@@ -5,6 +5,7 @@
 
 Each run is the whole `graft merge` command, into the same bucket. Every process has a link of its own to the bucket,
 with the same limit in each direction. The limit is low, so that the bandwidth decides the time and not the cores.
+The start-up is shown too: the checks, and starting every host on this one machine, until the first weights are fetched.
 """
 
 import argparse
@@ -28,6 +29,7 @@ sys.path.insert(0, str(HERE.parent))
 from tests.support.servers.gcs import Blob, Gcs  # noqa: E402
 
 WORK = HERE / "work" / "merge"
+HEADER_BYTES = 1 << 20  # a longer read is one of weights
 TARGET = 0.85  # of a perfect speed-up
 
 
@@ -49,6 +51,7 @@ class SlowBucket(Gcs):
     def __init__(self, bytes_per_second):
         self.links = defaultdict(lambda: Link(bytes_per_second))  # by process and direction
         self.fetched, self.checksums, self.connection = defaultdict(list), {}, threading.local()
+        self.weights_asked_at = None
         super().__init__()
         serve = self.server.finish_request
 
@@ -67,6 +70,8 @@ class SlowBucket(Gcs):
             if request.path.endswith(".safetensors"):
                 start = int(reply.headers.get("Content-Range", "bytes 0-").split()[1].partition("-")[0])
                 self.fetched[request.path].append((start, start + len(reply.body)))
+                if len(reply.body) > HEADER_BYTES and not self.weights_asked_at:
+                    self.weights_asked_at = time.monotonic()
             self.links[self.connection.pid, "down"].carry(len(reply.body))
         return reply, drop
 
@@ -89,6 +94,7 @@ def repeated_bytes(ranges, first):
 
 def merge(bucket, config, hosts, variables):
     bucket.fetched.clear()
+    bucket.weights_asked_at = None
     out, blobs = f"out-{hosts}", bucket.buckets["bucket"]
     command = [sys.executable, "-m", "graft", "merge", config, f"gs://bucket/{out}", "--hosts", str(hosts), "--json"]
     started = time.monotonic()
@@ -102,8 +108,10 @@ def merge(bucket, config, hosts, variables):
         fetched += sum(stop - start for start, stop in ranges)
         repeated += repeated_bytes(ranges, first=8 + int.from_bytes(data[:8], "little"))  # after the header
     inputs = json.loads(done.stdout)["input_bytes"]
-    print(f"{hosts} hosts: {seconds:.1f} s, fetched {fetched / inputs:.4f} of {inputs:,} bytes; {repeated:,} twice")
-    return seconds, xxhash.xxh3_64_hexdigest(blobs[f"{out}/model.safetensors"].data)
+    start_up = bucket.weights_asked_at - started
+    print(f"--hosts {hosts}: {seconds:.1f} s, with {start_up:.1f} s of start-up")
+    print(f"  fetched {fetched:,} bytes for {inputs:,} of weights, of which {repeated:,} were fetched twice")
+    return seconds, seconds - start_up, xxhash.xxh3_64_hexdigest(blobs[f"{out}/model.safetensors"].data)
 
 
 def main():
@@ -127,9 +135,11 @@ def main():
         config.write_text(json.dumps({"merge_method": "karcher", "models": models}), encoding="utf-8")
         variables = os.environ | bucket.environment(folder) | {"PYTHONDONTWRITEBYTECODE": ""}
         variables = {name: value for name, value in variables.items() if value is not None}
-        seconds, hashes = zip(*(merge(bucket, config, hosts, variables) for hosts in options.hosts), strict=True)
+        runs = [merge(bucket, config, hosts, variables) for hosts in options.hosts]
+    whole, merging, hashes = zip(*runs, strict=True)
     target = TARGET * options.hosts[-1] / options.hosts[0]
-    print(f"{seconds[0] / seconds[-1]:.2f} times as fast (target {target:.1f}); same bytes: {len(set(hashes)) == 1}")
+    print(f"{whole[0] / whole[-1]:.2f} times as fast, or {merging[0] / merging[-1]:.2f} after the start-up")
+    print(f"The target is {target:.1f}. The outputs have {'the same' if len(set(hashes)) == 1 else 'DIFFERENT'} bytes.")
 
 
 if __name__ == "__main__":

@@ -22,15 +22,10 @@ UNFINISHED = "unfinished"  # a run's folder for these exports. Only a run that h
 POLL_SECONDS = 1
 
 
-def wrap_up_time(policy: Policy) -> float | None:
-    """Returns when the work must stop, as `time.time()` counts, in order to save and export before the deadline."""
-    return policy.deadline.timestamp() - policy.limits.deadline_seconds if policy.deadline else None
-
-
 def run_until_deadline(job: Job, policy: Policy, work: Callable[[], Json]) -> Json:
     """Returns the result of `work` if it ends in time. If not, stops it, exports, and raises DeadlineReached."""
-    moment = wrap_up_time(policy)
-    if moment is None:
+    moment = policy.wrap_up_time
+    if policy.deadline is None:
         return work()
     if time.time() < moment:
         try:

@@ -19,7 +19,7 @@ from graft.weights.remote.scratch import scratch_bytes
 
 TASK_BYTES = 4 << 30  # of input. Work is recorded task by task, so a crash loses at most this on each host.
 TASKS_PER_HOST = 6  # at least
-LAST_TASK_SHARE = 1 / 8  # of a full task. On several hosts the tasks shrink to this, so that all end together
+LAST_TASK_SHARE = 1 / 4  # of a full task. On several hosts the tasks shrink to this, so that all end together
 READ_BYTES = 128 << 10  # what the wait for one read costs, as bytes
 
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from graft.core.storage import is_local
 from graft.merge.engine.passes import Pass, PassResult
 from graft.merge.engine.reader import prefetch
 from graft.merge.engine.tensor_plan import TensorPlan
@@ -22,6 +23,7 @@ from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
 SYNC_BYTES = 8 << 20
+UPLOADS_PER_TASK, LEAST_UPLOAD_BYTES = 8, 512 << 10  # nothing is fetched during a task's last upload, so it is small
 TENSORS_AHEAD = 2  # whose remote inputs start to arrive while earlier ones are merged
 
 Item = TypeVar("Item")
@@ -43,14 +45,17 @@ class MergeWorker:
     def merge_tensors(self, plans: list[TensorPlan]) -> list[TensorResult]:
         """Merges whole tensors. Their passes run back to back, so that later ones find the inputs in the cache."""
         results: list[TensorResult] = []
-        unsynced = 0
+        unsynced, sync_bytes = 0, SYNC_BYTES
+        if not is_local(self.writer.out):
+            upload_bytes = sum(plan.output.nbytes for plan in plans) // UPLOADS_PER_TASK
+            sync_bytes = min(SYNC_BYTES, max(LEAST_UPLOAD_BYTES, upload_bytes))
         with _single_threaded_blas():
             for (resources, at_once), alike in groupby(range(len(plans)), lambda i: self._concurrency(plans[i])):
                 with _pool(at_once) as tensors, _pool(resources.threads) as parts:
                     for result in tensors.map(partial(self._merge, parts, resources, plans), alike):
                         results.append(result)
                         unsynced += plans[len(results) - 1].output.nbytes
-                        if unsynced > SYNC_BYTES:  # now, while the other threads work, so that little is left for last
+                        if unsynced > sync_bytes:  # now, while the other threads work, so that little is left for last
                             self.writer.sync()
                             unsynced = 0
         self.writer.sync()
