@@ -38,20 +38,20 @@ RANDOM_MODELS = {  # with SmolLM2's tokenizer
         "linear_num_key_heads": 8,
         "linear_num_value_heads": 8,
     },
-    "qwen3-moe": {
+    "qwen3-moe": {  # Qwen3-30B-A3B with a quarter of its widths, layers and experts
         "model_type": "qwen3_moe",
         "hidden_size": 512,
-        "moe_intermediate_size": 256,
+        "moe_intermediate_size": 192,
         "num_experts": 32,
-        "num_experts_per_tok": 4,
+        "num_experts_per_tok": 8,
         "norm_topk_prob": True,
-        "num_hidden_layers": 10,
-        "num_attention_heads": 8,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
         "num_key_value_heads": 2,
         "head_dim": 64,
     },
 }
-# transformers also has batched_mm, which copies an expert for each token: 6 GB a layer here.
+# transformers also has batched_mm, which copies an expert for each token: 10 GB a layer here.
 TORCH_EXPERTS = ("eager", "grouped_mm")
 
 

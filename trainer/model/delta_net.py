@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from graft.trainer.model.matmul import matmul
 from graft.trainer.sharding import compute_spec, is_sharded, shard_map
 
-CHUNK = 64
+CHUNK = 64  # a power of two
 
 
 class DeltaNetWeights(NamedTuple):
@@ -143,9 +144,19 @@ def _decays(log_decay_NBHL: Array, documents_NBHL: Array) -> tuple[Array, Array]
 
 @jax.custom_vjp
 def _unit_lower_inverse(x_LM: Array) -> Array:
-    """Inverts I + the part of x below its diagonal. A power series would be inexact where keys repeat."""
-    identity_LM = jnp.broadcast_to(jnp.eye(x_LM.shape[-1]), x_LM.shape)
-    return jax.lax.linalg.triangular_solve(x_LM, identity_LM, left_side=True, lower=True, unit_diagonal=True)
+    """Inverts I + the part of x below its diagonal, by joining inverted blocks on the diagonal in pairs.
+
+    A power series would be inexact where keys repeat. `triangular_solve` can deadlock on several CPU devices.
+    """
+    row, column = np.indices(x_LM.shape[-2:])
+    sizes = 2 ** np.arange(int(math.log2(CHUNK)))
+    corners = np.stack([(row // size % 2 == 1) & (row // size - 1 == column // size) for size in sizes])
+    product = partial(jnp.matmul, precision="highest")
+
+    def join_pairs(inverse_LM: Array, corner_LM: Array) -> tuple[Array, None]:
+        return inverse_LM - product(inverse_LM, product(jnp.where(corner_LM, x_LM, 0), inverse_LM)), None
+
+    return jax.lax.scan(join_pairs, jnp.eye(CHUNK) - jnp.where(corners[0], x_LM, 0), corners[1:])[0]
 
 
 _unit_lower_inverse.defvjp(
