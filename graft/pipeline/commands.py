@@ -74,6 +74,10 @@ class Command(ABC):
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
         """Returns the command to launch, and the parts that have work left. `plan` is the result of `dry_run`."""
 
+    def undivided(self) -> Self:
+        """Returns the launched command with all of its work in the part "cluster"."""
+        return self
+
     @abstractmethod
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
         """Does one part of the work. The last part returns the command's result."""
@@ -286,6 +290,9 @@ class RunCommand(Command):
             return self, ["after"] if parts else []
         launched = replace(self, finish_ids=RunFolder(self.recipe, out).finish_ids(), last_on_cluster=last)
         return launched, ["before", "cluster", "after"] if last else ["before", "cluster"]
+
+    def undivided(self) -> Self:
+        return replace(self, last_on_cluster=None)
 
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
         from graft.pipeline.run import prepare_recipe, run_recipe

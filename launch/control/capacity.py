@@ -46,8 +46,11 @@ class Forecast:
         }
 
 
-def rank(runs: Runs, shapes: Sequence[Shape], mfu: float | None = None) -> list[Forecast]:
-    """Forecasts each shape. The fastest comes first. The refused ones come last, from the roomiest on."""
+def rank(runs: Runs, shapes: Sequence[Shape], mfu: float | None = None, hosts: int | None = None) -> list[Forecast]:
+    """Forecasts each shape. The fastest comes first. The refused ones come last, from the roomiest on.
+
+    With `hosts`, the job uses only that many of a shape's hosts.
+    """
 
     def order(each: Forecast) -> tuple[bool, float, int, bool]:
         topology = topology_of(each.shape)
@@ -60,7 +63,8 @@ def rank(runs: Runs, shapes: Sequence[Shape], mfu: float | None = None) -> list[
     forecasts: dict[Shape, Forecast] = {}
     for hardware in map(_anywhere, shapes):
         if hardware not in forecasts:
-            forecasts[hardware] = forecast(runs, hardware, topology_of(hardware), mfu)
+            used = _on_hosts(hardware, hosts)
+            forecasts[hardware] = forecast(runs, used, topology_of(used), mfu)
     return sorted((replace(forecasts[_anywhere(shape)], shape=shape) for shape in shapes), key=order)
 
 
@@ -122,8 +126,8 @@ def topology_of(shape: Shape) -> Topology | None:
         return None
 
 
-def on_hosts(shape: Shape, hosts: int | None) -> Shape:
-    """Returns the part of a shape that a job with `--hosts` uses."""
+def _on_hosts(shape: Shape, hosts: int | None) -> Shape:
+    """Returns the part of a shape that has this many hosts."""
     if not hosts or hosts == shape.hosts:
         return shape
     topology = topology_of(shape)

@@ -9,7 +9,7 @@ from graft.core.errors import InputError, Problems
 from graft.core.hosts import usable_cores
 from graft.core.storage import Json, is_bucket, is_folder
 from graft.launch.clusters import ClusterFile
-from graft.launch.control.capacity import Forecast, Runs, check_host_disk, on_hosts, rank
+from graft.launch.control.capacity import Forecast, Runs, check_host_disk, rank
 from graft.launch.control.inputs import Inputs, inputs_folder
 from graft.launch.control.job import Job
 from graft.launch.control.reach import Unreachable, references
@@ -97,11 +97,11 @@ class Preflight:
         with suppress(InputError):  # a bucket in the wrong region, which `_check_places` reports
             shapes = (cluster.backend.usable_shapes(job.path) if self.sees_out else []) or shapes
         large_enough = [shape for shape in shapes if (shape.hosts or job.hosts or 0) >= (job.hosts or 0)]
-        ranking = rank(self.runs, [on_hosts(shape, job.hosts) for shape in large_enough or shapes])
+        ranking = rank(self.runs, large_enough or shapes, hosts=job.hosts)
         downloads: dict[bool, int] = {}  # by whether the job has one host
         for each in ranking if self.sees_inputs else []:
             if each.shape.host_disk and not each.refusals:
-                alone = each.shape.hosts == 1
+                alone = (job.hosts or each.shape.hosts) == 1
                 if alone not in downloads:
                     downloads[alone] = job.command.download_bytes(job.out, self.plan, alone)
                 try:

@@ -99,8 +99,8 @@ def launch(job: Job, cluster: ClusterFile | None, wait: bool) -> Json | None:
                 if checked_sources:
                     plan = job.command.dry_run(job.out)
             command, parts = job.command.divide(job.out, plan)
-            if cluster and cluster.backend.is_login_node and parts:  # a whole job runs in the part "cluster" too
-                command, parts = job.command, ["cluster"]
+            if cluster and cluster.backend.is_login_node and parts:
+                command, parts = command.undivided(), ["cluster"]
             if cluster and not uploads and "cluster" in parts:
                 record_local_inputs(job)
     if cluster and "cluster" not in parts:

@@ -4,6 +4,8 @@ import gzip
 import json
 import re
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import fsspec
@@ -183,13 +185,16 @@ def test_long_sequences_of_short_documents_are_warned_of(project):
     assert "the documents are too short" in invoke("train", config, "out", "--dry-run", "--on", "v4-8").stderr
 
 
+def serve_buckets_from(port, monkeypatch):
+    for protocol in ("gs", "gcs"):
+        monkeypatch.setitem(fsspec.config.conf, protocol, {"token": "anon", "endpoint_url": f"http://127.0.0.1:{port}"})
+
+
 @pytest.fixture
 def silent_bucket(gcs_server, monkeypatch):
     """A bucket whose server takes connections, and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as server:
-        options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}"}
-        monkeypatch.setitem(fsspec.config.conf, "gs", options)
-        monkeypatch.setitem(fsspec.config.conf, "gcs", options)
+        serve_buckets_from(server.getsockname()[1], monkeypatch)
         monkeypatch.setattr(reach, "WAIT_SECONDS", 0.5)
         yield "gs://silent"
 
@@ -204,6 +209,36 @@ def test_without_a_network_a_dry_run_prints_and_says_what_it_could_not_check(sil
     printed = invoke("run", recipe(data=f"{silent_bucket}/text.jsonl"), *words, "--dry-run")
     assert printed.exit_code == 0 and "the models and the texts" in printed.stdout and "passed" not in printed.stdout
     assert "queued" in printed.stdout and "  hours " in printed.stdout
+
+
+def test_without_credentials_a_dry_run_says_so_and_a_refused_login_is_a_refusal(gcs_server, monkeypatch):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status = 401 if "anonymous" in self.path else 403
+            body = json.dumps({"error": {"code": status, "message": "No access"}}).encode()
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        serve_buckets_from(server.server_port, monkeypatch)
+        words = "--cluster", file(TPU, "cluster.yaml")
+        found = summary("train", file(TRAIN), "gs://anonymous/out", *words)
+        denied = invoke("train", "job.yaml", "gs://private/out", *words, "--dry-run")
+        server.shutdown()
+    assert "needs credentials" in found["unreachable"]["gs://anonymous"] and found["hours"]
+    assert "was refused" in str(denied.exception)
+
+
+def test_without_the_hub_a_dry_run_still_checks_the_local_texts(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    words = "train", file(TRAIN | {"model": "org/uncached"}), "out", "--cluster", file(RAY, "cluster.yaml")
+    found = summary(*words)
+    assert found["unreachable"] == {"the Hub": "does not answer"} and found["hours"] is None
+    assert "absent.txt" in str(invoke(*words, "--set", "data=absent.txt", "--dry-run").exception)
 
 
 def test_a_grant_is_ranked_by_time_to_finish_in_every_region(project):
@@ -224,6 +259,12 @@ def test_the_controller_gets_the_hours_of_the_shapes_that_fit_in_the_outputs_reg
     [(request, _, _)] = requests
     assert all("v4-" in target for target in request.hours) and "v4-64" not in request.hours
     assert request.hours["v4-8"] == pytest.approx(2 * request.hours["v4-16"], rel=0.5)
+
+
+def test_a_job_on_fewer_hosts_is_planned_for_those(out):
+    words = "train", file(TRAIN | {"batch_size": 4}), out, "--cluster", file(TPU, "cluster.yaml")
+    assert "does not divide" in str(invoke(*words, "--dry-run").exception)
+    assert summary(*words, "--hosts", 1)["target"] == "v4-32"
 
 
 def test_under_slurm_every_stage_runs_in_the_allocation(requests):
