@@ -237,7 +237,7 @@ def _smallest(arrays: dict[str, Array], most_bytes: float) -> dict[str, Array]:
     """Returns the smallest arrays that fit these bytes together, and at least one."""
     names = sorted(arrays, key=lambda name: (arrays[name].nbytes, name))
     count = np.searchsorted(np.cumsum([arrays[name].nbytes for name in names]), most_bytes, "right")
-    return {name: arrays[name] for name in names[: max(1, count)]}
+    return {name: arrays[name] for name in names[: max(1, int(count))]}
 
 
 def _round_trip(arrays: dict[str, Array], folder: UPath) -> Json:

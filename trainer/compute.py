@@ -7,6 +7,8 @@ from graft.trainer.topology import Chip
 LOSS_CHUNK = 512  # tokens whose logits exist at once
 QUERY_BLOCK = 512  # queries whose scores exist at once, in XLA attention
 PLAIN_SPLASH_BLOCK = 512  # fits the fast memory (VMEM) that a kernel gets with no compiler flag
+MAX_LOOKUP_SHARDS = 32  # with more, a device's part of an embedding is narrower than a TPU's 128 lanes
+MAX_GATHERED_EMBEDDING = 1.5e9  # values: any model's head, but not Gemma 4's per-layer embeddings
 HOPPER = 9.0  # its compute capability
 
 # Let the gathering of weights overlap the matrix products.
@@ -43,6 +45,11 @@ class ComputeOptions:
         if self.attention == "splash":
             return replace(self, splash_block=_SPLASH_BLOCKS.get(chip.generation, PLAIN_SPLASH_BLOCK))
         return replace(self, packed_layout=self.attention == "cudnn" and chip.compute_capability >= HOPPER)
+
+
+def gathers_embedding(values: int, shards: int) -> bool:
+    """Whether a lookup gathers the whole table on each device. `shards` devices share one copy of it."""
+    return shards > MAX_LOOKUP_SHARDS and values <= MAX_GATHERED_EMBEDDING
 
 
 def max_packed_documents(sequence_length: int) -> int:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
@@ -19,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from graft.models.params import Axis, Param, Role
+from graft.trainer.compute import gathers_embedding
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # those that need the fastest links come last
 FSDP_AXES = ("fsdp", "expert", "context")  # these shard a matrix at rest only
@@ -43,7 +45,6 @@ RULES: dict[str, tuple[str, ...]] = {
 }
 REPLICATED_ROLES = (Role.NORM, Role.BIAS, Role.OTHER, Role.BUFFER)  # vectors, too small to be worth gathering
 STACK_AXES = (Axis.LAYER, Axis.EXPERT)  # these count a parameter's matrices or vectors
-MAX_LOOKUP_SHARDS = 32  # with more, a device's part of an embedding is narrower than a TPU's 128 lanes
 
 Tree = TypeVar("Tree")
 
@@ -162,8 +163,8 @@ def embed(embedding_VD: Array, tokens_BS: Array, dtype: DTypeLike) -> Array:
     shards, matrix = axis_size(*columns), compute_spec(None, "lookup_columns")
     padding = -embedding_VD.shape[1] % shards
     if padding:
-        return embed(jax.numpy.pad(embedding_VD, ((0, 0), (0, padding))), tokens_BS, dtype)[..., :-padding]
-    if shards > MAX_LOOKUP_SHARDS:
+        return embed(jnp.pad(embedding_VD, ((0, 0), (0, padding))), tokens_BS, dtype)[..., :-padding]
+    if gathers_embedding(embedding_VD.size, shards):
         return shard_map(by_tokens, (matrix, hidden_states), hidden_states)(embedding_VD, tokens_BS)
     split = compute_spec("batch", "sequence", "split_hidden")
     x_BSD = shard_map(by_columns, (matrix, compute_spec("lookup_batch")), split)(embedding_VD, tokens_BS)

@@ -35,8 +35,8 @@ _COLLECTIVES = {
 def run_bench(cluster: ClusterFile | None, out: str | None) -> Json:
     """Measures this machine, or a cluster as a job on it. It leaves nothing in `out`."""
     if cluster is None and out is None:
-        with tempfile.TemporaryDirectory() as folder:
-            return run_bench(None, folder)
+        with tempfile.TemporaryDirectory() as temporary:
+            return run_bench(None, temporary)
     folder = locate(out or ".") / PRIVATE / "bench"
     new_parents = [parent for parent in folder.parents if not parent.exists()] if is_local(folder) else []
     if cluster:

@@ -81,10 +81,10 @@ def lookups(most_shards):
     """Returns the rows that a device looks up, and the errors of the result and of the gradient."""
     import jax
 
-    from graft.trainer import sharding
+    from graft.trainer import compute, sharding
     from graft.trainer.devices import build_mesh
 
-    sharding.MAX_LOOKUP_SHARDS, random = most_shards, np.random.default_rng(0)
+    compute.MAX_LOOKUP_SHARDS, random = most_shards, np.random.default_rng(0)
     matrix, tokens = random.normal(size=(50, 16)).astype(np.float32), random.integers(0, 50, (2, 12))
 
     def run(matrix):

@@ -41,7 +41,7 @@ def attend(
         "splash": partial(splash_attention, block=options.splash_block),
         "cudnn": partial(cudnn_attention, packed=options.packed_layout),
     }
-    run = partial(kernels[options.attention], window=window, softcap=softcap, split=split)
+    run: Callable[..., Array] = partial(kernels[options.attention], window=window, softcap=softcap, split=split)
     if split.shards > 1:
         # The backward pass gathers the keys and values again, so that only one layer at a time holds them whole.
         policy = jax.checkpoint_policies.save_only_these_names("attention")

@@ -31,16 +31,16 @@ def cudnn_attention(
     if softcap or sinks_H is not None or split.shards > 1:
         raise ValueError("cuDNN attention has no softcap, no sinks and no context axis")
     size = q_BSHE.shape[-1]
-    qkv = [jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -size % 8))) for x in (q_BSHE, k_BSKE, v_BSKE)]
+    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -size % 8))) for x in (q_BSHE, k_BSKE, v_BSKE))
     if not packed:
-        return _masked(*qkv, segments_BS, window)[..., :size]
+        return _masked(q, k, v, segments_BS, window)[..., :size]
 
     # More documents than the layout takes are short ones, for which XLA's loops skip almost every block of keys.
     # The checkpoint keeps that rare branch from adding to what every layer saves.
     rarely = jax.checkpoint(partial(blockwise_attention, sinks_H=None, window=window, softcap=None, split=split))
     documents_B = jnp.sum(document_starts(segments_BS) == jnp.arange(split.length), axis=1)
     fits = documents_B.max() <= max_packed_documents(split.length)
-    return jax.lax.cond(fits, partial(_packed, window=window), rarely, *qkv, segments_BS)[..., :size]
+    return jax.lax.cond(fits, partial(_packed, window=window), rarely, q, k, v, segments_BS)[..., :size]
 
 
 def packed_layout(segments_BS: Array) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from graft.trainer.attention.context import ContextSplit
 from graft.trainer.compute import QUERY_BLOCK
 
 _MASKED = -1e30
+_Pair = tuple[Array, Array]
 
 
 def xla_attention(
@@ -166,7 +167,7 @@ def _flash_backward(softcap: float | None, saved: tuple[Array, ...], y_grad: Arr
     k_MBKTE, v_MBKTE, *by_query = saved
     size, dtype = k_MBKTE.shape[3], k_MBKTE.dtype
 
-    def query_block(kv_grads: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+    def query_block(kv_grads: _Pair, inputs: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
         q_BKQE, sinks_BKQ, first_B1Q, last_11Q, y_BKQE, log_sum_BKQ, y_grad_BKQE = inputs
         mean_grad_BKQ = jnp.sum(y_BKQE.astype(jnp.float32) * y_grad_BKQE, axis=-1)
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from graft.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer
 from graft.models.params import Axis, Role, active_size, head_name, layer_params, param_table, parameter_count
-from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions
+from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions, gathers_embedding
 from graft.trainer.config import TrainConfig
 from graft.trainer.stages import largest_trainable, uses_muon
 
 DELTA_NET_CHUNK = 64
-MAX_LOOKUP_SHARDS = 32
 _KEPT_ROWS = {"batched": 2.35}  # for each choice of an expert: its first product has spare rows, and its overflow too
 
 
@@ -65,7 +64,7 @@ class MemoryEstimator:
         self.trainable_size = sum(table[name].size for name in largest_trainable(config, arch))
         self.stacked_size = sum(param.size for param in table.values() if param.layers)
         self.largest_trainable_size = max(table[name].size for name in largest_trainable(config, arch))
-        self.embedding_size = max(param.size for param in table.values() if param.role is Role.EMBEDDING)
+        self.embedding_sizes = [param.size for param in table.values() if param.role is Role.EMBEDDING]
         self.head_size = table[head_name(arch)].size
         self.layer_counts = Counter(arch.layers)
         self.layer_sizes = {layer: _layer_sizes(arch, layer) for layer in self.layer_counts}
@@ -95,7 +94,8 @@ class MemoryEstimator:
         in_layer = grads + max(
             self._gathered(layer, plan, itemsize) + tokens * activations.temporary(layer) for layer in self.layer_counts
         )
-        in_lookup = grads + (4 + itemsize) * self.embedding_size if shards > MAX_LOOKUP_SHARDS else 0
+        gathered = [size for size in self.embedding_sizes if gathers_embedding(size, shards)]
+        in_lookup = grads + (4 + itemsize) * max(gathered) if gathered else 0
         return int(held + max(in_loss, in_layer, in_lookup - saved))
 
     def _in_use(self, layer: Layer, plan: StepPlan) -> tuple[float, float]:
