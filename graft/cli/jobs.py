@@ -114,7 +114,7 @@ def wait(folder: JobArgument, quiet: QuietOption = False, as_json: JsonOption = 
 
     \b
     Example:
-      graft wait gs://my-bucket/korean && echo finished
+      graft wait gs://my-bucket/korean
     """
     from graft.launch.control.job_state import Outcome
     from graft.launch.control.status import job_folder, status, wait_for_outcome

@@ -129,28 +129,42 @@ def bucket_exists(folder: UPath) -> bool:
 
 def list_names(folder: UPath) -> set[str]:
     """Returns the names in a folder, or none if it does not exist."""
+    if not is_local(folder):
+        return set(_remote_sizes(folder))
     try:
-        if is_local(folder):
-            return set(os.listdir(folder.path))
-        with translate_storage_errors(folder):
-            # Cloud consoles make a folder by storing an empty file under its own name.
-            listing = folder.fs.ls(folder.path, detail=True)
-            entries = [(entry["name"][len(folder.path) :].strip("/"), entry["type"]) for entry in listing]
-            return {name for name, kind in entries if name and (kind == "file" or not is_empty_folder(folder / name))}
+        return set(os.listdir(folder.path))
     except (FileNotFoundError, NotADirectoryError):
         return set()
 
 
+def _remote_sizes(folder: UPath) -> dict[str, int | None]:
+    """Lists a remote folder: the size of each file, and None for each folder."""
+    sizes: dict[str, int | None] = {}
+    with suppress(FileNotFoundError, NotADirectoryError), translate_storage_errors(folder):
+        for entry in folder.fs.ls(folder.path, detail=True):
+            # Cloud consoles make a folder by storing an empty file under its own name.
+            name = entry["name"][len(folder.path) :].strip("/")
+            if name and entry["type"] == "file":
+                sizes[name] = entry["size"]
+            elif name and not is_empty_folder(folder / name):
+                sizes.setdefault(name, None)
+    return sizes
+
+
 def list_tree(folder: UPath, depth: int = 3) -> dict[str, int]:
     """Returns the sizes of the files under a folder, by relative path. It follows links and skips hidden names."""
+    if is_local(folder):
+        paths = (folder / name for name in list_names(folder) if not name.startswith("."))
+        listing = {path.name: path.stat().st_size if path.is_file() else None for path in paths}
+    else:
+        listing = {name: size for name, size in _remote_sizes(folder).items() if not name.startswith(".")}
     sizes = {}
-    for name in sorted(name for name in list_names(folder) if not name.startswith(".")):
-        if is_file(path := folder / name):
-            with translate_storage_errors(path):
-                sizes[name] = path.stat().st_size
+    for name, size in sorted(listing.items()):
+        if size is not None:
+            sizes[name] = size
         elif depth > 1 and name != "lost+found":
             with suppress(PermissionError):  # such as another user's logs beside a model
-                sizes |= {f"{name}/{inner}": size for inner, size in list_tree(path, depth - 1).items()}
+                sizes |= {f"{name}/{inner}": size for inner, size in list_tree(folder / name, depth - 1).items()}
     return sizes
 
 

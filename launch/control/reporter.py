@@ -26,7 +26,7 @@ from graft.launch.control.job_state import (
     is_stop_requested,
 )
 from graft.launch.control.restart import restart_reason
-from graft.launch.control.tracker import ProgressTracker
+from graft.launch.control.tracker import ProgressTracker, last_driver
 from graft.launch.failures import FailureKind, follows_interruption, raise_on_sigterm, send_sigterm
 
 
@@ -76,7 +76,7 @@ class StatusReporter:
         controller = ControllerState.read(self.out)
         if self.attempt and controller:
             self.writer.state.peer_format = controller.peer_format
-        self.tracker.resume(DriverState.read(self.out), controller, self.started_at)
+        self.tracker.resume(last_driver(self.out), controller, self.started_at)
         with suppress(OSError):  # the heartbeat tries again
             self.writer.flush()
         self.writer.start(self._on_heartbeat)

@@ -28,7 +28,9 @@ def status(out: UPath) -> Json:
     (controller, driver), record = _processes(out), read_record(out)
     state, detail = _state(out, controller, driver, record)
     figures, result = driver or DriverState(), record.get("result") or {}
-    time = time_so_far(driver, controller, is_active=state in ACTIVE) if driver or controller else None
+    time = None
+    if driver or controller:
+        time = time_so_far(driver, controller, state in ACTIVE, state in ACTIVE and _is_working(controller, driver))
     seconds = sum(time.values()) if time else None
     return {
         "folder": str(out),
@@ -88,7 +90,7 @@ def _state(
     if outcome := reporter.outcome:
         state = "failed" if outcome.state in _FAILED else str(outcome.state)
         return state, str(outcome.error) if outcome.error else None
-    working = driver is not None and driver.is_alive() and driver.attempt == (controller.attempt if controller else 0)
+    working = _is_working(controller, driver)
     if controller and not controller.is_alive():
         detail = "Its controller has died, and may have left a cluster up. Run the same command again, or `graft stop`."
         return "running" if working else "abandoned", detail
@@ -99,6 +101,10 @@ def _state(
     if controller and not working:
         return "waiting", controller.waiting_for
     return "running", None
+
+
+def _is_working(controller: ControllerState | None, driver: DriverState | None) -> bool:
+    return driver is not None and driver.is_alive() and driver.attempt == (controller.attempt if controller else 0)
 
 
 def _process(state: ProcessState | None) -> Json | None:

@@ -2,7 +2,12 @@
 
 import math
 import time
+from contextlib import suppress
 
+from upath import UPath
+
+from graft.core.errors import GraftError
+from graft.core.output import read_record
 from graft.core.progress import Display, Event, Lines, Message, Phase, Position, Restart
 from graft.core.time_account import LINES, TimeAccount
 from graft.launch.control.job_state import ControllerState, DriverState
@@ -11,13 +16,18 @@ from graft.launch.control.time_account import periods
 from graft.pipeline.events import StageBegins
 
 
-def time_so_far(driver: DriverState | None, controller: ControllerState | None, is_active: bool) -> dict[str, float]:
-    """Returns the seconds of each line: what the last driver counted, and what has passed since it last wrote."""
+def time_so_far(
+    driver: DriverState | None, controller: ControllerState | None, is_active: bool, is_working: bool = False
+) -> dict[str, float]:
+    """Returns the seconds of each line: what the last driver counted, and what has passed since it last wrote.
+
+    `is_active` says that the job goes on, and `is_working` that this driver does.
+    """
     driver = driver or DriverState()
     # graft 0.1.0 stored only the total and the useful seconds.
     counted = driver.time or {"step": driver.useful_seconds, "setup": max(0, driver.seconds - driver.useful_seconds)}
     seconds = dict.fromkeys(LINES, 0.0) | counted
-    if is_active and driver.pid and driver.is_alive():
+    if is_working:
         seconds[driver.phase] += max(0, time.time() - driver.updated_at)
     elif controller:
         timeline = controller.timeline or [(controller.request.job.launched_at, "setup")]
@@ -26,6 +36,21 @@ def time_so_far(driver: DriverState | None, controller: ControllerState | None, 
             died_unnoticed = began == driver.updated_at and not driver.outcome
             seconds["lost" if died_unnoticed else line] += ended - began
     return seconds
+
+
+def last_driver(out: UPath) -> DriverState | None:
+    """Returns the last driver's state. If it was killed, its run may have logged steps since it last wrote that."""
+    driver = DriverState.read(out)
+    if driver and not driver.outcome:
+        run, key = out / (driver.stage or ""), f"{driver.stage}/train"
+        with suppress(GraftError, OSError):  # the command says what is wrong with these files
+            if (record := read_record(run)).get("command") == "train" and "result" not in record:
+                from graft.trainer.metrics import read_metrics
+
+                logged = max((line["step"] for line in read_metrics(run)), default=0)
+                driver.reached[key] = max(logged, driver.reached.get(key, 0))
+                driver.furthest[key] = max(logged, driver.furthest.get(key, 0))
+    return driver
 
 
 class ProgressTracker:

@@ -84,7 +84,7 @@ DAMAGE = {
     "a cut file": lambda folder: largest_file(folder).write_bytes(b"short"),
     "no arrays": lambda folder: shutil.rmtree(folder / "state"),
     "no manifest": lambda folder: (folder / "manifest.json").unlink(),
-    "an edited manifest": lambda f: write_json(f / "manifest.json", read_json(f / "manifest.json") | {"format": 3}),
+    "an edited manifest": lambda f: write_json(f / "manifest.json", read_json(f / "manifest.json") | {"format": 99}),
     "a changed tokenizer": lambda folder: (folder / "tokenizer.json").write_bytes(b"{}"),
 }
 
@@ -179,7 +179,7 @@ def test_a_bucket_that_fails_a_save_is_worth_another_attempt(gcs):
 
 def test_the_stored_format_stays_as_documented(calm):
     manifest = read_json(calm / "checkpoints" / "300" / "manifest.json")
-    assert (manifest["format"], manifest["step"]) == (2, 300)
+    assert (manifest["format"], manifest["step"]) == (3, 300)
     assert {"config.json", "tokenizer.json", "train_config.json"} <= manifest["files"].keys()
     names = {
         "weights:norm.weight",

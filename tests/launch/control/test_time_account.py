@@ -22,7 +22,7 @@ from graft.launch.control.log import LogWriter
 from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import wait_for_outcome
 from graft.launch.control.time_account import launch_timeline, marked
-from graft.launch.control.tracker import ProgressTracker, time_so_far
+from graft.launch.control.tracker import ProgressTracker, last_driver, time_so_far
 from tests.support.command import graft
 
 
@@ -123,6 +123,16 @@ def test_the_lines_add_up_over_queues_restarts_preemptions_and_launches(clock, t
 def test_a_record_without_lines_keeps_its_total():
     seconds = time_so_far(DriverState(seconds=50, useful_seconds=30, outcome=Outcome.stopped()), None, False)
     assert {line: amount for line, amount in seconds.items() if amount} == {"setup": 20, "step": 30}
+
+
+def test_a_killed_drivers_last_steps_are_known_from_the_metrics(clock, tmp_path):
+    out = locate(tmp_path)
+    with Output(out, "train").claim():
+        StateWriter(out, DriverState(reached={"None/train": 6})).flush()
+    (out / "metrics.jsonl").write_text("".join(f'{{"step": {step}}}\n' for step in range(1, 10)), encoding="utf-8")
+    driver = Driver(clock, tmp_path, last_driver(out), None, started_at=clock.now)
+    driver.train(5, 10)
+    assert (driver.heartbeat().lost_steps, driver.state.time["lost"], driver.state.time["step"]) == (4, 8, 2)
 
 
 def test_a_merges_work_is_in_the_step_line(clock, tmp_path):
