@@ -1,6 +1,8 @@
 """Compiles the Korean TPU recipe for several models and slices, and sets the estimate beside the compiler's figure.
 
 uv run --extra tpu python -m benchmarks.plans [RUN ...]
+
+A run on GPUs, such as llama-8b-h100-8, must be named, and needs the `cuda` extra.
 """
 
 import json

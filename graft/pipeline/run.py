@@ -16,6 +16,7 @@ from graft.pipeline.recipes.planning import unfinished_runs
 from graft.pipeline.recipes.preflight import FINISHED, Action, preflight
 from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, ExportStage, TrainStage
 from graft.pipeline.report import verdict, write_report
+from graft.trainer.hardware import choose_platform
 from graft.trainer.planning.step_plan import require_fit
 from graft.trainer.topology import Topology
 
@@ -85,10 +86,13 @@ def run_recipe(
 def _check_hardware(folder: RunFolder, actions: Mapping[str, Action], hosts: Hosts) -> None:
     """Makes the checks of each train stage on the hosts, before earlier stages spend their time."""
     to_do = [name for name, action in actions.items() if action not in FINISHED]
+    for stage in map(folder.recipe.stages.get, to_do):
+        if isinstance(stage, TrainStage):
+            list(hosts.spread(choose_platform, [stage.config.accelerator] * hosts.count))
     topologies: dict[str, Topology] = {}
     with Problems() as problems:
         for name, run in unfinished_runs(folder.recipe, folder).items():
-            if name in to_do[1:] and run:  # the first makes them itself, as soon as it starts
+            if name in to_do[1:] and run:  # the first makes the rest itself, as soon as it starts
                 accelerator = run.config.accelerator
                 with problems.checking(f"stage `{name}`"):
                     train.check_hosts(run, hosts)

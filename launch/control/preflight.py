@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from graft.core.config import list_refs
 from graft.core.corpus import find_files
@@ -33,9 +34,7 @@ class Preflight:
 
     def __post_init__(self) -> None:
         self.sees_out = not self.unreachable.blocks(self.job.out)
-        self.sees_inputs = not any(
-            map(self.unreachable.blocks, references(self.job) if self.unreachable.reasons else [])
-        )
+        self.sees_inputs = not (self.unreachable.reasons and any(map(self.unreachable.blocks, references(self.job))))
         self.inputs = Inputs(self.job, is_new=not self.sees_out)
         self.uploads = uploads_of(self.inputs, self.cluster)
 
@@ -98,25 +97,23 @@ class Preflight:
             shapes = (cluster.backend.usable_shapes(job.path) if self.sees_out else []) or shapes
         large_enough = [shape for shape in shapes if (shape.hosts or job.hosts or 0) >= (job.hosts or 0)]
         ranking = rank(self.runs, large_enough or shapes, hosts=job.hosts)
-        downloads: dict[bool, int] = {}  # by whether the job has one host
-        for each in ranking if self.sees_inputs else []:
+        if self.sees_inputs:
+            self._check_disks(job, ranking)
+        self.ranking = [each for each in ranking if not each.refusals] or ranking[:1]
+        others = " No other shape is accepted either." if len({each.shape.target for each in ranking}) > 1 else ""
+        with Problems() as problems:
+            for error in self.ranking[0].refusals:
+                problems.add(error.cause + others, error.mend)
+
+    def _check_disks(self, job: Job, ranking: list[Forecast]) -> None:
+        """Marks the shapes whose hosts have too little disk as refused."""
+        download_bytes = cache(partial(job.command.download_bytes, job.out, self.plan))
+        for each in ranking:
             if each.shape.host_disk and not each.refusals:
-                alone = (job.hosts or each.shape.hosts) == 1
-                if alone not in downloads:
-                    downloads[alone] = job.command.download_bytes(job.out, self.plan, alone)
                 try:
-                    check_host_disk(each.shape, downloads[alone])
+                    check_host_disk(each.shape, download_bytes((job.hosts or each.shape.hosts) == 1))
                 except InputError as error:
                     each.refusals, each.hours = [error], None
-        self.ranking = [each for each in ranking if not each.refusals]
-        if not self.ranking:
-            self.ranking = ranking[:1]
-            has_others = len({each.shape.target for each in ranking}) > 1
-            with Problems() as problems:
-                for error in ranking[0].refusals:
-                    problems.add(
-                        error.cause + (" No other shape is accepted either." if has_others else ""), error.mend
-                    )
 
 
 def uploads_of(inputs: Inputs, cluster: ClusterFile | None) -> Inputs | None:

@@ -261,6 +261,14 @@ def test_the_controller_gets_the_hours_of_the_shapes_that_fit_in_the_outputs_reg
     assert request.hours["v4-8"] == pytest.approx(2 * request.hours["v4-16"], rel=0.5)
 
 
+def test_a_host_must_have_the_disk_for_the_model_that_it_scores(out, project):
+    config_only(project / "large", "qwen3-30b-a3b")
+    stages = {"a": {"train": TRAIN | {"model": "large"}}, "b": {"eval": {"models": ["@a"], "text": KOREAN}}}
+    command = RunCommand(load_recipe(file({"stages": stages})))
+    assert command.download_bytes(out, None, one_host=False) == pytest.approx(61e9, rel=0.01)
+    assert command.download_bytes("on-a-shared-disk", None, one_host=False) == 0
+
+
 def test_a_job_on_fewer_hosts_is_planned_for_those(out):
     words = "train", file(TRAIN | {"batch_size": 4}), out, "--cluster", file(TPU, "cluster.yaml")
     assert "does not divide" in str(invoke(*words, "--dry-run").exception)
