@@ -79,7 +79,8 @@ def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
     A job is run again after each preemption, and by then even a checkpoint that stood in for the model may be pruned.
     """
     try:
-        return open_decoder(open_model(job.config.model), job.architecture), True
+        decoder = open_decoder(open_model(job.config.model), job.architecture)
+        return decoder.with_rope(job.config.rope, job.config.sequence_length), True
     except InputError:
         for folder, run in RunHistory(job.out).intact_checkpoints():
             if run.dtypes:  # version 1 does not record the types to write
@@ -138,7 +139,8 @@ class Trainer:
             hooks, save = self._hooks(stack)
             longest_wait = MaxOverHosts(self.mesh)
             stack.enter_context(spending("step"))
-            steps = self._steps(self.last_step, lambda step: any(hook.needs_state(step) for hook in (*hooks, save)))
+            asks = [save.needs_state, *(hook.needs_state for hook in hooks)]
+            steps = self._steps(self.last_step, lambda step: any(needs_state(step) for needs_state in asks))
             for step in stack.enter_context(closing(steps)):
                 [data_wait] = longest_wait(step.data_wait, wait=step.is_newest)
                 enter_phase("step", data_wait)
