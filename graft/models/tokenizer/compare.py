@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 
-import xxhash
-
+from graft.core.fingerprint import fingerprint_file
 from graft.models.folder import Model
 from graft.models.tokenizer.files import TokenizerFiles, Tokens
 
@@ -38,12 +37,13 @@ class TokenizerGroup:
 def group_tokenizers(models: Sequence[Model | None]) -> list[TokenizerGroup]:
     """Groups models by their tokenizers, and leaves out those with none. Equal files are parsed once."""
     groups: list[TokenizerGroup] = []
-    parsed: dict[bytes, Tokens] = {}
+    parsed: dict[tuple[int, str], Tokens] = {}
     for index, model in enumerate(models):
         files = TokenizerFiles(model) if model else None
         if not files or not files.vocabulary_file:
             continue
-        digest = xxhash.xxh3_128_digest(files.read(files.vocabulary_file))
+        file = fingerprint_file(files.model.file(files.vocabulary_file))  # a bucket's checksum spares the download
+        digest = file.size, file.checksum
         if digest not in parsed:
             parsed[digest] = files.parse_vocabulary()
         group = _describe(files, parsed[digest])
