@@ -6,6 +6,7 @@ import re
 
 import pytest
 import sentencepiece
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from graft.core.corpus import read_corpus
@@ -245,6 +246,13 @@ def test_the_templates_end_of_turn_is_never_left_out(tmp_path):
     assert gguf_keys(file)["tokenizer.ggml.eot_token_id"] == 386
     edit(model / "tokenizer_config.json", chat_template="".join(ends))
     assert "more stop tokens than GGUF has room for" in refusal(model, tmp_path / "other.gguf")
+
+
+def test_the_markers_that_llama_cpps_chat_parser_reads_are_printed(tmp_path):
+    markers = ["<|turn>", "<|channel>", "<tool_call|>", '<|"|>']
+    model = with_tokenizer(tiny_model(tmp_path / "model", vocab_size=388), lambda t: t.add_special_tokens(markers))
+    _, file = same_ids(model, "a".join(markers))
+    assert gguf_keys(file)["tokenizer.ggml.token_type"][384:] == [TokenType.CONTROL, *[TokenType.USER_DEFINED] * 3]
 
 
 def test_named_templates_are_all_kept(tiny, tmp_path):

@@ -16,6 +16,7 @@ from tests.export.support import ENGLISH, KOREAN, edit, exported, gguf_keys, ggu
 from tests.launch.recipes import write_recipe
 from tests.support import llama_cpp
 from tests.support.command import graft
+from tests.support.families import tiny_family
 from tests.support.files import contents
 from tests.support.outside import SMOL, cached_model
 from tests.support.servers.hub_writes import FINE_GRAINED, READER
@@ -137,10 +138,25 @@ def test_a_recipe_that_could_not_export_is_refused_before_its_first_stage(tmp_pa
         assert words in refused(file)
     assert not writable_hub.repositories
 
-    edit(base / "config.json", model_type="gemma2")
+    edit(base / "config.json", model_type="glm4")
     assert "graft writes GGUF only for" in refused(recipe(tmp_path, base))
     stages = {"a": {"export": {"model": str(base), "format": "hf"}}, "b": {"export": {"model": "@a", "format": "hf"}}}
     assert "`@a` is an export stage" in refused(write_recipe(tmp_path, stages))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_recipe_whose_stage_would_spoil_the_model_for_gguf_is_refused_before_it(family, tmp_path):
+    base = str(tiny_family(tmp_path / "base", family))
+    if family == "qwen3":
+        first, words = {"train": train_settings(base, rope={"factor": 2, "beta_fast": 8})}, "yarn RoPE with"
+    else:
+        first, words = (
+            {"expand": {"model": base, "corpus": str(SAMPLE / "ko.valid.jsonl"), "add": 8, "untie": True}},
+            "an untied",
+        )
+    file = write_recipe(tmp_path, {"first": first, "gguf": {"export": {"model": "@first", "format": "gguf"}}})
+    with pytest.raises(InputError, match=f"will have {words}"):
+        plan_recipe(load_recipe(file), tmp_path / "out")
 
 
 def test_an_expanded_and_trained_smollm2_works_in_llama_cpp(tmp_path):

@@ -19,6 +19,8 @@ from graft.models.tokenizer.token_strings import BYTE_PIECE
 from graft.models.vocabulary import missing_embeddings
 
 _CONTROL_SHAPED = re.compile(r"<\|.+\|>")
+# llama.cpp prints no control token, and its chat parser must see these in Gemma 4's answers.
+_PRINTED = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 _STOPS_ANYWAY = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
 _STOP_KEYS = ("eot_token_id", "eom_token_id")
 _PHI3_NAME = re.compile(r"(phi)-?3", re.IGNORECASE)
@@ -63,7 +65,9 @@ def _tokens(definition: TokenizerDefinition, vocab_size: int) -> tuple[list[str]
         text, is_control = added["content"], added["special"] or _CONTROL_SHAPED.fullmatch(added["content"])
         # llama.cpp looks for an added token in the text as it was typed.
         tokens[added["id"]] = text.replace("▁", " ") if settings["byte_fallback"] and not is_control else text
-        kinds[added["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+        kinds[added["id"]] = (
+            TokenType.CONTROL if is_control and not _PRINTED.fullmatch(text) else TokenType.USER_DEFINED
+        )
     for index, text in enumerate(tokens):
         if text == settings["unk_token"]:
             kinds[index] = TokenType.UNKNOWN
