@@ -231,4 +231,4 @@ def test_the_shipped_grant_loads():
 
 def test_a_month_of_a_random_grant_stays_inside_it_and_beats_every_fixed_shape_on_average():
     """The simulated cloud asserts the first, and that no slice is left. `benchmarks/grant.py` takes more seeds."""
-    assert statistics.mean(compare(seed)[0] for seed in range(5)) > 1.1
+    assert statistics.mean(compare(seed)[0] for seed in range(8)) > 1

@@ -9,6 +9,7 @@ import pytest
 
 from graft.commands.train import train
 from graft.core.storage import locate
+from graft.launch.clusters import ClusterFile
 from graft.launch.control.status import status
 from graft.trainer.config import TrainConfig
 from tests.launch.chaos.faults import killed_controller
@@ -96,3 +97,13 @@ def test_a_job_starts_on_one_slice_grows_loses_one_and_moves_to_another_line(tmp
     assert not list(tmp_path.rglob("pwned"))
     written = b"".join(file.read_bytes() for file in [job.transcript, *out.rglob("*")] if file.is_file())
     assert TOKEN.encode() not in written and WEBHOOK.encode() not in written
+
+
+def test_a_host_whose_key_has_changed_is_reached_again(tmp_path):
+    with pretend_tpu(tmp_path / "lab") as tpu:
+        cluster = ClusterFile.read(str(tpu.cluster_file(accelerator="v4-8"))).backend
+        until(lambda: cluster.up("graft-a").detail.startswith("Got"), pause=0)
+        assert "Ray is not running" in cluster.state("graft-a").detail
+        tpu.hosts[0].change_key()
+        until(lambda: "Host key verification failed" in cluster.state("graft-a").detail, seconds=60)
+        assert "Ray is not running" in cluster.state("graft-a").detail

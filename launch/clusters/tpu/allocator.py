@@ -139,7 +139,8 @@ class SliceAllocator:
 
     def release(self) -> None:
         """Deletes the slices, and returns once they have gone, since a dead slice holds quota too."""
-        self.members, self.vouched, announced = (), {}, set()
+        self.members, self.vouched = (), {}
+        announced: set[str] = set()
         while self._read():
             for found in self.slices.values():
                 self.leaving[found.key] = Phase.REMOVED
@@ -155,7 +156,8 @@ class SliceAllocator:
         return "; ".join(dict.fromkeys(f"{pool.zone}: {why.reason.rstrip('.')}" for pool, why in refusals))
 
     def _read(self) -> Collection[Slice]:
-        slices, others, foreign = {}, [], set()
+        slices: dict[str, Slice] = {}
+        others, foreign = [], set()
         for zone in dict.fromkeys(zone for line in self.lines for zone in line.zones):
             listed = self.service.requests(zone) + (self.service.unqueued(zone) if self.is_shared else [])
             foreign |= {f"{zone}/{each.name}" for each in listed if each.cluster != self.cluster}
