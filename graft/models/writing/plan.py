@@ -13,6 +13,7 @@ from graft.models import tensor_names
 from graft.models.adapted import WithAdapter
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.folder import Model
+from graft.models.mxfp4 import mxfp4_weights
 from graft.models.shards import stem_for
 from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.portable import require_one_spelling
@@ -158,7 +159,8 @@ def _keeps_codes(model: Model, weights: Checkpoint, dtype: str | None) -> bool:
     """Whether the output holds the model's FP8 values, or its other codes, with their scales not applied."""
     if dtype or weights.tensors.keys() != model.stored.tensors.keys():
         return False
-    return not model.has_plain_weights or any(tensor.dtype.startswith("F8") for tensor in weights.tensors.values())
+    is_fp8 = any(tensor.dtype.startswith("F8") for tensor in weights.tensors.values())
+    return not model.has_plain_weights or is_fp8 or bool(mxfp4_weights(weights.tensors))
 
 
 def _config_of(model: Model, weights: Checkpoint, dtype: str | None) -> ModelConfig | None:
