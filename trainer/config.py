@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from graft.core.config import Config, ModelRef, PathRef, Size, TextRef, as_list, path_as_str
+from graft.models.rope_extension import RopeConfig
 from graft.trainer.data import DataSource
 
 Part = Literal["everything", "layers", "embeddings", "input", "head", "new_rows", "new_input_rows", "new_head_rows"]
@@ -105,21 +106,6 @@ class StageConfig(TrainLength):
         if (self.steps is None) == (self.tokens is None):
             raise ValueError("Give each stage either `steps` or `tokens`")
         return self
-
-
-class RopeConfig(Config):
-    """Changes to the model's RoPE, under the names of transformers' `rope_parameters`."""
-
-    guessed_keys: ClassVar[Mapping[str, str]] = {"type": "rope_type", "theta": "rope_theta"}
-
-    rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
-    rope_theta: Annotated[float, Field(gt=1, le=1e15)] | None = None
-    factor: Annotated[float, Field(ge=1, le=4096)] | None = None
-    original_max_position_embeddings: Annotated[int, Field(gt=0, lt=2**32)] | None = None
-
-    @property
-    def changes(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
 
 
 class MeshConfig(Config):

@@ -20,14 +20,14 @@ from graft.core.storage import is_file, is_local, move_tree
 from graft.models.config import CONFIG_FILE
 from graft.models.decoder import StoredDecoder
 from graft.models.params import EMBEDDING, Axis, Role, param_table
-from graft.models.stored_layout import ParamTensor, StoredTensor
+from graft.models.stored_layout import StoredTensor
 from graft.models.writing.copying import copy_tensors
 from graft.models.writing.folder import finish_folder, start_folder
 from graft.models.writing.side_files import Files, content, note_left_behind, side_files
 from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model import Params
-from graft.trainer.sharding import abstract_params, local_slices
+from graft.trainer.sharding import abstract_params, local_slices, param_spec
 from graft.trainer.train_step import TrainState
 from graft.weights.fused import fuse_rows
 from graft.weights.header import Tensor
@@ -94,7 +94,6 @@ def write_model(
     with progress("export", sum(tensor.nbytes for tensor in trained.values()), "bytes") as bar:
         for number, (name, tensor) in enumerate(source.tensors.items()):
             for start, parts in gatherer.pieces(tensor):
-                jax.block_until_ready(parts)
                 if number % jax.process_count() == jax.process_index():
                     writer.write(name, start, _stored_values(tensor, parts))
             bar.advance(trained[name].nbytes)
@@ -114,41 +113,48 @@ class _Gatherer:
 
     def __init__(self, params: Params, mesh: Mesh) -> None:
         self._params, self._mesh, replicated = params, mesh, NamedSharding(mesh, P())
-        self._index = jax.jit(_at_index, out_shardings=replicated)
-        self._rows = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=2, out_shardings=replicated)
-        self._by_columns = lru_cache(maxsize=3)(self._shard_by_columns)  # a layer's gate, up and down
+        self._whole = jax.jit(lambda array, index: array if index is None else array[index], out_shardings=replicated)
+        self._slabs = jax.jit(_slab_of_each_shard, static_argnums=(2, 4), out_shardings=replicated)
 
-    def pieces(self, tensor: StoredTensor) -> Iterator[tuple[int, list[jax.Array]]]:
+    def pieces(self, tensor: StoredTensor) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Yields the offset of each piece in the tensor, with that piece of each of its parts."""
         parts = [part for part, _ in tensor.parts]
-        param, (length, *rest) = parts[0].param, tensor.shape or (1,)
-        if Axis.EXPERT in param.axes and param.role is Role.PROJECTION:
-            for number, expert in enumerate(range(length) if tensor.expert is None else [tensor.expert]):
-                yield number * math.prod(rest), [self._index(self._by_columns(part), expert) for part in parts]
-        elif Axis.VOCAB in param.axes and param.size > PIECE_VALUES:
-            matrix, count = self._shard_by_columns(parts[0]), max(1, PIECE_VALUES // param.shape[1])
-            for first in range(0, length, count):
-                yield first * param.shape[1], [self._rows(matrix, first, min(count, length - first))]
-        else:
-            yield 0, [self._index(self._params[part.param.name], part.index) for part in parts]
+        param = parts[0].param
+        is_experts = Axis.EXPERT in param.axes and param.role is Role.PROJECTION
+        if not is_experts and (Axis.VOCAB not in param.axes or param.size <= PIECE_VALUES):
+            yield 0, [np.asarray(self._whole(self._params[part.param.name], part.index)) for part in parts]
+            return
+        first_axes = param_spec(param, self._mesh)[-len(param.tensor_shape)] or ()
+        shards = math.prod(self._mesh.shape[axis] for axis in np.atleast_1d(first_axes))
+        per_shard, row_size = param.tensor_shape[0] // shards, math.prod(tensor.shape[1:])
 
-    def _shard_by_columns(self, part: ParamTensor) -> jax.Array:
-        """Moves a tensor's shards to its last axis. To index a sharded axis, the compiler would gather all of it."""
-        shape, axes = part.param.tensor_shape, list[str]()
-        for axis, size in self._mesh.shape.items():
-            if shape[-1] % (size * math.prod(self._mesh.shape[each] for each in axes)) == 0:
-                axes.append(axis)
-        sharding = NamedSharding(self._mesh, P(*[None] * (len(shape) - 1), tuple(axes)))
-        return jax.jit(_at_index, out_shardings=sharding)(self._params[part.param.name], part.index)
+        def slabs(first: int, count: int) -> list[np.ndarray]:
+            arrays = ((self._params[part.param.name], part.index) for part in parts)
+            return [np.asarray(self._slabs(array, index, shards, first, count)) for array, index in arrays]
+
+        if tensor.expert is not None:
+            shard, first = divmod(tensor.expert, per_shard)
+            yield 0, [slab[shard, 0] for slab in slabs(first, 1)]
+            return
+        step = 1 if is_experts else max(1, PIECE_VALUES // (shards * row_size))
+        for first in range(0, per_shard, step):
+            gathered = slabs(first, min(step, per_shard - first))
+            for shard in range(shards):
+                piece = [slab[shard, 0] if is_experts else slab[shard] for slab in gathered]
+                yield (shard * per_shard + first) * row_size, piece
 
 
-def _at_index(array: jax.Array, index: int | None) -> jax.Array:
-    return array if index is None else array[index]
+def _slab_of_each_shard(array: jax.Array, index: int | None, shards: int, first: int, count: int) -> jax.Array:
+    """Takes the same range from each shard of a tensor's first axis. To cut across shards would gather them all."""
+    stacked = array[None] if index is None else array
+    by_shard = stacked.reshape(len(stacked), shards, -1, *stacked.shape[2:])
+    start = (0 if index is None else index, 0, first, *[0] * (by_shard.ndim - 3))
+    return jax.lax.dynamic_slice(by_shard, start, (1, shards, count, *by_shard.shape[3:]))[0]
 
 
-def _stored_values(tensor: StoredTensor, parts: list[jax.Array]) -> np.ndarray:
-    placed = [(place, np.asarray(part)) for (_, place), part in zip(tensor.parts, parts, strict=True) if place]
-    return fuse_rows(placed, range(tensor.shape[-2]), np.asarray) if placed else np.asarray(parts[0])
+def _stored_values(tensor: StoredTensor, parts: list[np.ndarray]) -> np.ndarray:
+    placed = [(place, part) for (_, place), part in zip(tensor.parts, parts, strict=True) if place]
+    return fuse_rows(placed, range(tensor.shape[-2]), np.asarray) if placed else parts[0]
 
 
 def _move_finished_model_aside(folder: UPath) -> None:

@@ -16,6 +16,7 @@ from graft.models.decoder import StoredDecoder
 from graft.models.families import read_architecture
 from graft.models.folder import Model
 from graft.models.optimizer_state import has_optimizer_state, open_optimizer_state
+from graft.models.rope_extension import with_rope
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import has_content, pin_sources
 from graft.trainer.divergence import Health
@@ -108,14 +109,16 @@ def decoder_record(decoder: StoredDecoder) -> Json:
     return {"config": decoder.model.config.values, "vocabulary": xxhash.xxh3_64_hexdigest(vocabulary.encode())}
 
 
-def is_same_decoder(record: Json, decoder: StoredDecoder) -> bool:
+def is_same_decoder(record: Json, decoder: StoredDecoder, config: TrainConfig) -> bool:
     """Whether a decoder has the architecture and tokens of a `decoder_record`, however its config.json is spelled."""
     if record["vocabulary"] != decoder_record(decoder)["vocabulary"]:
         return False
     old, new = ModelConfig(record["config"]), decoder.model.config
     if old.values == new.values:
         return True
-    return _token_ids(old) == _token_ids(new) and read_architecture(old.settled()) == read_architecture(new.settled())
+    # A checkpoint's config has the run's `rope` already.
+    one, other = (with_rope(each.settled(), config.rope, config.sequence_length) for each in (old, new))
+    return _token_ids(old) == _token_ids(new) and read_architecture(one) == read_architecture(other)
 
 
 def starting_state(config: TrainConfig, model: Model, pinned_data: Callable[[], list[Json]]) -> RunState:

@@ -183,12 +183,13 @@ def _attention(attention: Attention, hidden: _Dim) -> list[Param]:
 
 def _delta_net(net: DeltaNet, hidden: _Dim) -> list[Param]:
     heads, values = (Axis.HEADS, net.num_value_heads), (Axis.HEADS, net.num_value_heads * net.value_head_dim)
+    gates = (Axis.OTHER, net.num_value_heads)  # too few rows to split by head
     qkv = (Axis.HEADS, 2 * net.num_key_heads * net.key_head_dim + values[1])
     return [
         *_linear("linear_attn.in_proj_qkv", qkv, hidden),
         *_linear("linear_attn.in_proj_z", values, hidden),
-        *_linear("linear_attn.in_proj_a", heads, hidden),
-        *_linear("linear_attn.in_proj_b", heads, hidden),
+        *_linear("linear_attn.in_proj_a", gates, hidden),
+        *_linear("linear_attn.in_proj_b", gates, hidden),
         *_linear("linear_attn.out_proj", hidden, values),
         _param("linear_attn.conv1d.weight", Role.OTHER, qkv, (Axis.OTHER, 1), (Axis.OTHER, net.conv_size)),
         _param("linear_attn.A_log", Role.OTHER, heads),

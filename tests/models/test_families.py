@@ -1,6 +1,7 @@
 """Each config key is implemented, harmless or refused by name, and each tensor is accounted for."""
 
 import re
+import sys
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -97,6 +98,9 @@ def test_every_key_that_transformers_model_code_reads_is_accounted_for(model_typ
     known = {field.name for field in fields(resolved)} | COMMON_KEYS | HARMLESS_KEYS | UNDECLARED_KEYS.keys()
     known |= {key for wrapper in WRAPPERS.values() for key in wrapper.keys} | {"text_config", "json"}
     known |= {"sliding_window", "layer_types", "number_of_conv_states"}  # read only for the layers that a model has
+    classes = vars(sys.modules[type(resolved).__module__])
+    for tower in (classes[name] for name in classes if name.endswith(("VisionConfig", "AudioConfig"))):
+        known |= {*dir(tower), *(field.name for field in fields(tower))}  # the same file has the towers' code
     assert len(used) > 15
     assert not {key for key in used - known if not is_token_id_key(key) and not hasattr(type(resolved), key)}
 

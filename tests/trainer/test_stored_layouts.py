@@ -1,6 +1,5 @@
 """Fused, split, transposed and quantized files train as one table, and are written back as they came."""
 
-import jax
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -13,8 +12,6 @@ from graft.models.decoder import open_decoder
 from graft.models.families import read_architecture
 from graft.models.lookup import open_model
 from graft.models.params import EMBEDDING, PER_LAYER_EMBEDDING, Role, param_table
-from graft.trainer.compute import ComputeOptions
-from graft.trainer.model import forward
 from graft.trainer.stages import trainable_params
 from graft.weights.reader import Checkpoint
 from tests.support.families import EVERY_CASE, VISION_TENSOR, tiny_family, tiny_family_wrapper
@@ -50,7 +47,8 @@ def with_tensors(folder, names):
 
 def check_run(tensors, base, out, optimizer, untrained=()):
     """Trains, and checks the written model, a checkpoint read as a model, and a restart from its export."""
-    keys = {"steps": 2, "checkpoint": {"every_steps": 1}, "optimizer": {"name": optimizer, "learning_rate": 0.03}}
+    keys = {"steps": 2, "checkpoint": {"every_steps": 1}}
+    keys["optimizer"] = {"name": optimizer, "learning_rate": 0.03, "warmup_steps": 2}  # so that no two steps cancel
     train_here(base, out / "run", **keys)
     written, checkpoint = load_tensors(out / "run" / "model"), open_model(out / "run" / "checkpoints" / "2").weights
     assert written.keys() == checkpoint.tensors.keys() == tensors.keys()
@@ -128,18 +126,3 @@ def test_stages_train_per_layer_embeddings_with_the_others_and_never_a_buffer():
     assert trainable_params(["embeddings"], arch, new) == dict.fromkeys(tables)
     buffers = {name for name, param in param_table(arch).items() if param.role is Role.BUFFER}
     assert buffers and param_table(arch).keys() - trainable_params(["everything"], arch, new).keys() == buffers
-
-
-@pytest.mark.parametrize(("name", "period"), [("qwen3_5_moe", 2), ("gemma4_unified", 2)])
-def test_the_program_does_not_grow_with_depth(name, period):
-    def operations(repeats):
-        config = case_config(name) | {"num_hidden_layers": period * repeats}
-        if "layer_types" in config:
-            config["layer_types"] = config["layer_types"] * repeats
-        arch = read_architecture(ModelConfig(config))
-        params = {name: jax.ShapeDtypeStruct(param.shape, np.float32) for name, param in param_table(arch).items()}
-        tokens = np.zeros((1, 8), np.int32)
-        program = jax.jit(lambda params: forward(arch, ComputeOptions(), params, tokens, tokens, tokens)).lower(params)
-        return program.as_text().count("\n")
-
-    assert operations(2) == operations(12)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from graft.models.architecture import Architecture
+from graft.models.architecture import Architecture, Layer
 from graft.models.params import EMBEDDING, PER_LAYER_EMBEDDING, embedding_names, param_table
 from graft.models.stacks import Pattern, Stack, layer_patterns, layer_stacks
 from graft.trainer.compute import ComputeOptions
@@ -42,7 +42,7 @@ class _Sequences(NamedTuple):
 
 
 _Carry = tuple[Array, SharedKV]
-_LayerInputs = tuple[Params, Array, Array | None]  # parameters, the number of its mixing, and its per-layer input
+_LayerInputs = tuple[Params, Array, Array | None]  # parameters, the number of its variant, and its per-layer input
 _ScanFn = Callable[[_Carry, _LayerInputs], tuple[_Carry, RouterStats | None]]
 
 
@@ -70,12 +70,11 @@ def forward_with_stats(
     """Returns the last hidden states, and how each layer with experts routed the counted tokens, by default all."""
     embeddings = {name: embed(params[name], tokens_BS, options.precision) for name in embedding_names(arch)}
     x_BSD, per_layer_BSLP, _ = first_activations(arch, params, embeddings)
-    sequences, carry, stats = _Sequences(segments_BS, positions_BS, counted_BS), (x_BSD, _no_kv_yet(arch, x_BSD)), []
+    sequences = _Sequences(segments_BS, positions_BS, counted_BS)
+    carry, stats = (x_BSD, _no_kv_yet(arch, x_BSD)), []
     for pattern in layer_patterns(arch):
-        layer_fns, inputs = zip(
-            *(_prepare(arch, options, stack, params, sequences, per_layer_BSLP) for stack in pattern.stacks),
-            strict=True,
-        )
+        layer_fns = [_layer_fn(arch, options, stack, sequences) for stack in pattern.stacks]
+        inputs = [_layer_inputs(arch, stack, params, per_layer_BSLP) for stack in pattern.stacks]
         carry, pattern_stats = _scan_pattern(pattern, layer_fns, inputs, carry)
         stats += pattern_stats
     return final_norm(arch, params, carry[0]), _in_layer_order(arch, stats)
@@ -92,9 +91,8 @@ def first_activations(arch: Architecture, params: Params, embeddings: dict[str, 
     by_layer = (*x_BSD.shape[:2], arch.num_hidden_layers, size)
     projected_BSLP = weights.linear("per_layer_model_projection", x_BSD).reshape(by_layer) * arch.hidden_size**-0.5
     looked_up_BSLP = embeddings[PER_LAYER_EMBEDDING].reshape(by_layer) * size**0.5
-    return Activations(
-        x_BSD, (weights.norm("per_layer_projection_norm", projected_BSLP) + looked_up_BSLP) * 2**-0.5, {}
-    )
+    normed_BSLP = weights.norm("per_layer_projection_norm", projected_BSLP)
+    return Activations(x_BSD, (normed_BSLP + looked_up_BSLP) * 2**-0.5, {})
 
 
 def final_norm(arch: Architecture, params: Params, x_BSD: Array) -> Array:
@@ -108,17 +106,25 @@ def _no_kv_yet(arch: Architecture, x_BSD: Array) -> SharedKV:
     return {name: (jnp.zeros((*x_BSD.shape[:2], *shape), x_BSD.dtype),) * 2 for name, shape in shapes.items()}
 
 
-def _prepare(
-    arch: Architecture,
-    options: ComputeOptions,
-    stack: Stack,
-    params: Params,
-    sequences: _Sequences,
-    per_layer_BSLP: Array | None,
-) -> tuple[_ScanFn, _LayerInputs]:
-    """Returns the function that runs any one layer of a stack, and its inputs for all of them."""
-    layers = [arch.layers[index] for index in stack.layers]
-    variants = list(dict.fromkeys(layers))  # they differ only in their RoPE and window, and each layer picks its own
+def _variants(arch: Architecture, stack: Stack) -> list[Layer]:
+    """Returns a stack's distinct layers. They differ only in their RoPE and window, so one scan can pick among them."""
+    return list(dict.fromkeys(arch.layers[index] for index in stack.layers))
+
+
+def _layer_inputs(arch: Architecture, stack: Stack, params: Params, per_layer_BSLP: Array | None) -> _LayerInputs:
+    """Returns the inputs of all the layers in a stack, along a first axis."""
+    own = (param for param in param_table(arch).values() if param.layers == stack.layers)
+    variants = _variants(arch, stack)
+    variant_L = jnp.array([variants.index(arch.layers[index]) for index in stack.layers])
+    per_layer_LBSP = None
+    if per_layer_BSLP is not None:
+        per_layer_LBSP = jnp.moveaxis(per_layer_BSLP, 2, 0)[np.array(stack.layers)]
+    return {param.local_name: params[param.name] for param in own}, variant_L, per_layer_LBSP
+
+
+def _layer_fn(arch: Architecture, options: ComputeOptions, stack: Stack, sequences: _Sequences) -> _ScanFn:
+    """Returns the function that runs any one layer of a stack."""
+    variants = _variants(arch, stack)
     mixings = [packed_mixing(arch, each, options, sequences.segments_BS, sequences.positions_BS) for each in variants]
 
     def run(carry: _Carry, inputs: _LayerInputs) -> tuple[_Carry, RouterStats | None]:
@@ -127,7 +133,7 @@ def _prepare(
             partial(jax.lax.switch, variant, [each.mix for each in mixings]),
             jax.tree.map(partial(jax.lax.select_n, variant), *(each.rotary for each in mixings)),
         )
-        output = decoder_layer(arch, layers[0], options, mixing, layer_params, x_BSD, per_layer_BSP, shared_kv)
+        output = decoder_layer(arch, variants[0], options, mixing, layer_params, x_BSD, per_layer_BSP, shared_kv)
         stats = router_stats(output.routing, sequences.counted_BS) if output.routing else None
         return (output.x_BSD, output.shared_kv), stats
 
@@ -139,21 +145,15 @@ def _prepare(
         (x_BSD, new_kv), stats = run(carry, inputs)
         return (x_BSD, carry[1] | new_kv), stats
 
-    stacked = {
-        param.local_name: params[name] for name, param in param_table(arch).items() if param.layers == stack.layers
-    }
-    per_layer_LBSP = (
-        None if per_layer_BSLP is None else jnp.moveaxis(per_layer_BSLP[:, :, np.array(stack.layers)], 2, 0)
-    )
-    return scan_layer, (stacked, jnp.array([variants.index(layer) for layer in layers]), per_layer_LBSP)
+    return scan_layer
 
 
 def _scan_pattern(
-    pattern: Pattern, layer_fns: tuple[_ScanFn, ...], inputs: tuple[_LayerInputs, ...], carry: _Carry
+    pattern: Pattern, layer_fns: list[_ScanFn], inputs: list[_LayerInputs], carry: _Carry
 ) -> tuple[_Carry, list[RouterStats | None]]:
     """Runs a pattern's layers. Each kind of layer is compiled once, however often it repeats."""
 
-    def run_once(carry: _Carry, inputs: tuple[_LayerInputs, ...]) -> tuple[_Carry, list[RouterStats | None]]:
+    def run_once(carry: _Carry, inputs: list[_LayerInputs]) -> tuple[_Carry, list[RouterStats | None]]:
         stats = []
         for layer_fn, stack_inputs in zip(layer_fns, inputs, strict=True):
             carry, stack_stats = jax.lax.scan(layer_fn, carry, stack_inputs)

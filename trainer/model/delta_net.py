@@ -19,7 +19,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from graft.trainer.model.matmul import matmul
-from graft.trainer.sharding import compute_spec, is_sharded, shard_map
+from graft.trainer.sharding import axis_size, compute_spec, is_sharded, shard_map
 
 CHUNK = 64  # a power of two
 
@@ -52,25 +52,32 @@ def gated_delta_net(
     log_decay_BSH = -jnp.exp(weights.a_log_H) * jax.nn.softplus(a_BSH.astype(jnp.float32) + weights.dt_bias_H)
     beta_BSH = jax.nn.sigmoid(b_BSH.astype(jnp.float32))
 
-    run = _mix_tokens
-    if is_sharded():
-        rows, head_axes = compute_spec("batch"), _head_axes(key_heads)
-        by_head = P(*rows, None, head_axes)
-        in_specs = (by_head, P(None, head_axes), by_head, by_head, rows)
-        run = shard_map(run, in_specs, by_head)
+    run = _on_mesh if is_sharded() else _mix_tokens
     y_BSHV = run(inputs, filters, log_decay_BSH, beta_BSH, segments_BS)
 
     y_BSHV = y_BSHV * jax.lax.rsqrt(jnp.mean(y_BSHV**2, axis=-1, keepdims=True) + eps) * weights.norm_V
     return (y_BSHV.reshape(z_BSO.shape) * jax.nn.silu(z_BSO.astype(jnp.float32))).astype(z_BSO.dtype)
 
 
-def _head_axes(key_heads: int) -> tuple[str, ...] | None:
-    """Returns the mesh axes that share out the heads. A head needs its whole sequence, so `context` takes heads too."""
-    sizes = jax.sharding.get_abstract_mesh().shape
-    for axes in (("tensor", "context"), ("tensor",)):
-        if key_heads % math.prod(sizes[axis] for axis in axes) == 0:
-            return axes
-    return None
+def _on_mesh(
+    inputs: list[Array], filters: list[Array], log_decay_BSH: Array, beta_BSH: Array, segments_BS: Array
+) -> Array:
+    """A head needs its whole sequence, so devices along `context` trade their tokens for a share of the heads."""
+    key_heads, rows = inputs[0].shape[2], compute_spec("batch")
+    if key_heads % axis_size("tensor", "context"):  # too few heads, so some devices repeat each other's work
+        heads = None if key_heads % axis_size("tensor") else "tensor"
+        whole = P(*rows, None, heads)
+        run = shard_map(_mix_tokens, (whole, P(None, heads), whole, whole, rows), whole)
+        return run(inputs, filters, log_decay_BSH, beta_BSH, segments_BS)
+
+    def on_each_device(by_token: tuple[list[Array], Array, Array], filters: list[Array], segments_BS: Array) -> Array:
+        inputs, log_decay_BSH, beta_BSH = jax.lax.all_to_all(by_token, "context", 2, 1, tiled=True)
+        y_BSHV = _mix_tokens(inputs, filters, log_decay_BSH, beta_BSH, segments_BS)
+        return jax.lax.all_to_all(y_BSHV, "context", 1, 2, tiled=True)
+
+    tokens = P(*rows, "context", "tensor")
+    run = shard_map(on_each_device, (tokens, P(None, ("tensor", "context")), rows), tokens)
+    return run((inputs, log_decay_BSH, beta_BSH), filters, segments_BS)
 
 
 def _mix_tokens(

@@ -22,9 +22,10 @@ for case in sorted(root.glob("*/config.json")):
     torch.manual_seed(0)
     auto = AutoModelForImageTextToText if folder.name.startswith("wrapper") else AutoModelForCausalLM
     model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32)
+    noise = min(0.2, 0.4 / config.get_text_config().num_hidden_layers)  # a deep model would magnify rounding errors
     with torch.no_grad():
         for weight in [*model.parameters(), *(b for name, b in model.named_buffers() if name.endswith("layer_scalar"))]:
-            weight += 0.2 * torch.randn_like(weight)
+            weight += (noise if weight.ndim > 1 else 0.2) * torch.randn_like(weight)
     model.save_pretrained(folder / "saved")
     model.save_pretrained(folder / "fused", save_original_format=False)
 
