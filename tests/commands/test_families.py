@@ -1,10 +1,9 @@
 """The table of family against command in docs/families.md, tried on a tiny model of each type.
 
-expand, train and eval make only their checks, since each would compile the model. GRAFT_ALL_COMMANDS=1 runs them.
+expand, train and eval make only their checks, since each would compile the model. GRAFT_EXHAUSTIVE=1 runs them.
 """
 
 import math
-import os
 import re
 from functools import partial
 
@@ -18,6 +17,7 @@ from graft.models.families import FAMILIES, WRAPPERS
 from tests.export.support import ENGLISH, exported, gguf_keys
 from tests.merge.support import average, run
 from tests.support import llama_cpp
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.families import tiny_family, tiny_family_wrapper
 from tests.support.multimodal import tiny_wrapper
 from tests.support.outside import ROOT
@@ -25,7 +25,6 @@ from tests.support.tiny import SAMPLE, load_tensors, read_json, tiny_model, writ
 from tests.support.training import losses, train_settings
 from tests.trainer.cases import CASES, WRAPPER_CASES
 
-RUNS_ALL = bool(os.environ.get("GRAFT_ALL_COMMANDS"))
 OTHER_TYPE = "glm4"
 # Some cases have settings that no published model has, and that llama.cpp cannot compute.
 AS_PUBLISHED = {
@@ -73,7 +72,7 @@ def try_expand(model, out):
         init = "calibrated"
     except InputError:
         init = "mean"
-    if RUNS_ALL or init == "mean":
+    if EXHAUSTIVE or init == "mean":
         assert expand.expand(config, out)["init"] == init
         assert init == "mean" or try_gguf(out, out.with_name("expanded-gguf"))
     return "yes" if init == "calibrated" else init
@@ -81,7 +80,7 @@ def try_expand(model, out):
 
 def try_train(model, out):
     train.check(train_config(model))
-    if RUNS_ALL:
+    if EXHAUSTIVE:
         train.train(train_config(model), out)
         assert len(losses(out)) == 3 and load_tensors(out / "model").keys() == load_tensors(model).keys()
         assert try_gguf(out / "model", out.with_name("trained-gguf"))
@@ -91,7 +90,7 @@ def try_train(model, out):
 def try_eval(model, out):
     config = eval_command.EvalConfig(models=[str(model)], text=str(SAMPLE / "en.valid.jsonl"), sequence_length=64)
     eval_command.check(config)
-    if RUNS_ALL:
+    if EXHAUSTIVE:
         assert 0 < eval_command.evaluate(config)["models"][0]["text"]["text"]["bits_per_byte"] < 16
     return "yes"
 

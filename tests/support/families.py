@@ -1,18 +1,17 @@
 """Tiny random models of every family, for the cases in tests/trainer/cases.py. They need no oracle."""
 
-import os
-
 import numpy as np
 from safetensors.numpy import save_file
 
 from graft.models.config import ModelConfig
 from graft.models.families import FAMILIES, WRAPPERS, read_architecture, stored_layouts
 from graft.models.params import Role
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.tiny import write_json, write_tokenizer
 from tests.trainer.cases import CASES, case_config, wrapper_case_config
 
 # The tests that are too slow to run on every family take these beside their own few. See docs/development.md.
-EVERY_CASE = list(CASES) if os.environ.get("GRAFT_EVERY_FAMILY") else []
+EVERY_CASE = list(CASES) if EXHAUSTIVE else []
 VISION_TENSOR = "model.vision_tower.weight"
 
 

@@ -1,4 +1,4 @@
-"""The `context` axis, the embedding lookup and collectives on 8 CPU devices. GRAFT_ALL_MESHES=1 tries all meshes."""
+"""The `context` axis, the embedding lookup and collectives on 8 CPU devices. GRAFT_EXHAUSTIVE=1 tries all meshes."""
 
 import itertools
 import json
@@ -10,13 +10,14 @@ import sys
 import numpy as np
 import pytest
 
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.outside import ROOT
 from tests.support.tiny import tiny_config
 
 # The sizes of data, fsdp, expert, context and tensor.
 EVERY_MESH = ["".join(map(str, m)) for m in itertools.product((1, 2, 4, 8), repeat=5) if np.prod(m) == 8 and m[3] > 1]
 SAMPLE = {"xla": ["11181", "21221", "12122"], "splash": ["11142"]}
-MESHES = dict.fromkeys(SAMPLE, EVERY_MESH) if os.environ.get("GRAFT_ALL_MESHES") else SAMPLE
+MESHES = dict.fromkeys(SAMPLE, EVERY_MESH) if EXHAUSTIVE else SAMPLE
 
 
 def compile_step(sizes, length, batch=(1, 4), attention="xla", remat="light", **changes):

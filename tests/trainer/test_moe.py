@@ -1,8 +1,7 @@
-"""The balance loss, the experts' load, and steps on eight CPU devices. GRAFT_ALL_MESHES=1 tries more meshes."""
+"""The balance loss, the experts' load, and steps on eight CPU devices. GRAFT_EXHAUSTIVE=1 tries more meshes."""
 
 import itertools
 import json
-import os
 import re
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from graft.trainer.devices import build_mesh
 from graft.trainer.model.moe import load_metrics
 from graft.trainer.sharding import MESH_AXES, global_batch
 from graft.trainer.train_step import TrainStep, loss_fn
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.families import tiny_family
 from tests.support.outside import run_oracle
 from tests.support.training import load_decoder, metrics, one_device, single_documents, train_here
@@ -33,7 +33,7 @@ MODELS = {
 }
 # A model, a kernel, and the sizes of data, fsdp, expert, context and tensor.
 RUNS = [("qwen3_5_moe", "batched", "21122"), ("qwen3_5_moe", "ragged", "12221")]
-if os.environ.get("GRAFT_ALL_MESHES"):
+if EXHAUSTIVE:
     MESHES = ["81111", "18111", "11181", "12212", "22211", "11222", "21212"]
     RUNS += itertools.product(MODELS, ["tiled", "ragged", "batched"], MESHES)
 
