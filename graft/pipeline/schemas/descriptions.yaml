@@ -4,6 +4,7 @@ TrainConfig:
   data: The text to train on. Each entry is a file, a glob, or {path, weight, text_field}.
   valid: Held-out texts, as a map from name to file. They are scored in bits per byte.
   sequence_length: Tokens per sequence.
+  rope: Changes to the model's RoPE that extend its context. The trained model keeps them.
   batch_size: Sequences per step, across all hosts.
   stages: Phases of training, each with the parts of the model to train and a budget. Give this, or steps, or tokens.
   restart: Whether to continue from the optimizer state that is stored with the model.
@@ -25,6 +26,10 @@ DataSource:
   path: A file or a glob of .jsonl, .parquet or .txt, on a disk, in a bucket or at hf://datasets/.
   weight: This source's share of the tokens, relative to the other weights.
   text_field: The JSONL key or Parquet column that holds the text.
+  min_document_tokens: Shorter documents are left out, so that long positions are trained.
+MeshConfig:
+  expert: Shards the experts of a mixture of experts.
+  context: Shards each sequence.
 StageConfig:
   train: The parts of the model to train in this stage. The rest are frozen.
   learning_rate: This stage's peak learning rate. That of the optimizer by default.
@@ -35,6 +40,7 @@ OptimizerConfig:
   final_rate_share: The last step's learning rate, as a share of the peak.
   clip_norm: The largest gradient norm. null turns clipping off.
   z_loss: The weight of (log Z)² in the loss.
+  balance_loss: The weight of the experts' load-balancing loss. The model's router_aux_loss_coef by default.
 CheckpointConfig:
   keep: How many of the newest checkpoints to keep.
 EvaluationConfig:
@@ -100,9 +106,11 @@ MergeConfig:
 Backend:
   controller: Where the controller runs. local, or ssh://host for a small machine that stays on.
   carry_inputs: Copy local inputs into OUT. On by default if OUT is in a bucket.
+  notify: A shell command that runs when the job ends, fails or waits too long.
 Policy:
   retries: How many consecutive restarts are allowed.
   limits: How long to wait before a host counts as frozen, stalled or lost.
+  deadline: A time with its zone, such as 2027-02-01T00:00Z. The job saves, exports and releases its hardware before it.
 OverSsh:
   ssh_key: The private key's file.
   ssh_options: Settings as in ssh_config, such as ProxyJump.
@@ -112,10 +120,17 @@ SshCluster:
   hosts: Each is [user@]host[:port]. The first is Ray's head node.
 TpuSettings:
   zones: Zones to try, in order. The bucket must be in their region.
-  accelerator: The TPU slice, such as v4-32 or v5e-16.
+  accelerator: The TPU slices, such as v4-32, v5e-16 or 2xv6e-32. Give this with zones and spot, or a grant.
+  grant: The lines of a grant, each {zone, type, chips, spot}. graft takes the best slices that are free within them.
+  reservation: The name of a reservation to take the slices from.
   spot: true for spot, false for on-demand. It must be stated, as a slice outside your grant is billed.
   minutes_per_zone: How long to wait in one zone's queue before trying the next.
   allow_other_regions: Accept a bucket in another region.
+GrantLine:
+  type: A TPU generation, such as v4, v5e or v6e.
+  chips: The most chips that graft may hold or ask for on this line.
+GpuNodes:
+  gpu: The kind of GPU, such as h100, so that a launch can plan for it.
 RayJobs:
   address: The address of Ray's Jobs API, such as http://127.0.0.1:8265.
   nodes: How many nodes to wait for.
@@ -127,5 +142,7 @@ SlurmSettings:
 KubernetesSettings:
   tpu: One TPU slice on GKE. It decides the number of hosts.
   memory: The memory of each worker pod, such as 256GiB.
+  disk: The ephemeral storage of each worker pod.
+  pod_patch: Merged into the workers' pod template, for annotations, sidecars or a fast network.
   save_seconds: How long an evicted worker may take to save.
   volumes: A map from mount path to PersistentVolumeClaim.
