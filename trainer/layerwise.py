@@ -15,15 +15,7 @@ from jax import Array
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture, Layer
 from graft.models.decoder import StoredDecoder
-from graft.models.params import (
-    Axis,
-    Role,
-    embedding_names,
-    head_name,
-    layer_params,
-    param_table,
-    parameter_count,
-)
+from graft.models.params import Axis, Role, embedding_names, head_name, layer_params, param_table, parameter_count
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.data import Batch
 from graft.trainer.loss import logits
@@ -116,9 +108,8 @@ class LayerwiseModel:
             return _layer_vjp(arch, arch.layers[layer], layer, params, layer_inputs[layer], packing, grad)
 
         def vjp(grad_BSD: Array) -> Activations:
-            return self.map_layers(backward, [jax.tree.map(jnp.zeros_like, y)._replace(x_BSD=grad_BSD)], reverse=True)[
-                0
-            ]
+            grad = jax.tree.map(jnp.zeros_like, y)._replace(x_BSD=grad_BSD)
+            return self.map_layers(backward, [grad], reverse=True)[0]
 
         [y] = self.map_layers(forward, [x])
         return y.x_BSD, vjp
@@ -198,7 +189,8 @@ class LayerwiseModel:
 def split_batch(x: Activations, count: int) -> list[Activations]:
     """Cuts activations into `count` batches of equal size."""
     leaves, structure = jax.tree.flatten(x)
-    return [structure.unflatten(part) for part in zip(*(jnp.split(leaf, count) for leaf in leaves), strict=True)]
+    parts = zip(*(jnp.split(leaf, count) for leaf in leaves), strict=True)
+    return [jax.tree.unflatten(structure, part) for part in parts]
 
 
 def _after(x: Activations, x_BSD: Array, new_kv: SharedKV) -> Activations:

@@ -16,7 +16,7 @@ from graft.core.progress import note, warn
 from graft.core.storage import Json, Location, is_file, is_folder, list_names, locate, write_whole
 from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, open_decoder
-from graft.models.families import read_architecture
+from graft.models.families import check_trainable, read_architecture
 from graft.models.fingerprint import fingerprint_model, fingerprint_reference
 from graft.models.folder import Model
 from graft.models.lookup import open_model
@@ -170,6 +170,8 @@ def check(config: TrainConfig, new_tokens_to_come: bool = False) -> StoredDecode
 def check_settings(config: TrainConfig, model: Model, arch: Architecture, new_tokens_to_come: bool = False) -> None:
     """Refuses the settings that no hardware could run with this model. It reads no weights."""
     with Problems() as problems:
+        with problems.checking():
+            check_trainable(model.config)
         with problems.checking():
             check_shapes(config, arch)
         for stage in [] if new_tokens_to_come else config.stages:

@@ -1,5 +1,6 @@
 """What a text decoder computes. `families.read_architecture` reads it from a config."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -61,8 +62,8 @@ class Experts:
     normalize: bool = True  # the picked experts' weights sum to 1
     bias: bool = False  # in the router and in every expert
     shared_size: int = 0  # the intermediate size of a further expert that every token uses, through a sigmoid gate
-    swiglu_alpha: float | None = None  # of clamped_swiglu
-    swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.0  # of clamped_swiglu
+    swiglu_limit: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -7,27 +7,30 @@ from pathlib import Path
 
 import pytest
 
+from graft.commands import train
 from graft.core.errors import InputError
 from graft.models.config import ModelConfig, is_token_id_key
 from graft.models.decoder import open_decoder
-from graft.models.families import FAMILIES, HARMLESS_KEYS, UNDECLARED_KEYS, WRAPPERS, read_architecture
+from graft.models.families import FAMILIES, HARMLESS_KEYS, UNDECLARED_KEYS, WRAPPERS, check_trainable, read_architecture
 from graft.models.families.family import COMMON_KEYS
 from graft.models.lookup import open_model
 from graft.models.params import Axis, Role, active_parameter_count, param_table, parameter_count
 from graft.models.stacks import Pattern, Stack, layer_patterns
 from graft.models.transformers_api import import_transformers, resolve_config
 from graft.models.tying import is_falsely_tied, is_tied
+from tests.support.families import tiny_family
 from tests.support.multimodal import LAYOUTS, WRAPPER_TYPES, tiny_wrapper, vision_tensors, wrapper_config
 from tests.support.tiny import load_tensors, tiny_config, tiny_model, tiny_tensors
+from tests.support.training import train_settings
 
 # The config of Gemma 3 12B states little else.
 GEMMA3_12B = {"hidden_size": 3840, "intermediate_size": 15360, "num_attention_heads": 16, "num_hidden_layers": 48}
 GEMMA3_12B |= {"num_key_value_heads": 8, "sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
 
 
-def read(model_type="llama", to_run=True, **changes):
+def read(model_type="llama", **changes):
     config = tiny_config(model_type=model_type, architectures=None) | changes
-    return read_architecture(ModelConfig(config, "some/config.json"), to_run)
+    return read_architecture(ModelConfig(config, "some/config.json"))
 
 
 @pytest.mark.parametrize(
@@ -36,8 +39,6 @@ def read(model_type="llama", to_run=True, **changes):
         ({"model_type": "gpt2"}, "`gpt2` is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1.0], "long_factor": [2.0]}}, "each hold 4 numbers"),
-        ({"model_type": "phi3", "resid_pdrop": 0.1}, "resid_pdrop"),
-        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "`num_experts_per_tok` is 9, of 8 experts"),
         ({"model_type": "apertus", "hidden_act": "silu"}, "hidden_act"),
         ({"model_type": "qwen3_5_text", "linear_num_key_heads": 3}, "linear_num_key_heads"),
@@ -49,7 +50,6 @@ def read(model_type="llama", to_run=True, **changes):
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_theta": -1.0}, "rope_theta"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"is_causal": False}, "is_causal"),
         ({"attention_chunk_size": 8}, "attention_chunk_size"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
@@ -77,6 +77,23 @@ def test_what_would_change_the_mathematics_is_refused_by_name(changes, named):
 )
 def test_keys_that_transformers_llama_ignores_are_harmless(stray):
     assert read(**stray) == read()
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("granite", "attention_dropout"), ("phi3", "resid_pdrop"), ("mixtral", "router_jitter_noise")]
+)
+def test_dropout_and_jitter_stop_only_training(tmp_path, name, key):
+    plain, noisy = tiny_family(tmp_path / "plain", name), tiny_family(tmp_path / "noisy", name, **{key: 0.1})
+    assert open_decoder(open_model(noisy)).architecture == open_decoder(open_model(plain)).architecture
+    with pytest.raises(InputError, match=f"`{key}: 0.1` is not implemented for training"):
+        train.check(train.TrainConfig(**train_settings(noisy)))
+    train.check(train.TrainConfig(**train_settings(tiny_family(tmp_path / "stray", "llama3", resid_pdrop=0.1))))
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_no_family_trains_with_attention_dropout(model_type):
+    with pytest.raises(InputError, match="attention_dropout"):
+        check_trainable(ModelConfig({"model_type": model_type, "attention_dropout": 0.1}))
 
 
 def test_a_key_that_transformers_adds_is_refused_unless_it_has_its_default(monkeypatch):

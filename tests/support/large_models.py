@@ -3,25 +3,29 @@
 from tests.support.tiny import write_json
 
 
-def _config(kind, vocabulary, width, inner, layers, heads, kv_heads, **more):
+def sized_config(kind, vocabulary, width, inner, layers, heads, kv_heads, **more):
     sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
     return {"model_type": kind, **sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **more}
 
 
 LARGE = {
-    "mistral-7b": _config("mistral", 32000, 4096, 14336, 32, 32, 8, sliding_window=4096),
-    "nemo-12b": _config("mistral", 131072, 5120, 14336, 40, 32, 8, head_dim=128, sliding_window=None),
-    "llama-8b": _config("llama", 128256, 4096, 14336, 32, 32, 8, max_position_embeddings=131072),
-    "llama-1b": _config("llama", 128256, 2048, 8192, 16, 32, 8, max_position_embeddings=8192, tie_word_embeddings=True),
+    "mistral-7b": sized_config("mistral", 32000, 4096, 14336, 32, 32, 8, sliding_window=4096),
+    "nemo-12b": sized_config("mistral", 131072, 5120, 14336, 40, 32, 8, head_dim=128, sliding_window=None),
+    "llama-8b": sized_config("llama", 128256, 4096, 14336, 32, 32, 8, max_position_embeddings=131072),
+    "llama-1b": sized_config(
+        "llama", 128256, 2048, 8192, 16, 32, 8, max_position_embeddings=8192, tie_word_embeddings=True
+    ),
     "gemma3-12b": {
         "model_type": "gemma3",
-        "text_config": _config("gemma3_text", 262208, 3840, 15360, 48, 16, 8, head_dim=256, sliding_window=1024),
+        "text_config": sized_config("gemma3_text", 262208, 3840, 15360, 48, 16, 8, head_dim=256, sliding_window=1024),
     },
     "qwen3.5-9b": {
         "model_type": "qwen3_5",
-        "text_config": _config("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, head_dim=256, linear_num_value_heads=32),
+        "text_config": sized_config(
+            "qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, head_dim=256, linear_num_value_heads=32
+        ),
     },
-    "qwen3-30b-a3b": _config(
+    "qwen3-30b-a3b": sized_config(
         *("qwen3_moe", 151936, 2048, 6144, 48, 32, 4),
         head_dim=128,
         num_experts=128,

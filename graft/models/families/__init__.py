@@ -75,6 +75,8 @@ HARMLESS_KEYS = frozenset(
     {"transformers_version", "architectures", "dtype", "initializer_range", "use_cache", "pretraining_tp"}
     | {"output_hidden_states", "return_dict", "chunk_size_feed_forward", "id2label", "label2id", "problem_type"}
 )
+# Noise that transformers adds only while it trains. graft has none, so it runs such a model but does not train it.
+TRAINING_NOISE_KEYS = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
 # Keys that no class declares, but on which transformers' shared code acts in every model, with their neutral values.
 UNDECLARED_KEYS = {"is_causal": True, "attention_chunk_size": None, "kv_sharing_modes": None, "per_layer_config": None}
 
@@ -82,7 +84,7 @@ UNDECLARED_KEYS = {"is_causal": True, "attention_chunk_size": None, "kv_sharing_
 def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
     """Returns the architecture of a model's text decoder, or refuses each setting that graft does not implement.
 
-    Without `to_run`, it accepts settings that graft can describe to another program but not compute itself.
+    Without `to_run`, it accepts quantization settings, and leaves it to the caller to check the tensors' types.
     """
     if not config:
         raise InputError(f"{config.source} is missing or empty.", "Name a model's folder, with its config.json.")
@@ -91,11 +93,9 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
     resolved = resolve_config(config)
     text = resolved.text_config if wrapper else resolved
 
-    unsupported = list(_unsupported_settings(config.text, text, COMMON_KEYS | family.keys))
+    unsupported = list(_unsupported_settings(config.text, text, COMMON_KEYS.union(family.keys, TRAINING_NOISE_KEYS)))
     if wrapper:
         unsupported += _unsupported_settings(config, resolved, wrapper.keys | {TEXT_SECTION, "tie_word_embeddings"})
-    if to_run and (dropout := config.text.get("attention_dropout")):
-        unsupported.append(("attention_dropout", dropout))
     if to_run and config.quantization:
         unsupported.append(("quantization_config", config.quantization))
 
@@ -109,6 +109,16 @@ def read_architecture(config: ModelConfig, to_run: bool = True) -> Architecture:
     if wrapper:
         return replace(architecture, tie_word_embeddings=says_tied(config), **wrapper.overrides)
     return architecture
+
+
+def check_trainable(config: ModelConfig) -> None:
+    """Refuses a model that transformers would train with dropout or router jitter."""
+    declared = {field.name for field in fields(resolve_config(config.settled()).get_text_config())}
+    with Problems() as problems:
+        for key in TRAINING_NOISE_KEYS:
+            if key in declared and (value := config.text.get(key)):
+                cause = f"{config.source}: `{key}: {value!s:.80}` is not implemented for training."
+                problems.add(cause, f"Set `{key}` to 0 in a copy of the model, to train without it.")
 
 
 def decoder_type(config: ModelConfig) -> str | None:

@@ -3,13 +3,7 @@
 from typing import Any
 
 from graft.models.architecture import Architecture, Mlp
-from graft.models.families.family import (
-    Family,
-    attention_biases,
-    count,
-    dense_layers,
-    read_decoder,
-)
+from graft.models.families.family import Family, attention_biases, count, dense_layers, read_decoder
 from graft.models.stored_layout import renamed
 
 _NORMS = {

@@ -4,14 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from graft.models.architecture import Architecture
-from graft.models.families.family import (
-    NESTED_LAYOUT,
-    SLIDING,
-    Family,
-    Wrapper,
-    dense_layers,
-    read_decoder,
-)
+from graft.models.families.family import NESTED_LAYOUT, SLIDING, Family, Wrapper, dense_layers, read_decoder
 
 _KEYS = frozenset({"hidden_act", "layer_types", "sliding_window", "sliding_window_pattern"})
 

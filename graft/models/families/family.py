@@ -19,7 +19,7 @@ RESTORE_CONFIG = "Restore the model's original config.json."
 COMMON_KEYS = frozenset(
     {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"}
     | {"num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "rope_parameters"}
-    | {"tie_word_embeddings", "attention_dropout"}
+    | {"tie_word_embeddings"}
 )
 EXPERT_KEYS = frozenset({"num_experts_per_tok", "router_aux_loss_coef", "output_router_logits"})
 

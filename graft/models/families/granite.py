@@ -5,10 +5,7 @@ from typing import Any
 
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture
-from graft.models.families.family import (
-    RESTORE_CONFIG,
-    Family,
-)
+from graft.models.families.family import RESTORE_CONFIG, Family
 from graft.models.families.llama import LLAMA, read_llama
 
 _KEYS = {"embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"}

@@ -4,12 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from graft.models.architecture import Architecture
-from graft.models.families.family import (
-    Family,
-    attention_biases,
-    dense_layers,
-    read_decoder,
-)
+from graft.models.families.family import Family, attention_biases, dense_layers, read_decoder
 
 
 def _read(config: Any, layer_types: list[str] | None = None) -> Architecture:

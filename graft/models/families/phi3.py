@@ -3,12 +3,7 @@
 from typing import Any
 
 from graft.models.architecture import Architecture
-from graft.models.families.family import (
-    Family,
-    all_sliding,
-    dense_layers,
-    read_decoder,
-)
+from graft.models.families.family import Family, all_sliding, dense_layers, read_decoder
 from graft.models.stored_layout import Stored
 
 _FUSED = (

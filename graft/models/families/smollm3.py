@@ -4,10 +4,7 @@ from typing import Any
 
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture
-from graft.models.families.family import (
-    RESTORE_CONFIG,
-    Family,
-)
+from graft.models.families.family import RESTORE_CONFIG, Family
 from graft.models.families.llama import LLAMA, read_llama
 
 _KEYS = {"no_rope_layers", "no_rope_layer_interval", "layer_types", "sliding_window", "use_sliding_window"}
