@@ -132,6 +132,7 @@ class WorkerGroup:
         if host in self.actors:
             self._kill_actor(host)
         self.calls.pop(host, None)
+        self.placed[host] = False
         self.left_out.add(host)
 
     def restore_layout(self) -> None:

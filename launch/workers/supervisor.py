@@ -95,8 +95,8 @@ class Supervisor:
                         run_next(host)
                     elif isinstance(outcome, Failure):
                         failure = root_cause([outcome, *group.kill_workers([host], relay)])
-                        has_task = host in assigned
-                        if not self._tries_again(failure, budgets[assigned.get(host)], has_task) and has_task:
+                        self._on_task_failure(failure, budgets[assigned.get(host)], host in assigned)
+                        if host in assigned and group.is_lost(host):  # also if SIGTERM came first, and is the cause
                             pending.appendleft(assigned.pop(host))
                     else:
                         index = assigned.pop(host)
@@ -109,18 +109,16 @@ class Supervisor:
         finally:
             relay.close_bars()
 
-    def _tries_again(self, failure: Failure, budget: "RestartBudget", has_task: bool) -> bool:
-        """Handles a failure in `spread`. Returns whether the same host should try its task again."""
+    def _on_task_failure(self, failure: Failure, budget: "RestartBudget", has_task: bool) -> None:
+        """Counts a failure in `spread` against the budget, or leaves out a late host that is unfit."""
         host, is_lost = failure.host, failure.kind is FailureKind.LOST
         is_extra, is_refusal = host not in self.hosts, failure.kind.retry_key is None
         if (is_extra and (is_lost or not has_task)) or (is_refusal and self.group.can_leave_out(host)):
             # If the fault is the task's, another host will meet it too.
             warn(f"A node that joined late is left out. {failure.error.cause if failure.error else failure}")
             self.group.leave_out(host)
-            return False
-        if has_task or not is_lost:
+        elif has_task or not is_lost:
             budget.spend(failure)
-        return not is_lost
 
     def _stop_error(self, failures: list[Failure], late_failures: list[Failure]) -> BaseException:
         """Returns what ends a job that was asked to stop, after saying whether it has saved."""

@@ -9,7 +9,11 @@ import pytest
 
 from graft.core.errors import Interrupted
 from graft.launch import ray_cluster
-from graft.launch.ray_cluster import RunningCluster
+from graft.launch.failures import preemption
+from graft.launch.policy import Retries
+from graft.launch.ray_cluster import JobSize, RunningCluster
+from graft.launch.workers.actor import WorkerReady
+from graft.launch.workers.supervisor import Supervisor
 from tests.launch.namespace import isolated, plain_environment
 from tests.merge.support import family, model_bytes, recipe, run
 from tests.support.tiny import write_json
@@ -26,6 +30,38 @@ def test_a_merge_loses_a_node_takes_in_a_fit_one_and_keeps_its_bytes(tmp_path):
     assert "was lost" in done.stderr and "joined late is left out. It has another copy." in done.stderr
     run(settings, tmp_path / "calm")
     assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "calm")
+
+
+class SpotHosts:
+    """A worker group of two hosts. The second gets SIGTERM in its first task, and its node goes with its worker."""
+
+    layout, slices = SimpleNamespace(size=JobSize(2, 1)), SimpleNamespace(single_host_env=dict)
+
+    def __init__(self):
+        self.calls, self.lost = {}, set()
+        self.is_lost = self.lost.__contains__
+
+    def hosts(self):
+        return [0, 1]
+
+    def prepare(self, host, function):
+        self.calls[host] = WorkerReady("", 0)
+
+    def run(self, host, task, *_, **__):
+        self.calls[host] = preemption(host) if host else task
+
+    def wait(self, relay):
+        answers = [(host, self.calls.pop(host)) for host in self.calls.keys() - self.lost]
+        assert answers, "the job waits for the lost node"
+        return answers
+
+    def kill_workers(self, hosts, relay):
+        self.lost.update(hosts)
+        return []
+
+
+def test_the_task_of_a_node_that_goes_right_after_sigterm_moves_to_another():
+    assert dict(Supervisor(SpotHosts(), Retries()).spread(str, "abc")) == dict(enumerate("abc"))
 
 
 def test_only_work_without_peers_starts_with_fewer_nodes(monkeypatch):
