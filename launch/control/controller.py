@@ -41,7 +41,7 @@ from graft.launch.control.job_state import (
 )
 from graft.launch.control.log import LogLine
 from graft.launch.control.notify import NotifyEvent, notify
-from graft.launch.control.time_account import launch_timeline, marked
+from graft.launch.control.timeline import launch_timeline, marked
 from graft.launch.failures import RESUME, FailureKind, RetryKey
 from graft.launch.policy import Policy
 from graft.launch.polling import poll_until, retry_forever

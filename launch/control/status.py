@@ -59,7 +59,7 @@ def wait_for_outcome(out: UPath) -> Outcome:
     """Waits until the job has ended, and returns how."""
 
     def ended() -> Json | None:
-        job = status(out)
+        job = status(job_folder(out))  # which may be deleted meanwhile
         return None if job["state"] in ACTIVE else job
 
     job = poll_until(ended, retry_on=(OSError, JobError))  # a bucket may be unreachable for a while

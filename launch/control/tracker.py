@@ -12,7 +12,7 @@ from graft.core.progress import Display, Event, Lines, Message, Phase, Position,
 from graft.core.time_account import LINES, TimeAccount
 from graft.launch.control.job_state import ControllerState, DriverState
 from graft.launch.control.log import LogLine, LogWriter
-from graft.launch.control.time_account import periods
+from graft.launch.control.timeline import periods
 from graft.pipeline.events import StageBegins
 
 
@@ -133,6 +133,7 @@ class ProgressTracker:
 
     def _count_step(self, position: Position) -> None:
         state, key, step = self.state, self._key(position), int(position.done)
+        is_complete = position.closed and step >= position.total and state.phase == "setup"  # not killed in its save
         if position.closed:
             self._end_training()
         elif not self._is_training:
@@ -144,8 +145,8 @@ class ProgressTracker:
             state.useful_seconds += self._step_seconds if is_new else 0
             self._step_seconds = 0
         state.reached = state.reached | {key: step}  # a copy, as the heartbeat's thread reads the state
-        self._keep_furthest(position)
-        if position.closed and position.done >= position.total:
+        self._keep_furthest(position, is_complete)
+        if is_complete:
             state.reached = {other: step for other, step in state.reached.items() if other != key}
 
     def _end_training(self) -> None:
@@ -164,14 +165,14 @@ class ProgressTracker:
         if position.label in self._open_bars:
             if is_new and not position.closed and not self._is_training:
                 self.state.useful_seconds += now - self._last_advance
-            self._keep_furthest(position)
+            self._keep_furthest(position, position.closed and position.done >= position.total)
         if not position.closed:
             self._last_advance = now
 
-    def _keep_furthest(self, position: Position) -> None:
+    def _keep_furthest(self, position: Position, is_complete: bool) -> None:
         key, furthest = self._key(position), dict(self.state.furthest)
         furthest[key] = max(position.done, furthest.get(key, 0))
-        if position.closed and position.done >= position.total:  # a later bar of this name is other work
+        if is_complete:  # a later bar of this name is other work
             del furthest[key]
         self.state.furthest = furthest
 

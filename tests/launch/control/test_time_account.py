@@ -21,7 +21,7 @@ from graft.launch.control.job_state import (
 from graft.launch.control.log import LogWriter
 from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import wait_for_outcome
-from graft.launch.control.time_account import launch_timeline, marked
+from graft.launch.control.timeline import launch_timeline, marked
 from graft.launch.control.tracker import ProgressTracker, last_driver, time_so_far
 from tests.support.command import graft
 
@@ -29,7 +29,7 @@ from tests.support.command import graft
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now, time=lambda: clock.now)
-    for module in ("launch.control.tracker", "launch.control.time_account", "core.progress"):
+    for module in ("launch.control.tracker", "launch.control.timeline", "core.progress"):
         monkeypatch.setattr(f"graft.{module}.time", clock)
     return clock
 
@@ -118,6 +118,15 @@ def test_the_lines_add_up_over_queues_restarts_preemptions_and_launches(clock, t
     clock.now += 9000
     local = Driver(clock, tmp_path, state, controller, started_at=clock.now - 3).heartbeat()
     assert local.time == seconds | {"setup": seconds["setup"] + 3}
+
+
+def test_a_kill_during_the_last_save_loses_the_steps_since_the_one_before(clock, tmp_path):
+    driver = Driver(clock, tmp_path, None, None, started_at=clock.now)
+    driver.train(0, 100)
+    driver.spend("step", 0, then="save")
+    driver.tracker.on_event(Position("train", 100, 100, "steps", closed=True))
+    driver.train(90, 100)
+    assert (driver.heartbeat().lost_steps, driver.state.time["lost"], driver.state.useful_seconds) == (10, 20, 200)
 
 
 def test_a_record_without_lines_keeps_its_total():
