@@ -120,9 +120,10 @@ def judged(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_llama_cpp_gives_the_perplexity_that_transformers_does(judged, name, tmp_path):
+def test_llama_cpp_gives_the_perplexity_that_transformers_does(judged, name, tmp_path, capsys):
     model, expected = judged[name]
     advice = exported(model, file := tmp_path / "model.gguf")["advice"]
+    assert "warning" not in capsys.readouterr().err
     is_rounded = any("rounds the ends of YaRN's ramp" in line for line in advice)
     assert is_rounded == (name == "gpt-oss-published")
     assert llama_cpp.perplexity(file, ENGLISH, CONTEXT) == pytest.approx(

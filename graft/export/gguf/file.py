@@ -31,6 +31,7 @@ class GgufTensor:
     shape: tuple[int, ...]
     blocks: Callable[[], Iterator[np.ndarray]]  # whole rows in float32, in order
     stays_f32: bool = True  # llama.cpp takes other types only for the large matrices
+    is_weight: bool = True  # else it is computed from the config, and may hold any finite value
 
 
 @dataclass(frozen=True)
@@ -148,5 +149,5 @@ def _checked_blocks(tensor: GgufTensor, encoding: Encoding) -> Iterator[np.ndarr
             raise Overflow(f"{tensor.source} holds {magnitude:g}, which overflows {encoding.name}.", HEAL)
         largest = max(largest, magnitude)
         yield rows
-    if largest > F16_MAX:
+    if largest > F16_MAX and tensor.is_weight:
         warn(f"{tensor.source} holds {largest:g}, which no healthy model does. {HEAL}")

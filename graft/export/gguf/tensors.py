@@ -124,7 +124,7 @@ def decoder_tensors(decoder: StoredDecoder) -> list[GgufTensor]:
         joined["output.weight"] = [(name, part) for name, part in parts if part.param.name == EMBEDDING]
 
     tensors = [
-        GgufTensor(name, "rope_scaling", divisors.shape, partial(iter, [divisors]))
+        GgufTensor(name, "rope_scaling", divisors.shape, partial(iter, [divisors]), is_weight=False)
         for name, divisors in GgufRope(architecture, target).tensors().items()
     ]
     for gguf_name, members in joined.items():
