@@ -19,8 +19,10 @@ from graft.core.storage import locate
 from graft.launch.clusters import ClusterFile, backend_from
 from graft.launch.clusters.backend import Driver, Report, Shape, State
 from graft.launch.clusters.kubernetes import manifests
+from graft.launch.environment import for_workers
 from graft.launch.ray_cluster import RAY_SETTINGS
 from graft.launch.ssh.wheel import running_wheel
+from graft.weights.remote.scratch import scratch_bytes
 from tests.support.outside import ROOT, missing, run_oracle
 
 HERE = Path(__file__).parent
@@ -160,10 +162,10 @@ def test_a_patch_is_merged_into_the_workers_pod_by_name():
     "settings, shape",
     [
         ({}, Shape(None, 1, "cpu", 32 * GIB, 10 * GIB, spot=False)),
-        ({"tpu": {"type": "v6e", "topology": "4x4"}}, Shape("v6e-16", 4, "tpu", 128 * GIB, 32 * GIB, spot=False)),
+        ({"tpu": {"type": "v6e", "topology": "4x4"}}, Shape("v6e-16", 4, "tpu", 32 * GIB, 32 * GIB, spot=False)),
         (
             {"nodes": 2, "gpus_per_node": 8, "node_selector": {"cloud.google.com/gke-accelerator": "nvidia-h100-80gb"}},
-            Shape("2xh100-8", 2, "gpu", 256 * GIB, 32 * GIB, spot=False, gpus_per_host=8),
+            Shape("2xh100-8", 2, "gpu", 32 * GIB, 32 * GIB, spot=False, gpus_per_host=8),
         ),
         (
             {"gpus_per_node": 1, "memory": "50GiB", "disk": "99GiB"},
@@ -179,8 +181,26 @@ def test_pods_request_the_memory_and_the_disk_that_the_launch_plans_with(setting
         containers = *pod["initContainers"], *pod["containers"]
         assert {int(each["resources"]["requests"]["ephemeral-storage"]) for each in containers} == {disk}
         variables = {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
-        assert int(variables["GRAFT_SCRATCH"]) < disk / 2 and variables.items() >= RAY_SETTINGS.items()
+        assert variables.items() >= RAY_SETTINGS.items()
     assert RAY_SETTINGS["RAY_prestart_worker_first_driver"] == RAY_SETTINGS["RAY_worker_niceness"] == "0"
+
+
+@pytest.mark.parametrize(("asked", "head", "worker"), [("1GiB", 1, 1), ("9GiB", 4, 9), ("999GiB", 4, 40)])
+def test_each_pods_scratch_file_fits_its_own_disk(monkeypatch, asked, head, worker):
+    job = manifests.ray_job(backend(disk="100GiB"), Driver("graft-test-1", [], {"GRAFT_SCRATCH": asked}))
+    from_driver, sizes = {}, []
+    for group in groups(job):
+        own = {entry["name"]: entry["value"] for entry in group["template"]["spec"]["containers"][0]["env"]}
+        monkeypatch.setattr(os, "environ", own | from_driver)
+        from_driver = for_workers([])
+        sizes.append(scratch_bytes() / GIB)
+    assert sizes == [head, worker]
+
+
+def test_a_label_may_have_the_name_of_a_merged_list():
+    patch = {"metadata": {"labels": {"env": "prod"}}, "spec": {"nodeSelector": {"env": "prod"}}}
+    pod = groups(manifests.ray_job(backend(pod_patch=patch), DRIVER))[1]["template"]
+    assert pod["metadata"]["labels"]["env"] == pod["spec"]["nodeSelector"]["env"] == "prod"
 
 
 def test_a_job_that_holds_a_node_and_does_not_start_is_ended_but_a_queued_one_waits(store):

@@ -21,6 +21,7 @@ BLOCKS_AHEAD = 2
 CONNECTIONS = 8
 PREFETCH_SLOTS = 512
 DEFAULT_BYTES = 32_000_000_000
+LIMIT_VARIABLE = "GRAFT_MAX_SCRATCH"  # in bytes. A back end sets it for a host that may not fill the disk that it sees
 
 Key = tuple[str, str, int, int]  # a file's location and version, and a block's start and stop
 
@@ -39,6 +40,11 @@ class Fetchable(Protocol):
 
 def scratch_bytes() -> int:
     """Returns the space that this process may use for remote weights, in the temporary folder."""
+    wanted = _wanted_bytes()
+    return min(wanted, int(os.environ.get(LIMIT_VARIABLE) or wanted))
+
+
+def _wanted_bytes() -> int:
     if not (setting := os.environ.get("GRAFT_SCRATCH")):
         return min(DEFAULT_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
     try:

@@ -12,6 +12,7 @@ from graft.launch.clusters.kubernetes.patch import INSTALL_CONTAINER, RAY_CONTAI
 from graft.launch.clusters.kubernetes.settings import KubernetesSettings
 from graft.launch.ray_cluster import RAY_SETTINGS
 from graft.launch.ssh.wheel import pins, running_wheel
+from graft.weights.remote.scratch import LIMIT_VARIABLE
 
 PART_BYTES = 700_000  # a ConfigMap holds 1 MiB
 ENVIRONMENT, CODE = "/opt/graft", "/opt/graft-code"
@@ -93,7 +94,7 @@ def _worker(settings: KubernetesSettings, driver: Driver) -> Json:
     ray = {
         "resources": {
             "requests": _requests(settings.cpus_per_node, settings.pod_disk),
-            "limits": {"memory": str(settings.pod_memory), **chips},
+            "limits": {"memory": str(settings.memory), **chips},
         },
         "lifecycle": {"preStop": {"exec": {"command": ["python", "-m", "graft.launch.clusters.kubernetes.evicted"]}}},
     }
@@ -129,7 +130,7 @@ def _pod(
     volumes = [{"name": "graft", "emptyDir": {}}, {"name": "code", "projected": {"sources": sources}}]
     volumes += [{"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, (_, claim) in claims.items()]
     mounts = {"graft": ENVIRONMENT} | {name: path for name, (path, _) in claims.items()}
-    variables = {"GRAFT_SCRATCH": str(int(SCRATCH_SHARE * disk))} | variables | {"PATH": PATH} | RAY_SETTINGS
+    variables = variables | {"PATH": PATH, LIMIT_VARIABLE: str(int(SCRATCH_SHARE * disk))} | RAY_SETTINGS
     container = {
         "name": RAY_CONTAINER,
         "image": settings.image,

@@ -41,7 +41,8 @@ def check_patch(patch: Json) -> Json:
         raise ValueError(f"A pod template has `metadata` and `spec`. Move `{min(unknown)}` under one of them")
     if not all(isinstance(part, dict) for part in patch.values()):
         raise ValueError("Give `metadata` and `spec` as mappings")
-    _check_lists(patch)
+    _refuse_directives(patch)
+    _check_lists(patch.get("spec", {}))
     for field, own in (("containers", RAY_CONTAINER), ("initContainers", INSTALL_CONTAINER)):
         for container in patch.get("spec", {}).get(field, []):
             if container["name"] != own and not container.get("image"):
@@ -51,14 +52,21 @@ def check_patch(patch: Json) -> Json:
     return patch
 
 
-def _check_lists(value: Any) -> None:
+def _refuse_directives(value: Any) -> None:
     for field, inner in value.items() if isinstance(value, dict) else ():
         if str(field).startswith("$"):
             raise ValueError(f"Remove `{field}`: a patch takes no directives")
-        key = _MERGE_KEYS.get(field)
-        if key and not (isinstance(inner, list) and all(_has_key(item, key) for item in inner)):
-            raise ValueError(f"Give `{field}` as a list in which each item has a `{key}`")
         for item in inner if isinstance(inner, list) else [inner]:
+            _refuse_directives(item)
+
+
+def _check_lists(fields: Json) -> None:
+    """Checks the merged lists of a pod's spec, and of their items. Elsewhere, `env` may be the name of a label."""
+    for field in sorted(fields.keys() & _MERGE_KEYS.keys()):
+        items, key = fields[field], _MERGE_KEYS[field]
+        if not (isinstance(items, list) and all(_has_key(item, key) for item in items)):
+            raise ValueError(f"Give `{field}` as a list in which each item has a `{key}`")
+        for item in items:
             _check_lists(item)
 
 

@@ -23,7 +23,6 @@ _GKE_GPUS = {
     "nvidia-b200": "b200",
 }
 GIB = 2**30
-MEMORY_PER_ACCELERATOR = 32 * GIB  # a save passes through it
 ACCELERATOR_DISK, PLAIN_DISK = 32 * GIB, 10 * GIB  # GKE Autopilot gives an ordinary pod 10 GiB at most
 
 PodPatch = Annotated[dict[str, Any], AfterValidator(check_patch)]
@@ -63,7 +62,7 @@ class KubernetesSettings(GpuNodes):
     namespace: str | None = None
     tpu: TpuSliceConfig | None = None
     cpus_per_node: PositiveInt = 8
-    memory: Size | None = None  # of each node; by default it follows the number of accelerators
+    memory: Size = 32 * GIB  # of each node
     disk: Size | None = None
     head_memory: Size = 8 * GIB
     head_disk: Size = PLAIN_DISK
@@ -90,10 +89,6 @@ class KubernetesSettings(GpuNodes):
         return self.tpu.host_chips if self.tpu else self.gpus_per_node
 
     @property
-    def pod_memory(self) -> int:
-        return self.memory or MEMORY_PER_ACCELERATOR * max(1, self.accelerators_per_pod)
-
-    @property
     def pod_disk(self) -> int:
         return self.disk or (ACCELERATOR_DISK if self.accelerators_per_pod else PLAIN_DISK)
 
@@ -102,9 +97,7 @@ class KubernetesSettings(GpuNodes):
         if self.accelerators_per_pod:
             platform = "tpu" if self.tpu else "gpu"
         hosts, gpus = self.host_count(), self.gpus_per_node or None
-        return [
-            Shape(self.target(), hosts, platform, self.pod_memory, self.pod_disk, spot=self.spot, gpus_per_host=gpus)
-        ]
+        return [Shape(self.target(), hosts, platform, self.memory, self.pod_disk, spot=self.spot, gpus_per_host=gpus)]
 
     def gpu_name(self) -> str | None:
         return self.gpu or _GKE_GPUS.get(self.node_selector.get(_GKE_GPU_LABEL, ""))
