@@ -22,6 +22,9 @@ from graft.trainer.run_state import RunState
 from graft.trainer.step_queue import MaxOverHosts
 from graft.trainer.train_step import TrainState
 
+# Running ahead makes a stop wait for up to two more steps. After a longer step than this it would gain next to nothing,
+# and the save could miss a preemption's notice.
+LONG_STEP_SECONDS = 10
 _RESUME = "Run the same command to resume."
 
 
@@ -75,18 +78,20 @@ class SaveCheckpoint:
     saved_at: float = field(default_factory=time.monotonic)
     due: bool = False
     stopping: bool = False
+    has_long_steps: bool = False
 
     def needs_state(self, step: int) -> bool:
-        return self.due or self._is_scheduled(step)
+        return self.due or self.has_long_steps or self._is_scheduled(step)
 
-    def __call__(self, run: RunState, state: TrainState | None) -> None:
+    def __call__(self, run: RunState, state: TrainState | None, step_seconds: float) -> None:
         """`state` is None if the next step has started. Then a save or a stop that falls due comes after that one."""
         if not self.checkpoints.busy:
             self.checkpoints.wait()  # a failed save is reported now, not at the next one
             self.checkpoints.prune(run.health.healthy_step)
         step, minutes = run.step, self.config.every_minutes
         is_late = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
-        late, stopping = map(bool, self.on_any_host(is_late, bool(self.signals), wait=state is not None))
+        flags = is_late, bool(self.signals), step_seconds > LONG_STEP_SECONDS
+        late, stopping, self.has_long_steps = map(bool, self.on_any_host(*flags, wait=state is not None))
         self.stopping |= stopping
         self.due |= late or stopping or self._is_scheduled(step)
         if state is None:

@@ -103,6 +103,7 @@ def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, Step
 @dataclass(frozen=True)
 class _FinishedStep:
     metrics: Json
+    seconds: float
     data_wait: float
     is_newest: bool  # False if the next step has started, and so the trainer's state is already that step's
 
@@ -147,7 +148,7 @@ class Trainer:
                 for hook in hooks:
                     hook(self.run.step, self.state, step.metrics)
                 self._check_health()
-                save(self.run, self.state if step.is_newest else None)
+                save(self.run, self.state if step.is_newest else None, step.seconds)
             with spending("save"):
                 begin("saving")
                 self.checkpoints.wait()
@@ -224,7 +225,7 @@ class Trainer:
                 warn(f"Step {step} has a non-finite loss or gradient, so it was skipped.")
                 line["skipped"], loss = "non-finite", math.nan
         self.run = self.run.after_step(self.config, stage, loss)
-        return _FinishedStep(line, result.data_wait, is_newest=len(queue) == 0)
+        return _FinishedStep(line, result.seconds, result.data_wait, is_newest=len(queue) == 0)
 
     @property
     def _detector(self) -> DivergenceDetector:

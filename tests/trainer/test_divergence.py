@@ -23,8 +23,14 @@ def simulate(loss_of, through_json=False, **changes):
     """Runs the detector. `loss_of(batch, step)` is the loss of step `batch`'s data with the weights before `step`."""
     config, run = TrainConfig(**train_settings("model", steps=STEPS, batch_size=1, **changes)), RunState()
     [stage] = run.plan(config)
-    detector = DivergenceDetector(config, STEPS, lambda first: loss_of(first + 1, run.step + 1), lambda: True)
+
+    def batch_loss(first):
+        assert not is_ahead or run.health.has_exploded
+        return loss_of(first + 1, run.step + 1 + is_ahead)
+
+    detector = DivergenceDetector(config, STEPS, batch_loss, lambda: True)
     for step in stage.steps:
+        is_ahead = not detector.needs_weights(step, run.health)  # the loop has then started the next step
         run = run.after_step(config, stage, loss_of(step, step))
         run = replace(run, health=detector.check(step, run.health))
         if through_json:

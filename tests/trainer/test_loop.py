@@ -1,5 +1,6 @@
 """The loop runs a step ahead of the host, and says where its time goes."""
 
+import math
 import signal
 import time
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from graft.core.progress import Position, filtered
 from graft.core.storage import locate
 from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import status
-from graft.trainer import checkpoint, orbax_arrays
+from graft.trainer import checkpoint, hooks, orbax_arrays
 from graft.trainer.data import Mixture
 from graft.trainer.evaluation.validation import Validate
 from graft.trainer.step_queue import StepQueue
@@ -23,6 +24,11 @@ from tests.support.training import losses, metrics, train_here, weight_bytes
 
 SETTINGS = {"steps": 10, "checkpoint": {"every_steps": 6}}
 VALID = {"valid": {"en": str(SAMPLE / "en.valid.jsonl")}, "evaluation": {"every_steps": 4, "max_bytes": 2000}}
+
+
+@pytest.fixture(autouse=True)
+def short_steps(monkeypatch):
+    monkeypatch.setattr(hooks, "LONG_STEP_SECONDS", math.inf)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +52,10 @@ def at_each_step(action):
     return filtered(accept)
 
 
+def sigterm_after(last):
+    return at_each_step(lambda step: signal.raise_signal(signal.SIGTERM) if step == last else None)
+
+
 def before(monkeypatch, owner, name, action):
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: action() or original(*arguments))
@@ -66,16 +76,15 @@ def test_a_stop_saves_the_step_that_has_started_and_a_tight_memory_changes_nothi
     model, step_by_step, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(orbax_arrays, "host_memory", lambda: 1000)
-    with (
-        at_each_step(lambda step: signal.raise_signal(signal.SIGTERM) if step == 3 else None),
-        pytest.raises(Interrupted, match="after step 4, which is saved"),
-    ):
+    with sigterm_after(3), pytest.raises(Interrupted, match="after step 4, which is saved"):
         train_here(model, tmp_path, **SETTINGS)
     assert losses(tmp_path) == losses(step_by_step)[:4]
+
+    monkeypatch.setattr(hooks, "LONG_STEP_SECONDS", 0)  # so no step starts ahead
+    with sigterm_after(7), pytest.raises(Interrupted, match="after step 7, which is saved"):
+        train_here(model, tmp_path, **SETTINGS)
     train_here(model, tmp_path, **SETTINGS)
     assert weight_bytes(tmp_path) == weight_bytes(step_by_step)
-    for folder in (tmp_path, step_by_step):  # the checkpoint is read back, and checked against its checksums
-        train_here(folder / "checkpoints" / "10", tmp_path / f"from-{folder.name}", **SETTINGS, restart=True)
 
 
 @pytest.mark.parametrize(
