@@ -1,21 +1,45 @@
 """`graft cluster`: a persistent cluster, which belongs to a cluster file and not to one job."""
 
-from graft.core.errors import InputError
+import time
+from functools import partial
+
+from graft.core.errors import InputError, JobError
 from graft.core.progress import note, warn
 from graft.core.storage import Json
 from graft.launch.clusters import ClusterFile
-from graft.launch.clusters.backend import Report, State
-from graft.launch.polling import poll_until
+from graft.launch.clusters.backend import Backend, Report, State
+from graft.launch.polling import poll_until, retry_forever
 
 
 def bring_up(cluster: ClusterFile) -> None:
-    """Gets the file's cluster and sets it up. Returns once it is running."""
-    backend, name, last_detail = cluster.backend, cluster.persistent_name, ""
+    """Gets the file's cluster and sets it up. If that fails or is interrupted, a new cluster is released again."""
+    backend, name = cluster.backend.for_launch(time.time()), cluster.persistent_name
+    backend.check_deadline()
+    backend.check([])
+    if not backend.makes_clusters:
+        note("graft has no cluster to make for this back end: a job uses what is there.")
+        return
+    is_new = name not in retry_forever(backend.names)
+    try:
+        _wait_until_running(backend, name)
+    except BaseException:
+        if is_new:
+            retry_forever(partial(backend.down, name))
+        raise
+
+
+def _wait_until_running(backend: Backend, name: str) -> None:
+    last_detail, replaced = "", 0
 
     def step() -> Report | None:
-        nonlocal last_detail
+        nonlocal last_detail, replaced
+        backend.check_deadline()
         report = backend.up(name)
         if report.state == State.ENDED:
+            replaced += report.faulty
+            if replaced > backend.retries.bad_hardware:
+                cause = f"The hosts did not answer, {replaced} times in a row. {report.detail}"
+                raise JobError(cause, "Try again later, or in another zone.")
             warn(f"The cluster was lost, and is requested again. {report.detail}")
             backend.drop_lost(name)
         elif report.state != State.RUNNING and report.detail != last_detail:
@@ -23,11 +47,7 @@ def bring_up(cluster: ClusterFile) -> None:
             last_detail = report.detail
         return report if report.state == State.RUNNING else None
 
-    backend.check([])
-    if backend.makes_clusters:
-        poll_until(step, backend.poll_seconds)
-    else:
-        note("graft has no cluster to make for this back end: a job uses what is there.")
+    poll_until(step, backend.poll_seconds)
 
 
 def release(cluster: ClusterFile, name: str | None) -> None:

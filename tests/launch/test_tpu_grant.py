@@ -14,8 +14,10 @@ from graft.launch.clusters.backend import Driver, Progress, State, Workload
 from graft.launch.clusters.tpu.backend import TpuCluster
 from graft.launch.clusters.tpu.choice import IDLE_SECONDS
 from graft.launch.clusters.tpu.grant import SliceType
+from graft.launch.clusters.tpu.startup import CLAIMED
 from tests.launch.grant_simulation import compare
 from tests.launch.mock_tpu import NAME, A, bring_up, cluster, pass_time, plant
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.outside import ROOT
 from tests.support.servers.tpu import NO_ADDRESSES, NO_CAPACITY, Fate
 
@@ -185,7 +187,7 @@ def test_only_lines_in_the_outputs_region_are_used(api, gcs, gcs_server):
 
 def test_a_persistent_cluster_keeps_one_line_and_all_its_slices(api):
     assert bring_up(cluster(api, grant=LINES)).state is State.RUNNING and asked(api) == ["v6e-64"]
-    assert "delete_slice" not in api.only.spec["node"]["metadata"]["startup-script"]
+    assert f"touch {CLAIMED}" in api.only.spec["node"]["metadata"]["startup-script"]
     with pytest.raises(InputError, match="does not fit this job"):
         job(api, hours={"v5e-64": 1}, persistent=True).up(NAME)
     cluster(api, grant=LINES).down(NAME)
@@ -231,4 +233,4 @@ def test_the_shipped_grant_loads():
 
 def test_a_month_of_a_random_grant_stays_inside_it_and_beats_every_fixed_shape_on_average():
     """The simulated cloud asserts the first, and that no slice is left. `benchmarks/grant.py` takes more seeds."""
-    assert statistics.mean(compare(seed)[0] for seed in range(8)) > 1
+    assert statistics.mean(compare(seed)[0] for seed in range(30 if EXHAUSTIVE else 3)) > 1

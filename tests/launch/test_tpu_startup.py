@@ -30,6 +30,7 @@ def root(monkeypatch, tmp_path):
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.setattr(startup, "ROOTS", str(tmp_path))
+    monkeypatch.setattr(startup, "CLAIMED", str(tmp_path / "claimed"))
     return tmp_path
 
 
@@ -65,10 +66,23 @@ def script_of_a_slice(api, release_time=math.inf, persistent=False):
     return startup.startup_script(f"{api.url}/v2/{api.only.path}", False, release_time, persistent)
 
 
-def test_a_slice_that_no_job_ever_reaches_deletes_itself(api, root):
-    with booted(script_of_a_slice(api)) as script:
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_slice_that_nobody_ever_sets_up_deletes_itself(api, root, persistent):
+    with booted(script_of_a_slice(api, persistent=persistent)) as script:
         script.wait(60)
-    assert minutes(root) == 21 and not api.active() and api.only.initiator == "USER"
+    assert minutes(root) == 31 and not api.active() and api.only.initiator == "USER"
+
+
+def test_a_persistent_slice_that_was_set_up_stays_even_after_a_reboot(api, root):
+    script = script_of_a_slice(api, persistent=True)
+    (root / ".wanted").touch()
+    with booted(script):
+        until(lambda: minutes(root) > 2, pause=0.02)
+    (root / ".wanted").unlink()
+    rebooted_at = minutes(root)
+    with booted(script):
+        until(lambda: minutes(root) > rebooted_at + 35, pause=0.02)
+        assert api.active()
 
 
 @pytest.mark.parametrize("lock", [f"{NAME}/drivers/job-1", NAME])
@@ -76,7 +90,7 @@ def test_a_slice_stays_while_it_has_a_driver_or_works_for_another_slice(api, roo
     (root / NAME).mkdir()
     (root / NAME / "joined").touch()
     with locked(root / lock), booted(script_of_a_slice(api)):
-        until(lambda: minutes(root) > 25, pause=0.02)
+        until(lambda: minutes(root) > 35, pause=0.02)
         assert api.active()
 
 
@@ -86,7 +100,7 @@ def test_a_finished_slice_goes_once_the_controller_has_not_wanted_it_for_a_while
     os.utime(root / ".wanted", (time.time() + 610,) * 2)
     with locked(root / NAME), booted(script_of_a_slice(api)) as script:  # Ray's head still runs
         script.wait(60)
-    assert minutes(root) >= 31 and not api.active()
+    assert minutes(root) >= 41 and not api.active()
 
 
 def test_at_the_deadline_even_a_busy_persistent_slice_goes(api, root):

@@ -19,10 +19,12 @@ from graft.launch.clusters import ClusterFile
 from graft.launch.clusters.backend import Driver, Report, State, Workload
 from graft.launch.clusters.tpu import allocator, backend, keys
 from graft.launch.clusters.tpu.backend import TpuCluster
+from graft.launch.clusters.tpu.startup import ORPHAN_SECONDS
 from graft.launch.ssh.machine import Denied
 from tests.launch.mock_tpu import KEYS, NAME, A, B, bring_up, cluster, hosts_answer, pass_time, plant
 from tests.support.outside import ROOT
 from tests.support.servers.tpu import (
+    EXPIRED,
     FAILS_TO_START,
     INTERNAL_ERROR,
     NO_ADDRESSES,
@@ -114,6 +116,16 @@ def test_a_quota_that_is_smaller_than_the_slice_ends_the_wait(api, fate, says):
     assert api.asked == [A] and not api.resources
 
 
+def test_addresses_that_were_enough_before_a_preemption_are_waited_for(api):
+    bring_up(tpu := cluster(api, zones=[A]))
+    api.fates[A] = [Fate(FAILS_TO_START, NO_ADDRESSES)]
+    api.preempt()
+    tpu.state(NAME), tpu.drop_lost(NAME)
+    assert "IN_USE_ADDRESSES" in bring_up(tpu).detail
+    pass_time(tpu, allocator.PAUSE_SECONDS)
+    assert bring_up(tpu).state is State.RUNNING
+
+
 def test_a_limit_on_the_rate_of_requests_is_not_taken_for_a_small_quota(api):
     api.fates[A] = [Fate(error=(8, "Quota exceeded for 'Create requests per minute'. Limit: 10."))]
     assert bring_up(cluster(api, zones=[A])).state is State.WAITING
@@ -132,6 +144,14 @@ def test_a_request_expires_in_the_queue_and_is_made_again_at_once(api):
     api.fates[A] = [Fate(expires=True)]
     assert bring_up(cluster(api, zones=[A])).state is State.RUNNING and api.asked == [A, A]
     assert api.only.valid == timedelta(hours=6)
+
+
+def test_an_expiry_is_known_for_one_though_this_machines_clock_is_behind(api):
+    api.fates[A] = [Fate(QUEUES)]
+    bring_up(tpu := cluster(api, zones=[A]), steps=3)
+    api.only.created -= api.only.valid - timedelta(minutes=5)
+    api.only.states, api.only.error = ["FAILED"], EXPIRED
+    assert bring_up(tpu).state is State.RUNNING
 
 
 def test_no_request_outlasts_the_deadline(api):
@@ -196,10 +216,18 @@ def test_maintenance_is_waited_out_for_a_limited_time(api, node_state):
     assert bring_up(tpu).state is State.RUNNING and (api.asked, api.most) == ([A, A], 1)
 
 
+def test_a_slice_that_deletes_itself_for_the_deadline_is_not_blamed_on_a_person(api):
+    bring_up(tpu := cluster(api, deadline=datetime.now(UTC) + timedelta(hours=1)))
+    pass_time(tpu, 55 * 60)
+    tpu.up(NAME)
+    api.remove_by_hand()
+    assert tpu.state(NAME).state is State.ENDED
+
+
 def test_a_slice_that_deleted_itself_while_the_controller_slept_is_replaced(api):
     bring_up(tpu := cluster(api))
     api.remove_by_hand([None])
-    pass_time(tpu, 1200)
+    pass_time(tpu, ORPHAN_SECONDS)
     assert tpu.state(NAME).state is State.ENDED
     tpu.drop_lost(NAME)
     assert bring_up(tpu).state is State.RUNNING

@@ -34,6 +34,7 @@ class PoolHistory:
     misses: Counter[Pool] = field(default_factory=Counter)
     closed_until: dict[Pool, float] = field(default_factory=dict)
     refusals: dict[Pool, Refusal] = field(default_factory=dict)
+    proven: set[Pool] = field(default_factory=set)  # those that have given a slice
 
     def patience(self, pool: Pool) -> float:
         """Doubles with each turn, since a request that is withdrawn loses its place in the queue."""
@@ -45,6 +46,7 @@ class PoolHistory:
 
     def delivered(self, pool: Pool) -> None:
         """Lets the pool's line start again from its fastest shape in that zone."""
+        self.proven.add(pool)
         line = Line((pool.zone,), pool.type.generation, 0, pool.spot)
         self.passed_over = [other for other in self.passed_over if not line.holds(other)]
         self.misses = Counter({other: count for other, count in self.misses.items() if not line.holds(other)})
@@ -59,6 +61,7 @@ class SliceAllocator:
     history: PoolHistory
     is_shared: bool  # whether the slices of others count against the lines
     clock: Callable[[], float] = time.time  # which runs on while a laptop sleeps
+    wrap_up_time: float = math.inf  # from then on, even a slice at work may delete itself for the deadline
 
     is_persistent: bool = False  # the cluster outlives its jobs, so it keeps the slices that one of them does not need
     members: Sequence[str] = ()  # the keys of the slices that are in use
@@ -91,8 +94,8 @@ class SliceAllocator:
             found = self.slices.get(key)
             if found and found.phase.is_live:
                 continue
-            # After a longer time, the slice may have deleted itself.
-            by_hand = (not found or found.phase is Phase.REMOVED) and now - when < ORPHAN_SECONDS / 2
+            may_delete_itself = now >= min(when + ORPHAN_SECONDS / 2, self.wrap_up_time)
+            by_hand = (not found or found.phase is Phase.REMOVED) and not may_delete_itself
             if by_hand and (key in self.members or not self.members):
                 cause = f"Someone has stopped or deleted the slice {key}, so graft does not ask for another."
                 raise JobError(cause, "Run the same command to resume on a new slice.")
@@ -215,7 +218,9 @@ class SliceAllocator:
         has_others = any(each.phase.is_live for each in self.slices.values())
         if refusal.of_addresses and has_others:
             pause = REST_SECONDS  # the job's other slices may be what holds them
-        goes_on = has_others or any(option.pool != pool for option in self.speeds)
+        elif refusal.of_addresses and pool in self.history.proven:
+            pause = PAUSE_SECONDS  # the quota was enough before, so it is only in use
+        goes_on = pause < math.inf or has_others or any(option.pool != pool for option in self.speeds)
         if refusal.permanent and goes_on and self.history.refusals.get(pool) != refusal:
             fix = f" {ADDRESS_FIX}" if refusal.of_addresses else ""
             warn(f"{pool.zone} gives no further {pool.type}: {refusal.reason.rstrip('.')}.{fix}")

@@ -47,6 +47,7 @@ _NODE_PHASES = {
 }
 # INVALID_ARGUMENT, NOT_FOUND, PERMISSION_DENIED, FAILED_PRECONDITION, OUT_OF_RANGE and UNAUTHENTICATED
 _PERMANENT_CODES = (3, 5, 7, 9, 11, 16)
+_EXPIRED_SHARE = 0.9  # of a request's time, by this machine's clock, which may be behind Google's
 _HOST_KEY_TYPES = re.compile(r"ssh-(ed25519|rsa)|ecdsa-sha2-nistp\d+")
 _SCRIPT_KEY = "startup-script"
 
@@ -171,7 +172,7 @@ def _read_request(zone: str, resource: QueuedResource) -> Slice:
         phase = Phase.REMOVED
     elif phase is Phase.LOST:
         detail = "was preempted"
-    elif phase is Phase.FAILED and valid and age >= valid.total_seconds():
+    elif phase is Phase.FAILED and valid and age >= _EXPIRED_SHARE * valid.total_seconds():
         detail = "has expired in the queue"
     elif phase is Phase.FAILED:
         status = state.failed_data.error

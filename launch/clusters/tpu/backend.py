@@ -281,6 +281,7 @@ class TpuCluster(TpuSettings):
             history = PoolHistory(first, longest)
             speeds = rank(self.options(), None)
             allocator = SliceAllocator(self._service, name, self.lines(), speeds, history, is_shared=bool(self.grant))
+            allocator.wrap_up_time = self.wrap_up_time
             allocator.is_persistent = True  # until a job says otherwise: `graft cluster up` has none
             self._clusters[name] = _Cluster(allocator)
         return self._clusters[name]

@@ -14,7 +14,7 @@ from graft.launch.clusters.tpu.slices import Phase, Slice
 from graft.trainer.topology import parse_target
 
 GATHER_SECONDS = 180  # that a ready slice waits for a faster shape whose slices are starting
-IDLE_SECONDS = 600  # that a billed slice is kept without being of use
+IDLE_SECONDS = 900  # that a billed slice is kept without being of use: a job that is starting needs most of it
 NOT_STARTED = Progress(seconds_left=None, restart_seconds=600)
 _SLICE_EFFICIENCY = 0.98  # for each further slice, where the planner has not said
 

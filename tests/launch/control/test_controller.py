@@ -305,6 +305,28 @@ def test_a_persistent_cluster_is_used_and_left_up(cloud, tmp_path):
     assert [each["state"] for each in persistent.list_clusters(file)] == ["absent"]
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), JobError("No login.", "Open the port.")])
+def test_a_persistent_cluster_that_does_not_come_up_is_released_unless_it_was_there_before(cloud, error):
+    file = ClusterFile({}, cloud.backend(), "graft-mine")
+    for earlier in ({}, {"graft-mine": State.WAITING}):
+        cloud.clusters, cloud.faults = dict(earlier), {"state": iter([raising(error)])}
+        with pytest.raises(type(error)):
+            persistent.bring_up(file)
+        assert cloud.clusters.keys() == earlier.keys()
+
+
+def test_the_wait_for_a_persistent_cluster_ends_with_the_deadline_or_with_too_many_faulty_hosts(cloud, monkeypatch):
+    deadline = datetime.now(UTC) + timedelta(days=1)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="deadline"):
+        cloud.faults = {"up": iter([lambda: patch.setattr(time, "time", lambda: deadline.timestamp() - 1740)])}
+        persistent.bring_up(ClusterFile({}, cloud.backend(deadline=deadline), "graft-mine"))
+    assert cloud.history == ["up", "down"]
+    monkeypatch.setattr(cloud.backend, "state", lambda self, name: Report(State.ENDED, faulty=True))
+    with pytest.raises(JobError, match="4 times in a row"):
+        persistent.bring_up(ClusterFile({}, cloud.backend(), "graft-mine"))
+    assert cloud.history == ["up", "down"] * 5
+
+
 def test_bad_hardware_is_replaced_a_few_times_at_most(cloud, tmp_path, monkeypatch):
     named = []
     monkeypatch.setattr(cloud.backend, "drop_faulty", lambda self, name, hosts: named.append(hosts) or self.down(name))
