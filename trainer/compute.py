@@ -11,20 +11,21 @@ MAX_LOOKUP_SHARDS = 32  # with more, a device's part of an embedding is narrower
 MAX_GATHERED_EMBEDDING = 1.5e9  # values: any model's head, but not Gemma 4's per-layer embeddings
 HOPPER = 9.0  # its compute capability
 
-# Let the gathering of weights overlap the matrix products.
-_ASYNC_GATHER = {"xla_enable_async_all_gather": "true"}
-_COLLECTIVE_FUSION = _ASYNC_GATHER | {
+# These settings follow MaxText's and Marin's published configs.
+_ASYNC_GATHER = {"xla_enable_async_all_gather": "true"}  # lets the gathering of weights overlap the matrix products
+# Only for v5e: on other chips, newer releases of libtpu refuse to start with collective fusion.
+_COLLECTIVE_FUSION = {
     "xla_tpu_enable_async_collective_fusion": "true",
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
     "xla_tpu_overlap_compute_collective_tc": "true",
 }
-# These settings follow MaxText's and Marin's published configs. Larger splash blocks need the larger VMEM limit.
+_VMEM_KIB = "xla_tpu_scoped_vmem_limit_kib"  # larger splash blocks need more than the default
 _TPU_FLAGS = {
     "v4": _ASYNC_GATHER,
-    "v5e": _COLLECTIVE_FUSION | {"xla_tpu_scoped_vmem_limit_kib": "50000"},
-    "v5p": _COLLECTIVE_FUSION | {"xla_tpu_scoped_vmem_limit_kib": "50000"},
-    "v6e": _COLLECTIVE_FUSION | {"xla_tpu_scoped_vmem_limit_kib": "98304"},
+    "v5e": _ASYNC_GATHER | _COLLECTIVE_FUSION | {_VMEM_KIB: "50000"},
+    "v5p": _ASYNC_GATHER | {_VMEM_KIB: "50000"},
+    "v6e": _ASYNC_GATHER | {_VMEM_KIB: "98304"},
 }
 _SPLASH_BLOCKS = {"v5p": 1024, "v6e": 2048}
 
@@ -53,7 +54,10 @@ def gathers_embedding(values: int, shards: int) -> bool:
 
 
 def max_packed_documents(sequence_length: int) -> int:
-    """The most documents in a sequence that cuDNN's packed layout takes. Its memory grows with this number."""
+    """The most documents in a sequence that cuDNN's packed layout takes.
+
+    For each of them, its backward pass takes room for a whole sequence's queries in float32.
+    """
     return min(64, max(16, sequence_length // 128))
 
 

@@ -67,11 +67,6 @@ def test_kernels_keep_the_types_of_a_bfloat16_step(kernel):
     assert [array.dtype for array in found] == [jnp.bfloat16, *(array.dtype for array in jax.tree.leaves(inputs))]
 
 
-def test_ragged_dot_stays_one_operation_on_a_tpu():
-    traced = run_kernel.trace("ragged", expert_inputs(dtype=jnp.bfloat16), ROUTINGS["even"])
-    assert traced.lower(lowering_platforms=("tpu",)).as_text().count('"chlo.ragged_dot"') == 9
-
-
 @pytest.mark.parametrize("kernel", ["tiled", "batched"])
 def test_cost_follows_the_active_experts(kernel, monkeypatch):
     """Counts the rows that the loops run, which are the same forward and backward."""

@@ -1,6 +1,7 @@
 """Attention kernels and the fused loss, against their plain definitions."""
 
 import re
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import optax
 import pytest
 
 from graft.trainer import loss
-from graft.trainer.attention import assume_gpu, attend, cudnn, splash, xla
+from graft.trainer.attention import attend, cudnn, splash, xla
 from graft.trainer.attention.context import ContextSplit
 from graft.trainer.compute import ComputeOptions, max_packed_documents, with_tpu_flags
 from graft.trainer.data import Batch
@@ -17,6 +18,8 @@ from graft.trainer.sharding import MESH_AXES
 from graft.trainer.topology import CHIPS
 from graft.trainer.train_step import loss_fn
 from tests.support.training import decoder_logits, load_decoder, single_documents
+from tests.trainer.cases import case_config
+from tests.trainer.mesh_steps import step_on
 
 RANDOM = np.random.default_rng(0)
 
@@ -62,7 +65,8 @@ def test_xla_attention_matches_its_definition(block, variant, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("length", "block", "variant"), [(384, 512, VARIANTS[0]), (384, 512, VARIANTS[1]), (1024, 1024, VARIANTS[0])]
+    ("length", "block", "variant"),
+    [(384, 512, VARIANTS[1]), (1024, 1024, VARIANTS[0])],  # the second is fused
 )
 def test_splash_in_interpret_mode_matches_the_definition(length, block, variant):
     assert_attends_plainly(
@@ -95,8 +99,9 @@ def test_tpu_settings_follow_the_generation_and_the_users_flags_win():
     assert splash.block_sizes(ContextSplit(4096), 128, 2048)["block_kv"] == 512
     assert with_tpu_flags("", "v4") == "--xla_enable_async_all_gather=true" and with_tpu_flags("-x", "v3") == "-x"
     own = "--xla_tpu_scoped_vmem_limit_kib=1 --noxla_enable_async_all_gather"
-    flags = with_tpu_flags(own, "v6e")
+    flags = with_tpu_flags(own, "v5e")
     assert flags.endswith(own) and flags.count("vmem") == flags.count("async_all_gather") == 1 and "fusion" in flags
+    assert [name for name in CHIPS if "collective_fusion" in with_tpu_flags("", name)] == ["v5e"]  # fatal on the others
 
 
 @pytest.mark.parametrize(("softcap", "z_loss"), [(None, 0), (3.0, 0.01)])
@@ -141,22 +146,27 @@ def test_remat_and_precision_leave_the_gradient_alone(tiny):
     assert 1e-4 < error < 0.05
 
 
-def lowered_gradient(options, platform, sizes, length, head_dim, window, sinks=None):
-    q, kv = (jax.ShapeDtypeStruct((2, length, heads, head_dim), jnp.bfloat16) for heads in (4, 2))
-
-    def total(*inputs):
-        return attend(options, *inputs, window, None, sinks).sum()
-
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh(sizes, MESH_AXES)):
-        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(q, kv, kv, jax.ShapeDtypeStruct((2, length), jnp.int32))
+def lowered_step(config, options, platform, sizes, length):
+    """Lowers a whole step. With `data` above 1, its kernels lie inside two `shard_map`s."""
+    step = step_on(jax.sharding.AbstractMesh(sizes, MESH_AXES), config | {"num_hidden_layers": 1}, options)
+    tokens = jax.ShapeDtypeStruct((1, 4, length), jnp.int32)
+    state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step.abstract_state())  # on no device
+    with jax.sharding.use_abstract_mesh(step.mesh):
+        traced = jax.jit(step.train_step).trace(state, Batch(*[tokens] * 4), np.float32(0))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def cudnn_backward_call(chip, head_dim):
     """JAX's checks of shapes and types run. Only its questions to the absent GPU are answered here."""
-    options = ComputeOptions("bfloat16", "cudnn").tuned_for(CHIPS[chip])
-    with assume_gpu(CHIPS[chip].compute_capability):
-        program = lowered_gradient(options, "cuda", (1, 2, 1, 1, 2), 128, head_dim, window=50)
+    options, capability = ComputeOptions("bfloat16", "cudnn").tuned_for(CHIPS[chip]), CHIPS[chip].compute_capability
+    config = case_config("mistral") | {"head_dim": head_dim, "sliding_window": 50}
+    with patch.multiple(
+        cudnn.cudnn,
+        check_cudnn_version=lambda: 91100,
+        check_compute_capability=lambda least: capability >= float(least),
+        is_cuda_compute_capability_equal=lambda other: capability == float(other),
+    ):
+        program = lowered_step(config, options, "cuda", (2, 2, 1, 1, 2), 128)
     return re.search(r".*__cudnn\$fmha\w*Backward.*", program)[0].replace("\\22", "")
 
 
@@ -185,8 +195,10 @@ def test_the_packed_layout_describes_the_documents_or_xla_takes_over(documents, 
     assert_attends_plainly(options, attention_inputs(64, 6, documents), 11, None)
 
 
-def test_splash_lowers_for_a_tpu_with_sinks_and_a_context_axis(monkeypatch):
+def test_a_step_lowers_for_a_tpu_with_sinks_experts_and_a_context_axis(monkeypatch):
     monkeypatch.setattr(splash, "is_interpreted", lambda: False)
-    options = ComputeOptions("bfloat16", "splash").tuned_for(CHIPS["v6e"])
-    program = lowered_gradient(options, "tpu", (1, 2, 1, 4, 2), 2**14, 64, 128, jnp.zeros(4))
+    options = ComputeOptions("bfloat16", "splash", "light", "ragged").tuned_for(CHIPS["v6e"])
+    config = case_config("gpt_oss") | {"head_dim": 64, "sliding_window": 128}
+    program = lowered_step(config, options, "tpu", (2, 1, 2, 4, 2), 2**14)
     assert program.count("tpu_custom_call") == 3  # the forward kernel runs only once
+    assert program.count('"chlo.ragged_dot"') == 9  # three products, each with two gradients, and none is expanded

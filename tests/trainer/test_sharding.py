@@ -1,13 +1,16 @@
 """Shardings come from each parameter's logical axes."""
 
+import math
+
 import pytest
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from graft.models.config import ModelConfig
 from graft.models.families import read_architecture
 from graft.models.params import Axis, Param, Role, param_table
 from graft.trainer.sharding import MESH_AXES, RULES, logical_spec, param_spec
+from tests.support.large_models import LARGE
 from tests.support.tiny import tiny_config
 
 MESH = AbstractMesh((2, 2, 2, 2, 2), MESH_AXES)
@@ -45,6 +48,14 @@ def test_activations_use_the_axes_that_no_shard_map_has_taken():
     assert logical_spec(axes, MESH) == P(("data", "fsdp", "expert"), "context", "tensor")
     inside = MESH.update_axis_types({"data": AxisType.Manual})
     assert logical_spec(axes, inside) == P(("fsdp", "expert"), "context", "tensor")
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_published_model_replicates_under_a_thousandth_of_its_weights(name):
+    table = param_table(read_architecture(ModelConfig(LARGE[name])))
+    shards = {p: NamedSharding(MESH, param_spec(p, MESH)).shard_shape(p.shape) for p in table.values()}
+    replicated = [param.size for param, shape in shards.items() if 16 * math.prod(shape) > param.size]
+    assert sum(replicated) < 0.001 * sum(param.size for param in table.values())
 
 
 def test_no_matrix_is_replicated_silently():

@@ -3,7 +3,6 @@
 B batch, S sequence, H heads, K key-value heads, E head_dim, M the most documents in a sequence.
 """
 
-from contextlib import AbstractContextManager
 from functools import partial
 from unittest.mock import patch
 
@@ -79,13 +78,3 @@ def _masked(q_BSHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BS: Array, win
         return cudnn.dot_product_attention(
             q_BSHE, k_BSKE, v_BSKE, mask=mask_BSS[:, None], mask_type=cudnn.MaskType.CAUSAL
         )
-
-
-def assume_gpu(compute_capability: float) -> AbstractContextManager:
-    """Answers JAX's questions about the GPU, so that a program can be lowered for one that is not present."""
-    return patch.multiple(
-        cudnn,
-        check_cudnn_version=lambda: 91100,
-        check_compute_capability=lambda least: compute_capability >= float(least),
-        is_cuda_compute_capability_equal=lambda other: compute_capability == float(other),
-    )
