@@ -28,6 +28,7 @@ from graft.models import tensor_names
 from graft.models.config import TEXT_SECTION, ModelConfig
 from graft.models.lookup import open_model
 from graft.models.restacking import Layer, Source, with_draft_layers, with_layers
+from graft.models.rope_extension import with_extended_rope_of
 from graft.models.tokenizer.compare import TokenizerGroup, group_tokenizers
 from graft.models.tying import says_tied
 from graft.models.writing.self_check import check_output
@@ -67,6 +68,8 @@ def plan_merge(config: MergeConfig, pins: Mapping[str, str]) -> MergePlan:
         files: Files = {}
         if model_config:
             model_config = _with_output_layers(inputs, tensors, assembly.origins)
+            others = zip(inputs.names[1 : inputs.num_merged], inputs.configs[1:], strict=False)
+            model_config = with_extended_rope_of(model_config, dict(others))
             model_config = _with_output_tensors(model_config, inputs, tensors, vocabulary)
             model_config, tokenizer_files = merged_tokenizer_files(config, inputs, groups, vocabulary, model_config)
             files = _loader_files(inputs, vocabulary.source if vocabulary else 0) | tokenizer_files

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from graft.core.config import Config
 from graft.core.errors import InputError
+from graft.core.progress import note
 from graft.core.storage import Json
 from graft.models.config import TEXT_SECTION, ModelConfig
 from graft.models.families import read_architecture
@@ -15,6 +16,8 @@ from graft.models.spellings import PARAMETERS, SCALING, THETA, without_repeated_
 from graft.models.transformers_api import resolve_config
 
 _ORIGINAL, _LENGTH = "original_max_position_embeddings", "max_position_embeddings"
+EXTENDED = "graft_extended_rope"  # marks, in config.json, a RoPE that the weights were trained into
+_POSITION_KEYS = (PARAMETERS, SCALING, THETA, _LENGTH, _ORIGINAL, "partial_rotary_factor")
 # What stays when one type of scaling replaces another.
 _NOT_OF_THE_SCALING = (THETA, "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
@@ -78,14 +81,42 @@ def with_rope(config: ModelConfig, rope: RopeConfig | None, sequence_length: int
     changes = {PARAMETERS: text.rope_parameters | {FULL: new} if is_by_layer_type else new}
     changes[_LENGTH] = length if rope.factor else max(length, sequence_length)
     changes |= _for_both_versions(text, changes[PARAMETERS], rope)
-    changed = config.text.without(SCALING, THETA).with_values(changes)
-    if config.is_wrapper:
-        changed = ModelConfig(without_repeated_keys(config.values) | {TEXT_SECTION: changed.values}, config.source)
+    changed = _with_decoder(config, config.text.without(SCALING, THETA).with_values(changes | {EXTENDED: True}))
     try:
         read_architecture(changed)
     except InputError as error:
         raise InputError(f"`rope` does not fit the model. {error.cause}", "Correct `rope`, or leave it out.") from None
     return changed
+
+
+def with_extended_rope_of(config: ModelConfig, others: Mapping[str, ModelConfig]) -> ModelConfig:
+    """Gives a merge the RoPE that one of its other inputs was trained into, unless the first input has its own.
+
+    Otherwise a chat vector would put weights that were trained with `rope` back under the base's positions.
+    """
+    extended = {
+        name: other.text
+        for name, other in others.items()
+        if other.text.get(EXTENDED) and other.text.model_type == config.text.model_type
+    }
+    if not extended or config.text.get(EXTENDED):
+        return config
+    (name, giver), *rest = extended.items()
+    for other_name, other in rest:
+        if other.get(PARAMETERS) != giver.get(PARAMETERS):
+            cause = f"{name} and {other_name} were trained with different `rope` settings, and a merge has one RoPE."
+            fix = "Merge models that were trained with the same `rope`. With no `base_model`, the first one decides."
+            raise InputError(cause, fix)
+    note(f"The merge takes the RoPE and the context length of {name}, which was trained with `rope`.")
+    taken = {key: giver.values[key] for key in (*_POSITION_KEYS, "head_dim", EXTENDED) if key in giver.values}
+    return _with_decoder(config, config.text.without(*_POSITION_KEYS).with_values(taken))
+
+
+def _with_decoder(config: ModelConfig, text: ModelConfig) -> ModelConfig:
+    """Replaces the decoder's config. A wrapper loses its copies of the old position settings."""
+    if not config.is_wrapper:
+        return text
+    return ModelConfig(without_repeated_keys(config.values) | {TEXT_SECTION: text.values}, config.source)
 
 
 def _changed(old: Json, rope: RopeConfig, old_length: int) -> tuple[Json, int]:

@@ -21,7 +21,6 @@ ONLY_IN_5 = {"deepseek_v4", "gemma3", "gemma4_text", "minicpm3", "nemotron_h", "
 REFUSED = {
     ("deepseek_v4", "chat_vector"): "tid2eid",
     ("diffllama", "slice"): "`lambda_init`",
-    ("slice"): "`hidden_size_per_layer_input`",
     ("gemma4_text", "slice"): "`hidden_size_per_layer_input`",
     ("jamba", "slice"): "`attn_layer_period`",
 }

@@ -9,8 +9,11 @@ import pytest
 from graft.core.errors import InputError
 from graft.models.config import ModelConfig
 from graft.models.families import read_architecture
+from graft.models.lookup import open_model
 from graft.models.rope_extension import RopeConfig, with_rope
-from tests.support.multimodal import wrapper_config
+from tests.merge.support import average, recipe, run
+from tests.support.families import tiny_family
+from tests.support.multimodal import tiny_wrapper, wrapper_config
 from tests.support.outside import run_oracle
 from tests.support.tiny import read_json, tiny_model, write_json
 from tests.support.training import losses, train_here
@@ -94,3 +97,29 @@ def test_a_run_trains_with_it_and_its_model_and_checkpoints_carry_it(tiny, tmp_p
     shutil.copytree(out / "checkpoints" / "2", tmp_path / "moved" / "checkpoints" / "2")
     train_here(tiny, tmp_path / "moved", rope=YARN, steps=4)
     assert losses(tmp_path / "moved") == losses(out)[2:]
+
+
+def extended_pair(folder, model, rope):
+    """Writes a base, and a model with the config that training it with `rope` writes."""
+    paths = [folder / name for name in ("base", "extended")]
+    for path in paths:
+        tiny_family(path, model) if model in CASES else tiny_wrapper(path, "gemma3")
+    write_json(paths[1] / "config.json", with_rope(open_model(paths[0]).config, RopeConfig(**rope), 512).to_json())
+    return paths
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_merge_onto_the_base_keeps_it(tmp_path, name):
+    base, extended = extended_pair(tmp_path, *CHANGES[name][:2])
+    run(recipe("task_arithmetic", base, [extended], weight=1), tmp_path / "out")
+    before, expected, found = (open_model(path).config for path in (base, extended, tmp_path / "out"))
+    assert read_architecture(found) == read_architecture(expected) != read_architecture(before)
+    assert all(found.text.get(key) == expected.text.get(key) for key in ("rope_scaling", "rope_theta", "head_dim"))
+
+
+def test_a_merge_of_two_extensions_must_say_which_it_keeps(tmp_path):
+    (base, twice), (_, four_times) = (extended_pair(tmp_path / str(n), "qwen3", {"factor": n}) for n in (2, 4))
+    with pytest.raises(InputError, match="different `rope` settings"):
+        run(average(base, twice, four_times), tmp_path / "out")
+    run(average(four_times, twice, base), tmp_path / "out")
+    assert read_json(tmp_path / "out" / "config.json")["max_position_embeddings"] == 1024

@@ -90,7 +90,7 @@ class GgufRope:
                 f"For texts of up to {rope.original_max_position_embeddings:,} tokens, set -c no higher than that."
             )
         if self._rounds_ramp:
-            yield "llama.cpp rounds the ends of YaRN's ramp, for every gpt-oss file. A few frequencies differ a little."
+            yield "llama.cpp rounds the ends of YaRN's ramp, for every gpt-oss file. Some low frequencies differ."
 
     @property
     def _scaled_attentions(self) -> list[Attention]:
