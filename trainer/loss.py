@@ -39,9 +39,8 @@ def summed_loss(x_BSD: Array, head_VD: Array, targets_BS: Array, softcap: float 
     def on_each_device(x_BSD: Array, head_VD: Array, targets_BS: Array) -> Array:
         return _summed(x_BSD, gather(head_VD), targets_BS, softcap, z_loss)[None]
 
-    return shard_map(on_each_device, (tokens, gather.in_spec, tokens), P(mesh_axes()))(x_BSD, head_VD, targets_BS).sum(
-        0
-    )
+    sums_by_device = shard_map(on_each_device, (tokens, gather.in_spec, tokens), P(mesh_axes()))
+    return sums_by_device(x_BSD, head_VD, targets_BS).sum(axis=0)
 
 
 def _forward(

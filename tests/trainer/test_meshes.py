@@ -9,11 +9,12 @@ import sys
 import numpy as np
 
 from tests.support.command import graft
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.outside import ROOT
 from tests.support.tiny import load_tensors, tiny_model, write_yaml
 from tests.support.training import flip_a_bit, losses, train_here, train_settings
 
-MESHES = ["811", "181", "118", "142", "222"]  # data, fsdp and tensor: each alone, and mixed
+MESHES = ["222", "811", "181", "118", "142"] if EXHAUSTIVE else ["222"]  # data, fsdp and tensor
 ON_EVERY_MESH = """
 import sys
 from tests.support.training import train_here

@@ -48,6 +48,13 @@ ONE_HOST_OF_TWO = """
 import json
 from graft.core.hosts import Host
 from tests.trainer.test_self_check import request
+def run_child(work, variables, seconds):
+    has_flags, tuned = "vmem_limit" in variables["LIBTPU_INIT_ARGS"], self_check.Check.TUNED_ATTENTION
+    if has_flags and "flags" in faults:
+        return None, "no such flag"
+    found = {tuned: None if has_flags or "flags" in faults else "out of VMEM", self_check.Check.ATTENTION: None}
+    return {"results": found, "running": None}, ""
+self_check._run_child = run_child
 check = self_check.SelfCheck(replace(request(), always_experts=False), Host(int(sys.argv[1]), 2, sys.argv[2]))
 with check.use_devices() as topology:
     options = check.plan(check.request.config, check.request.arch, topology).options
@@ -134,9 +141,10 @@ def test_a_job_goes_on_after_a_fatal_flag_a_fatal_kernel_and_a_wrong_one(tiny, t
 
 
 def test_what_fails_on_one_host_is_dropped_on_all():
+    """Host 1 refuses the flags. Without them, the large blocks that had passed on host 0 fail there."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    hosts = [start_posing(ONE_HOST_OF_TWO, faults, n, coordinator) for n, faults in (("0", ""), ("1", "flags abort"))]
+    hosts = [start_posing(ONE_HOST_OF_TWO, faults, n, coordinator) for n, faults in (("0", ""), ("1", "flags"))]
     try:
         printed = [host.communicate(timeout=400) for host in hosts]
     finally:
@@ -144,4 +152,4 @@ def test_what_fails_on_one_host_is_dropped_on_all():
             host.kill()
     for output, errors in printed:
         assert output and json.loads(output.splitlines()[-1]) == ["splash", 512, "--own=1"], errors
-    assert "failed: on host 1, its process ended" in printed[0][1]
+    assert "failed: on host 1, no such flag" in printed[0][1] and "failed: on host 0, out of VMEM" in printed[1][1]

@@ -18,8 +18,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from graft.models.params import Axis
 from graft.trainer.model.matmul import matmul
-from graft.trainer.sharding import axis_size, compute_spec, is_sharded, shard_map
+from graft.trainer.sharding import compute_spec, is_sharded, shard_map
 
 CHUNK = 64  # a power of two
 
@@ -63,19 +64,13 @@ def _on_mesh(
     inputs: list[Array], filters: list[Array], log_decay_BSH: Array, beta_BSH: Array, segments_BS: Array
 ) -> Array:
     """A head needs its whole sequence, so devices along `context` trade their tokens for a share of the heads."""
-    key_heads, rows = inputs[0].shape[2], compute_spec("batch")
-    if key_heads % axis_size("tensor", "context"):  # too few heads, so some devices repeat each other's work
-        heads = None if key_heads % axis_size("tensor") else "tensor"
-        whole = P(*rows, None, heads)
-        run = shard_map(_mix_tokens, (whole, P(None, heads), whole, whole, rows), whole)
-        return run(inputs, filters, log_decay_BSH, beta_BSH, segments_BS)
 
     def on_each_device(by_token: tuple[list[Array], Array, Array], filters: list[Array], segments_BS: Array) -> Array:
         inputs, log_decay_BSH, beta_BSH = jax.lax.all_to_all(by_token, "context", 2, 1, tiled=True)
         y_BSHV = _mix_tokens(inputs, filters, log_decay_BSH, beta_BSH, segments_BS)
         return jax.lax.all_to_all(y_BSHV, "context", 1, 2, tiled=True)
 
-    tokens = P(*rows, "context", "tensor")
+    rows, tokens = compute_spec("batch"), compute_spec("batch", "sequence", Axis.HEADS)
     run = shard_map(on_each_device, (tokens, P(None, ("tensor", "context")), rows), tokens)
     return run((inputs, log_decay_BSH, beta_BSH), filters, segments_BS)
 
@@ -157,7 +152,7 @@ def _unit_lower_inverse(x_LM: Array) -> Array:
     """
     row, column = np.indices(x_LM.shape[-2:])
     sizes = 2 ** np.arange(int(math.log2(CHUNK)))
-    corners = np.stack([(row // size % 2 == 1) & (row // size - 1 == column // size) for size in sizes])
+    corners = jnp.array([(row // size % 2 == 1) & (row // size - 1 == column // size) for size in sizes])
     product = partial(jnp.matmul, precision="highest")
 
     def join_pairs(inverse_LM: Array, corner_LM: Array) -> tuple[Array, None]:

@@ -24,6 +24,7 @@ from graft.trainer.model.matmul import input_grad, matmul, weight_grad
 
 Glu = Callable[[Array, Array], Array]  # the activation, of the gate and up projections
 Projected = tuple[Array, Array]  # the gate and up projections
+Biases = tuple[Array | None, Array | None]  # theirs
 
 CPU_TILE_ROWS = (192, 48)  # a large tile reads its weights less often, and a small one wastes less on padding
 
@@ -43,17 +44,16 @@ def _dense(
     def one_expert(y_TD: Array, expert: tuple[Array, ExpertWeights]) -> tuple[Array, None]:
         number, own = expert
         scale_T = jnp.sum(jnp.where(experts_TK == number, scales_TK, 0), axis=-1)
-        gate_TI, up_TI = x_TD @ own.gate_NID.T, x_TD @ own.up_NID.T
-        return y_TD + _hidden(glu, gate_TI, up_TI, own.gate_bias_NI, own.up_bias_NI, scale_T) @ own.down_NDI.T, None
+        projected = x_TD @ own.gate_NID.T, x_TD @ own.up_NID.T
+        return y_TD + _hidden(glu, projected, (own.gate_bias_NI, own.up_bias_NI), scale_T) @ own.down_NDI.T, None
 
     y_TD, _ = jax.lax.scan(one_expert, jnp.zeros(x_TD.shape), (jnp.arange(len(weights.gate_NID)), weights))
     return y_TD.astype(x_TD.dtype)
 
 
-def _hidden(
-    glu: Glu, gate_RI: Array, up_RI: Array, gate_bias: Array | None, up_bias: Array | None, scale_R: Array
-) -> Array:
+def _hidden(glu: Glu, projected: Projected, biases: Biases, scale_R: Array) -> Array:
     """Returns the down projection's input. With the router's scale in it, no expert's output is kept for a gradient."""
+    (gate_RI, up_RI), (gate_bias, up_bias) = projected, biases
     gate32_RI, up32_RI = gate_RI.astype(jnp.float32), up_RI.astype(jnp.float32)
     if gate_bias is not None and up_bias is not None:
         gate32_RI, up32_RI = gate32_RI + gate_bias, up32_RI + up_bias
@@ -79,12 +79,12 @@ def _ragged(
         return local(jax.lax.ragged_dot(local(rows), weight_NOI.mT, sizes_N))
 
     x_AD = _permute(jnp.repeat(x_TD, top_k, axis=0), order_A, inverse_A)
-    projected = [checkpoint_name(project(x_AD, w), "projection") for w in (weights.gate_NID, weights.up_NID)]
+    gate_AI, up_AI = (checkpoint_name(project(x_AD, w), "projection") for w in (weights.gate_NID, weights.up_NID))
     biases = jax.tree.map(  # as a product: a gather's gradient would be a scatter
         lambda bias_NI: jax.nn.one_hot(experts_A, num_experts, dtype=bias_NI.dtype) @ bias_NI,
         (weights.gate_bias_NI, weights.up_bias_NI),
     )
-    hidden_AI = _hidden(glu, *projected, *biases, _permute(scales_TK.ravel(), order_A, inverse_A))
+    hidden_AI = _hidden(glu, (gate_AI, up_AI), biases, _permute(scales_TK.ravel(), order_A, inverse_A))
     y_AD = _permute(project(hidden_AI, weights.down_NDI), inverse_A, order_A)
     return y_AD.reshape(len(x_TD), top_k, -1).sum(axis=1)
 
@@ -185,7 +185,7 @@ def _add_tile_grads(totals: ExpertWeights, grads: ExpertWeights, tiles: _Tiles, 
 
 def _tile_hidden(glu: Glu, projected: Projected, own: ExpertWeights, scale_GR: Array) -> Array:
     biases = jax.tree.map(lambda bias_GI: bias_GI[:, None], (own.gate_bias_NI, own.up_bias_NI))
-    return _hidden(glu, *projected, *biases, scale_GR)
+    return _hidden(glu, projected, biases, scale_GR)
 
 
 def _tiles_forward(glu: Glu, weights: ExpertWeights, x_TD: Array, scales_TK: Array, loops: list[_Tiles]) -> tuple:

@@ -3,7 +3,7 @@
 B batch, S sequence, D hidden size, N experts, K choices of a token, I an expert's intermediate size, L layers.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -90,9 +90,9 @@ def _on_mesh(kernel: str, glu: Glu, weights: ExpertWeights, *by_token: Array) ->
         )
         return jax.lax.psum_scatter(y_BSD, "expert", tiled=True)[None]
 
-    bias = compute_spec(Axis.EXPERT, Axis.MLP)
-    weight_specs = ExpertWeights(*(gather.in_spec for gather in gathers.values()), bias, bias, None)
-    in_specs = (weight_specs, compute_spec("batch", "sequence"))
+    weight_specs: dict[str, Any] = {name: gather.in_spec for name, gather in gathers.items()}
+    weight_specs |= dict.fromkeys(("gate_bias_NI", "up_bias_NI"), compute_spec(Axis.EXPERT, Axis.MLP))
+    in_specs = (ExpertWeights(**weight_specs), compute_spec("batch", "sequence"))
     partial_sums = shard_map(on_each_device, in_specs, compute_spec(Axis.MLP, "batch", "sequence"))(weights, by_token)
     return constrain(partial_sums.sum(axis=0), "batch", "sequence", Axis.HIDDEN)
 

@@ -21,7 +21,6 @@ from graft.core.progress import begin, note, warn
 from graft.core.storage import Json
 from graft.models.architecture import Architecture
 from graft.trainer import hardware
-from graft.trainer.compute import ComputeOptions as ComputeOptions
 from graft.trainer.compute import with_tpu_flags
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import exchange, has_started, use_devices
@@ -109,17 +108,19 @@ class SelfCheck:
         deadline = time.monotonic() + self.seconds
         variables = {"LIBTPU_INIT_ARGS": flags} if flags else {}
         failure = self._run_children(platform, variables, deadline)
-        if failure and (not flags or self._run_children(platform, {}, deadline)):  # so the flags are not to blame
+        failure_without_flags = None if flags else failure
+        if "failed" in exchange("flags", "failed" if failure else "passed", self.host) and flags:
+            variables = {}  # on every host
+            if not self.results.get(Check.TUNED_ATTENTION):  # large blocks may have passed only thanks to the flags
+                self.results.pop(Check.TUNED_ATTENTION, None)
+            failure_without_flags = self._run_children(platform, variables, deadline)
+        if failure_without_flags:
             untried = ", and graft's compiler flags stay off" if flags else ""
-            warn(f"The self-check cannot run in a process of its own: {failure}. It runs in the job's{untried}.")
+            reason = f"The self-check cannot run in a process of its own: {failure_without_flags}."
+            warn(f"{reason} It runs in the job's{untried}.")
         elif flags:
             self.results[Check.FLAGS] = failure
-        if "failed" not in exchange("flags", "failed" if failure else "passed", self.host):
-            return variables
-        if flags and not failure:  # this host must go without them too, and large blocks need them
-            self.results.pop(Check.TUNED_ATTENTION, None)
-            self._run_children(platform, {}, deadline)
-        return {}
+        return variables
 
     def _run_children(self, platform: str, variables: dict[str, str], deadline: float) -> str | None:
         """Starts children until every kernel has a result. Returns why, if a child cannot run even plain code."""

@@ -110,8 +110,8 @@ def _check_attention(request: Request, options: ComputeOptions) -> None:
 def _check_experts(request: Request, options: ComputeOptions) -> None:
     """Checks uneven routing: one expert has no token, and some choices are for an expert on another device."""
     tokens, experts, hidden, intermediate = 512, 8, min(512, request.arch.hidden_size), 256
-    shares = np.array([8, 4, 0, 2, 1, 1, 1, 1, 2]) / 20
-    chosen = jnp.array(np.random.default_rng(0).choice(experts + 1, (tokens, 2), p=shares), jnp.int32)
+    shares, random = np.array([8, 4, 0, 2, 1, 1, 1, 1, 2]) / 20, np.random.default_rng(0)
+    chosen = jnp.array([random.choice(experts + 1, 2, replace=False, p=shares) for _ in range(tokens)], jnp.int32)
     inputs = {name: _normal(name, experts, intermediate, hidden) * hidden**-0.5 for name in ("gate", "up")}
     inputs |= {"down": _normal("down", experts, hidden, intermediate), "x": _normal("x", tokens, hidden)}
     inputs["routing weights"] = _normal("routing", tokens, 2)
