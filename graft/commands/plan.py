@@ -1,5 +1,6 @@
 """`graft plan`: whether a run fits a slice, and how long it takes, from the model's config alone."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graft.commands.train import check_settings
@@ -56,19 +57,25 @@ def plan(
 
 
 def read_run(
-    config: TrainConfig, vocab_size: int | None = None, untie: bool = False, new_tokens_to_come: bool = False
+    config: TrainConfig,
+    vocab_size: int | None = None,
+    untie: bool = False,
+    new_tokens_to_come: bool = False,
+    earlier: Sequence[TrainConfig] = (),
 ) -> PlannedRun:
     """Returns the run on a model that earlier stages may yet change, once its settings have passed the job's checks."""
     model = open_model(config.model)
-    base = read_architecture(model.config)
-    tied = base.tie_word_embeddings and says_tied(model.config) and not untie
-    arch = read_architecture(with_rope(model.config.settled(), config.rope, config.sequence_length))
+    tied = read_architecture(model.config).tie_word_embeddings and says_tied(model.config) and not untie
+    base = model.config.settled()
+    for run in earlier:
+        base = with_rope(base, run.rope, run.sequence_length)
+    arch = read_architecture(with_rope(base, config.rope, config.sequence_length))
     arch = replace(arch, tie_word_embeddings=tied)
     if vocab_size:
         per_layer = arch.per_layer_embeddings and replace(arch.per_layer_embeddings, vocab_size=vocab_size)
         arch = replace(arch, vocab_size=vocab_size, per_layer_embeddings=per_layer)
     check_settings(config, model, arch, new_tokens_to_come)
-    return PlannedRun(config, arch, base.max_position_embeddings)
+    return PlannedRun(config, arch, read_architecture(base).max_position_embeddings)
 
 
 def plan_run(run: PlannedRun, target: str, compiled: bool, mfu: float) -> Json:

@@ -1,6 +1,6 @@
 """`graft train`: continued pretraining, from a model folder to a model folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -155,12 +155,14 @@ def output(config: TrainConfig, out: Location) -> ModelOutput:
     return _output(config, RunHistory(locate(out)))
 
 
-def check(config: TrainConfig, new_tokens_to_come: bool = False) -> StoredDecoder:
-    """Checks the data and the model. With `new_tokens_to_come`, an earlier stage of a recipe will expand the model."""
+def check(config: TrainConfig, new_tokens_to_come: bool = False, earlier: Sequence[TrainConfig] = ()) -> StoredDecoder:
+    """Checks the data and the model, which a recipe may first expand, and train in the `earlier` runs."""
     with Problems() as problems:
         with problems.checking():
             _check_texts(config)
         decoder = open_decoder(open_model(config.model))
+        for run in earlier:
+            decoder = decoder.with_rope(run.rope, run.sequence_length)
         with problems.checking():
             _check_decoder(config, decoder, new_tokens_to_come)
         starting_state(config, decoder.model, partial(pin_sources, config.data))

@@ -67,7 +67,7 @@ class StoredDecoder:
         """Returns the decoder with a train config's `rope`, both in its architecture and in the config to write."""
         if not rope:
             return self
-        config = with_rope(self.model.config.settled(), rope, sequence_length)
+        config = with_rope(self.changed_config or self.model.config.settled(), rope, sequence_length)
         architecture = replace(read_architecture(config), tie_word_embeddings=self.architecture.tie_word_embeddings)
         return replace(self, architecture=architecture, changed_config=config)
 

@@ -47,7 +47,10 @@ def prepare_recipe(recipe: Recipe, out: Location) -> None:
                 if isinstance(stage, ExpandStage) and name not in ready and ready.issuperset(stage.reads):
                     _run_stage(folder, stage, THIS_PROCESS, folder.record(stage).get("finish_id"))
                     ready.add(name)
-                elif isinstance(stage, TrainStage) and actions[name] not in FINISHED:
+            if any(actions[name] != "skip" for name in ready):
+                preflight(folder)  # the real models may fail where their stand-ins passed, and no cluster is held yet
+            for name, stage in recipe.stages.items():
+                if isinstance(stage, TrainStage) and actions[name] not in FINISHED:
                     _tokenize(folder, stage, ready, stale=actions[name] == "redo")
 
 

@@ -15,7 +15,9 @@ from graft.merge.config_files import read_merges
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
 from tests.merge.support import make_chatty
+from tests.support.families import tiny_family
 from tests.support.large_models import config_only
+from tests.support.multimodal import tiny_wrapper
 from tests.support.outside import ROOT
 from tests.support.tiny import tiny_model
 
@@ -46,13 +48,12 @@ def here(tmp_path, monkeypatch):
 def project(tmp_path_factory):
     """Small files wherever the configs expect a user's. A folder of a Hub id's name is taken before the Hub."""
     folder = tmp_path_factory.mktemp("project")
-    for model in [
-        *HUB_MODELS,
-        *(base for base, _, _ in CURRENT_BASES.values()),
-        "runs/expanded",
-        "runs/quickstart/trained/model",
-    ]:
+    for model in [*HUB_MODELS, "runs/expanded", "runs/quickstart/trained/model"]:
         tiny_model(folder / model, max_position_embeddings=4096)
+    gemma, qwen, qwen_moe = (folder / base for base, _, _ in CURRENT_BASES.values())
+    tiny_wrapper(gemma, "gemma3", max_position_embeddings=4096)
+    tiny_family(qwen, "qwen3_5", max_position_embeddings=4096)
+    tiny_family(qwen_moe, "qwen3_moe", max_position_embeddings=4096)
     make_chatty(folder / HUB_MODELS[2])
     new_rows = {"format": 1, "first_new_id": 380, "count": 4}
     (folder / "runs/expanded/graft_vocabulary.json").write_text(json.dumps(new_rows), encoding="utf-8")

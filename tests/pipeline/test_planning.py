@@ -1,14 +1,18 @@
 """`graft plan` on a recipe counts the parameters of the model that its earlier stages will write."""
 
+from functools import partial
+
 import pytest
 
 from graft.commands.plan import plan
 from graft.commands.train import TrainConfig
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
+from graft.models.lookup import open_model
+from graft.models.tokenizer.new_tokens import read_new_token_ids
 from graft.pipeline.recipes import Recipe
-from graft.pipeline.recipes.planning import plan_training
-from graft.pipeline.run import plan_recipe, run_recipe
+from graft.pipeline.recipes.planning import all_runs, plan_training
+from graft.pipeline.run import plan_recipe, prepare_recipe, run_recipe
 from tests.support.multimodal import WRAPPER_TYPES, tiny_wrapper
 from tests.support.tiny import SAMPLE, tiny_model
 
@@ -110,3 +114,39 @@ def test_a_merge_that_changes_the_number_of_layers_is_refused():
     assert planned(stack([1, 2], [0, 1])) == parameters_of("base")
     with pytest.raises(InputError, match="changes the number of layers"):
         planned(stack([0, 2], [0, 2]))
+
+
+def test_a_stage_has_the_context_that_an_earlier_one_extended(tmp_path):
+    model = str(tiny_model(tmp_path / "short", max_position_embeddings=64))
+
+    def recipe(length):
+        first = TRAIN | {"model": model, "sequence_length": 128, "rope": {"factor": 4}}
+        return Recipe.from_json(
+            "test", {"a": {"train": first}, "b": {"train": TRAIN | {"model": "@a", "sequence_length": length}}}
+        )
+
+    assert plan_recipe(recipe(256), tmp_path / "out")["stages"]["b"]["action"] == "run"
+    assert [run.old_context for run in all_runs(recipe(256)).values()] == [64, 256]
+    for check in (all_runs, partial(plan_recipe, out=tmp_path / "out")):
+        with pytest.raises(InputError, match="has 256 positions"):
+            check(recipe(512))
+
+
+def training_new_rows_after(stages):
+    settings = TRAIN | {"model": "@a", "steps": None, "stages": [{"train": "new_rows", "steps": 1}]}
+    return Recipe.from_json("test", stages | {"b": {"train": settings}})
+
+
+def test_new_rows_with_no_expansion_before_them_are_refused_by_the_plan_and_the_dry_run(tmp_path):
+    assert not read_new_token_ids(open_model(written(CASES["union"], tmp_path / "merged")))
+    for check in (all_runs, partial(plan_recipe, out=tmp_path / "out")):
+        with pytest.raises(InputError, match="new tokens, but the model has none"):
+            check(training_new_rows_after(CASES["union"]))
+
+
+def test_what_only_the_expanded_model_shows_is_refused_before_a_cluster_is_taken(tmp_path):
+    stages = {"small": expand(special=["<y>"]), "donor": expand(special=["<x>", "<y>", "<z>"])}
+    stages["a"] = expand("@small", transplant=True, donor="@donor")  # its new tokens are not one range of ids
+    with pytest.raises(InputError, match="new tokens, but the model has none"):
+        prepare_recipe(training_new_rows_after(stages), tmp_path)
+    assert (tmp_path / "a/config.json").exists()

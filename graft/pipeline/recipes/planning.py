@@ -17,7 +17,7 @@ from graft.models.tokenizer.compare import group_tokenizers
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.preflight import check_references
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, MergeStage, TrainStage, stage_named
+from graft.pipeline.recipes.stages import AnyStage, Changes, EvalStage, ExpandStage, MergeStage, TrainStage, stage_named
 from graft.trainer.planning.run import PlannedRun
 from graft.trainer.stages import last_step
 
@@ -86,17 +86,19 @@ def download_bytes(recipe: Recipe, stages: Collection[str], from_bucket: bool, o
         is_scored = isinstance(stage, EvalStage)
         for reference in stage.models if is_scored or (one_host and isinstance(stage, TrainStage)) else ():
             with suppress(InputError):  # which the stage's own check reports
-                model, is_outside = open_model(recipe.origin(stage, reference)), not stage_named(reference)
-                if is_outside and model.on_hub:
-                    cached[reference] = stored_bytes(model)
-                elif is_scored and (is_bucket(model.folder) if is_outside else from_bucket):
-                    temporary.append(stored_bytes(model))
+                model = open_model(recipe.origin(stage, reference))
+                if stage_named(reference):
+                    if is_scored and from_bucket:
+                        temporary.append(2 * parameter_count(read_architecture(model.config)))
+                elif model.on_hub:
+                    cached[reference] = _stored_bytes(model)
+                elif is_scored and is_bucket(model.folder):
+                    temporary.append(_stored_bytes(model))
     return sum(cached.values()) + max(temporary) if one_host else max(*cached.values(), *temporary, 0)
 
 
-def stored_bytes(model: Model) -> int:
-    """Estimates the size of a model's files, from its config."""
-    return 2 * parameter_count(read_architecture(model.config))
+def _stored_bytes(model: Model) -> int:
+    return sum(tensor.nbytes for tensor in model.stored.tensors.values())
 
 
 def _future_run(recipe: Recipe, stage: TrainStage) -> PlannedRun:
@@ -110,12 +112,9 @@ def _future_run(recipe: Recipe, stage: TrainStage) -> PlannedRun:
                 f"`{stage.name}` cannot be planned yet: the merge `{ancestor.name}` changes the number of layers.",
                 f"Run that merge first, then plan with --set {stage.name}.train.model=FOLDER.",
             )
-    return read_run(
-        stage.config.model_copy(update={"model": origin}),
-        vocab_size=_vocab_size(recipe, stage, stage.parent),
-        untie=any(isinstance(ancestor, ExpandStage) and ancestor.config.untie for ancestor in ancestors),
-        new_tokens_to_come=any(ancestor.adds_tokens for ancestor in ancestors),
-    )
+    config, changes = stage.config.model_copy(update={"model": origin}), Changes.by(ancestors)
+    vocab_size = _vocab_size(recipe, stage, stage.parent)
+    return read_run(config, vocab_size, changes.untie, changes.new_tokens, changes.trainings)
 
 
 def _changes_depth(stage: MergeStage, origin: str) -> bool:

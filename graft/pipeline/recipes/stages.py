@@ -1,7 +1,7 @@
 """The stages of a recipe: one class for each command, which holds that command's typed config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -40,6 +40,21 @@ class StandIn:
 
     model: str
     pending: tuple["Stage[Any]", ...]  # the stages that will turn it into the real model, latest first
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What stages that have yet to run will do to a model, as far as the checks of a later stage depend on it."""
+
+    new_tokens: bool  # which `new_rows` can train. A merge's union of vocabularies marks none as new
+    untie: bool
+    trainings: list[train.TrainConfig]  # in order. Each may change RoPE
+
+    @classmethod
+    def by(cls, latest_first: Sequence["Stage[Any]"]) -> Self:
+        expansions = [stage.config for stage in latest_first if isinstance(stage, ExpandStage)]
+        trainings = [stage.config for stage in reversed(latest_first) if isinstance(stage, TrainStage)]
+        return cls(bool(expansions), any(each.untie for each in expansions), trainings)
 
 
 @dataclass(frozen=True)
@@ -153,7 +168,8 @@ class TrainStage(Stage[train.TrainConfig]):
         return out / "model"
 
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
-        train.check(self._config_with(stand_ins), any(stage.adds_tokens for stage in self._pending(stand_ins)))
+        changes = Changes.by(self._pending(stand_ins))
+        train.check(self._config_with(stand_ins), changes.new_tokens, changes.trainings)
 
     def check_disk(self, stand_ins: Mapping[str, StandIn], out: UPath) -> None:
         """Refuses a disk that is too small for the stand-in's checkpoints, before earlier stages spend their time."""
@@ -272,9 +288,8 @@ class ExportStage(Stage[export.ExportConfig]):
         if pending and isinstance(pending[0], TrainStage):  # the optimizer state does not exist yet
             config = config.model_copy(update={"optimizer": False})
         export.check(config)
-        trainings = [stage.config for stage in reversed(pending) if isinstance(stage, TrainStage)]
-        untie = any(isinstance(stage, ExpandStage) and stage.config.untie for stage in pending)
-        export.check_after(config, [training.rope for training in trainings if training.rope], untie)
+        changes = Changes.by(pending)
+        export.check_after(config, [training.rope for training in changes.trainings if training.rope], changes.untie)
 
     def output(self, out: UPath) -> ModelOutput:
         return export.output(self.config, out)
