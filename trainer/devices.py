@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -161,8 +163,7 @@ def require_held_devices(topology: Topology) -> None:
 def _find_chip(platform: str) -> Chip:
     device = jax.local_devices()[0]
     if platform == "cpu":
-        memory = hardware.host_memory() / jax.device_count()
-        return Chip("CPU", "cpu", memory, None, has_bfloat16=hardware.cpu_has_bfloat16())
+        return Chip("CPU", "cpu", _memory_of_cpu_device(), None, has_bfloat16=hardware.cpu_has_bfloat16())
     capability = float(device.compute_capability) if platform == "gpu" else 0
     modern = platform == "tpu" or capability >= 8
     unlisted = Chip("", platform, 0, None, has_bfloat16=modern, has_fused_attention=modern)
@@ -171,6 +172,14 @@ def _find_chip(platform: str) -> Chip:
     # Hosts must choose the same plan, so they all plan for the smallest device.
     memory = float(all_gather(memory / 2**20).min()) * 2**20
     return replace(chip, name=device.device_kind, memory=memory, compute_capability=capability)
+
+
+def _memory_of_cpu_device() -> float:
+    """Shares each machine's memory among its devices, and returns the least, so that all hosts choose the same plan."""
+    machine = zlib.crc32(socket.gethostname().encode()) % 2**24  # exact in float32
+    machines, memories = all_gather([machine, float(hardware.host_memory())]).T
+    hosts_on_machine = (machines[:, None] == machines).sum(axis=1)
+    return float((memories / hosts_on_machine).min()) / jax.local_device_count()
 
 
 def describe(topology: Topology) -> str:

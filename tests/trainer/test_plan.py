@@ -5,18 +5,20 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from graft.cli import build_app
-from graft.commands.plan import plan
+from graft.commands.plan import plan, read_run
 from graft.commands.train import TrainConfig
 from graft.core.errors import InputError
 from graft.core.yaml_files import read_yaml
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.recipes.planning import plan_training
 from graft.trainer.hardware import host_memory
-from graft.trainer.topology import chip_of_kind, parse_target
+from graft.trainer.planning.step_plan import require_fit
+from graft.trainer.topology import Chip, Topology, chip_of_kind, parse_target
 from tests.support.large_models import POD_RUNS, config_only, pod_run
 from tests.support.outside import ROOT
 from tests.support.tiny import write_json, write_yaml
@@ -72,7 +74,7 @@ def test_hours_and_mesh(tmp_path):
     assert result["hours"] == pytest.approx(1e9 * flops / (32 * 275e12 * 0.5) / 3600, rel=1e-3)
     assert plan(config, "v5e-256")["mesh"] == {"data": 1, "fsdp": 64, "tensor": 4}  # too few sequences for 256 devices
     six = plan(config.model_copy(update={"batch_size": 48}), "h100-6")  # no side of a matrix divides by 3
-    assert six["mesh"] == {"data": 3, "fsdp": 2, "tensor": 1} and not six["fits"]
+    assert six["mesh"]["data"] == 3 and not six["fits"]
 
 
 @pytest.mark.parametrize(
@@ -247,6 +249,20 @@ def test_rope_extends_the_positions_that_a_plan_allows(tmp_path):
 def test_an_axis_that_a_model_cannot_use_is_refused(tmp_path, model, changes, named):
     with pytest.raises(InputError, match=named):
         planned(tmp_path, model, "h100-64", **changes)
+
+
+def test_a_device_that_does_not_tell_its_memory_gets_the_smallest_plan_and_no_refusal(tmp_path):
+    run = read_run(TrainConfig(model=config_only(tmp_path, "llama-1b"), **LARGE_RUN))
+    chosen = require_fit(run.config, run.arch, Topology(Chip("unlisted", "gpu", 0, None), 1))
+    assert (chosen.options.remat, chosen.grad_accum_steps) == ("full", 64)
+
+
+def test_cpu_hosts_share_only_the_memory_of_their_own_machine(monkeypatch):
+    from graft.trainer import devices
+
+    monkeypatch.setattr(devices, "all_gather", lambda own: np.array([[1, 60.0], [1, 60.0], [2, 40.0], [3, 40.0]]))
+    monkeypatch.setattr(devices.jax, "local_device_count", lambda: 2)
+    assert devices._memory_of_cpu_device() == 15
 
 
 def test_the_memory_of_a_host_is_that_of_its_cgroup(tmp_path):

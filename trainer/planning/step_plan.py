@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from graft.core.errors import InputError, Problems
@@ -12,8 +11,8 @@ from graft.trainer.compute import HOPPER, ComputeOptions
 from graft.trainer.config import MeshConfig, TrainConfig
 from graft.trainer.planning.estimates import MemoryEstimator, StepPlan, bytes_per_chip
 from graft.trainer.planning.meshes import Mesh, batch_shards, divisors, list_meshes
-from graft.trainer.planning.speed import relative_time, seconds_per_step
-from graft.trainer.topology import CHIPS, Chip, Topology, parse_target
+from graft.trainer.planning.speed import relative_time
+from graft.trainer.topology import CHIPS, Chip, Topology
 
 HEADROOM = 0.87  # the estimate can be 15% short of the compiler's figure
 _TIGHTNESS_STEP = (1 - HEADROOM) / 3  # past the headroom, a slower plan must save this share of the memory
@@ -28,23 +27,13 @@ def require_fit(
     """Returns `plan_step`'s plan, or refuses the run if that needs more memory than a device has."""
     plan = plan_step(config, arch, topology, kernels)
     needed, available = bytes_per_chip(config, arch, plan), topology.chip.memory
-    if needed > available:
+    if available and needed > available:  # an unlisted device may not tell its memory
         raise InputError(
             f"The run does not fit {topology.devices} x {topology.chip.name}: it needs about {format_size(needed)} "
             f"on each chip, which has {format_size(available)}.",
             " Or: ".join(what_to_change(config, arch, topology)),
         )
     return plan
-
-
-def seconds_per_step_on(config: TrainConfig, arch: Architecture, target: str) -> float | None:
-    """Returns the planned time of a step on a target such as `2xv6e-32`, or None if the run is refused there."""
-    topology = parse_target(target)
-    with suppress(InputError):
-        plan = plan_step(config, arch, topology)
-        if bytes_per_chip(config, arch, plan) <= topology.chip.memory:
-            return seconds_per_step(config, arch, plan, topology)
-    return None
 
 
 def plan_step(
@@ -59,7 +48,7 @@ def plan_step(
     estimator = MemoryEstimator(config, arch)
 
     def tightness(plan: StepPlan) -> int:
-        share = estimator.bytes_per_chip(plan) / topology.chip.memory
+        share = estimator.bytes_per_chip(plan) / max(1, topology.chip.memory)
         return math.ceil(max(0, share - HEADROOM) / _TIGHTNESS_STEP)
 
     best = None
