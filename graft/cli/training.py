@@ -1,6 +1,5 @@
 """`graft train`, `graft plan` and `graft eval`."""
 
-import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
@@ -162,11 +161,11 @@ def _print_ranking(result: Result) -> None:
         print(f"\nThe hours assume {result['mfu']:.0%} MFU.")
     if len({shape["region"] for shape in fitting}) > 1:
         print("A job uses only the zones in its bucket's region.")
-    refused = {shape["target"]: shape for shape in result["shapes"] if not shape["fits"]}
-    if refused:
-        print(textwrap.fill(f"Refused: {', '.join(refused)}.", 100, subsequent_indent="  ", break_on_hyphens=False))
+    if refused := {shape["target"]: shape for shape in result["shapes"] if not shape["fits"]}:
         target, nearest = next(iter(refused.items()))
-        print(f"On {target}: {nearest['refused'][0]}\n  fix: {nearest['advice'][0]}")
+        print(f"Refused: {count_of(len(refused), 'shape')}, which --json lists. On {target}: {nearest['refused'][0]}")
+        if not fitting:
+            print(f"  fix: {nearest['advice'][0]}")
 
 
 def _print_plan(name: str, plan: Result) -> None:

@@ -55,10 +55,8 @@ def rank(runs: Runs, shapes: Sequence[Shape], mfu: float | None = None, hosts: i
     def order(each: Forecast) -> tuple[bool, float, int, bool]:
         topology = topology_of(each.shape)
         islands = topology.islands if topology else 1
-        memory = (
-            topology.chip.memory * topology.devices / topology.slices if topology else 0
-        )  # for one copy of the state
-        return bool(each.refusals), -memory if each.refusals else each.hours or 0, islands, bool(each.shape.spot)
+        slice_memory = topology.chip.memory * topology.devices / topology.slices if topology else 0
+        return bool(each.refusals), -slice_memory if each.refusals else each.hours or 0, islands, bool(each.shape.spot)
 
     forecasts: dict[Shape, Forecast] = {}
     for hardware in map(_anywhere, shapes):

@@ -1,10 +1,9 @@
 """`--dry-run`: a launch's checks, all that it would send, and a summary. It writes nothing, and contacts no cluster."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
-from graft.core.errors import InputError, Problems
+from graft.core.errors import BadHardware, InputError, Problems
 from graft.core.storage import Json
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
@@ -39,7 +38,7 @@ def dry_run(
     if cluster and target:
         raise InputError("--on and --cluster both name the hardware.", "Leave out --on.")
     job = replace(job, out=str(job.path))
-    preflight = Preflight(job, cluster, Unreachable.find(job, with_hub=cluster is not None))
+    preflight = Preflight(job, cluster, Unreachable.find(job, with_hub=bool(cluster or target)))
     running = unfinished_controller(job.path) if preflight.sees_out else None
     if running and not is_same_job(running.request, job, cluster.settings if cluster else None):
         raise other_job_error(job.path)
@@ -50,7 +49,7 @@ def dry_run(
             with problems.checking():
                 _check_without_cluster(preflight, target)
         has_summary = cluster or preflight.unchecked or job.command.name != "merge"  # which prints its own estimates
-        summary = _summary(preflight, list(problems.errors.values())) if has_summary else None
+        summary = _summary(preflight, target, list(problems.errors.values())) if has_summary else None
         if summary and problems.errors:
             on_refusal(summary)
     plan = (preflight.plan or {}) | ({"summary": summary} if summary else {})
@@ -58,32 +57,47 @@ def dry_run(
 
 
 def _check_without_cluster(preflight: Preflight, target: str | None) -> None:
-    """Checks the runs for a target, or for the devices that JAX finds here, as the job does."""
-    hosts = preflight.job.hosts
-    if target:
-        preflight.ranking = [forecast(preflight.runs, Shape(target, None), parse_target(target))]
-    elif preflight.runs and hosts and hosts > 1:
-        for run in preflight.runs.values():
-            choose_platform(run.config.accelerator)
-        preflight.unchecked.append("the mesh and the memory, which the hosts of --hosts check when they start")
-    elif preflight.runs:
-        from graft.commands.train import find_topology
-
-        # A process starts JAX once, on the accelerator if any run uses it.
-        platforms = {choose_platform(run.config.accelerator) for run in preflight.runs.values()}
-        topology = find_topology("cpu" if platforms == {"cpu"} else "auto")
-        shape = Shape(f"{topology.devices} x {topology.chip.name}", 1, host_memory=host_memory())
-        preflight.ranking = [forecast(preflight.runs, shape, topology)]
+    """Checks the runs for a target, as `plan` does, or for the devices that JAX finds here, as the job does."""
     with Problems() as problems:
+        if target:
+            from graft.trainer.planning.step_plan import check_accelerator
+
+            topology = parse_target(target)
+            preflight.ranking = [forecast(preflight.runs, Shape(target, None), topology)]
+            for name, run in preflight.runs.items():
+                with problems.checking(f"stage `{name}`" if name else ""):
+                    check_accelerator(run.config, topology.chip.platform, target)
+        elif preflight.runs:
+            preflight.ranking = _forecast_here(preflight)
         for error in (error for each in preflight.ranking for error in each.refusals):
             problems.add(error.cause, error.mend)
 
 
-def _summary(preflight: Preflight, refusals: list[InputError]) -> Json:
+def _forecast_here(preflight: Preflight) -> list[Forecast]:
+    from graft.commands.train import find_topology
+
+    platforms = {choose_platform(run.config.accelerator) for run in preflight.runs.values()}
+    if (preflight.job.hosts or 1) > 1:
+        preflight.unchecked.append("the mesh and the memory, which the hosts of --hosts check when they start")
+        return []
+    try:
+        # A process starts JAX once, on the accelerator if any run uses it.
+        topology = find_topology("cpu" if platforms == {"cpu"} else "auto")
+    except BadHardware as error:  # the job itself may be holding it
+        preflight.unchecked.append(f"the mesh and the memory. {error.cause}")
+        return []
+    shape = Shape(f"{topology.devices} x {topology.chip.name}", 1, host_memory=host_memory())
+    return [forecast(preflight.runs, shape, topology)]
+
+
+def _summary(preflight: Preflight, target: str | None, refusals: list[InputError]) -> Json:
     best = preflight.ranking[0] if preflight.ranking else Forecast(Shape(None, None))
     unchecked = list(preflight.unchecked)
     if preflight.cluster and preflight.runs and not best.refusals and not best.bytes_per_chip:
-        unchecked.append("the memory and the hours, as the cluster file names no accelerator that the planner knows")
+        reason = "the cluster file names no accelerator that the planner knows"
+        if all(run.config.accelerator == "cpu" for run in preflight.runs.values()):
+            reason = "`accelerator: cpu` leaves any accelerator of the cluster unused"
+        unchecked.append(f"the memory and the hours, as {reason}")
     return {
         "target": best.shape.target,
         "zone": best.shape.zone,
@@ -93,7 +107,7 @@ def _summary(preflight: Preflight, refusals: list[InputError]) -> Json:
         "bytes_per_chip": best.bytes_per_chip,
         "available_bytes_per_chip": best.available_bytes_per_chip,
         **_data_and_storage(preflight),
-        "stages": _places(preflight),
+        "stages": _places(preflight, target),
         "unchecked": unchecked,
         "unreachable": preflight.unreachable.reasons,
         "refused": [error.cause for error in refusals],
@@ -103,13 +117,9 @@ def _summary(preflight: Preflight, refusals: list[InputError]) -> Json:
 def _data_and_storage(preflight: Preflight) -> Json:
     if not preflight.runs:
         return {"epochs": {}, "past_old_context": {}, "output_bytes": None, "checkpoint_bytes": None}
-    from graft.trainer.planning.data_preview import preview_data
     from graft.trainer.planning.storage import checkpoint_bytes, max_output_bytes
 
-    runs, previews = preflight.runs, {}
-    for name, run in runs.items() if preflight.sees_inputs else ():
-        with suppress(InputError):  # which the checks have reported
-            previews[name or "train"] = preview_data(run)
+    runs, previews = preflight.runs, preflight.preview_data()
     return {
         "epochs": {name: preview.epochs for name, preview in previews.items()},
         "past_old_context": {
@@ -120,11 +130,11 @@ def _data_and_storage(preflight: Preflight) -> Json:
     }
 
 
-def _places(preflight: Preflight) -> dict[str, str]:
+def _places(preflight: Preflight, target: str | None) -> dict[str, str]:
     """Says where each stage that has work left would run."""
     parts, cluster = preflight.job.command.parts(preflight.plan), preflight.cluster
     if not cluster:
-        return dict.fromkeys(parts, HERE)
+        return dict.fromkeys(parts, target or HERE)
     if cluster.backend.is_login_node:
         return dict.fromkeys(parts, "the cluster")
     controller = HERE if cluster.backend.controller == "local" else cluster.backend.controller

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from graft.core.config import list_refs
 from graft.core.corpus import find_files
@@ -15,6 +16,9 @@ from graft.launch.control.inputs import Inputs, inputs_folder
 from graft.launch.control.job import Job
 from graft.launch.control.reach import Unreachable, references
 from graft.launch.control.storage_cost import check_storage_cost
+
+if TYPE_CHECKING:
+    from graft.trainer.planning.data_preview import DataPreview
 
 MAX_LOCAL_HOSTS = 64  # or one for each core, if that is more
 
@@ -61,6 +65,17 @@ class Preflight:
     def hours(self) -> dict[str, float] | None:
         """The hours of training on each target that fits, for the controller to choose by."""
         return {each.shape.target: each.hours for each in self.ranking if each.shape.target and each.hours} or None
+
+    def preview_data(self, only_longer_context: bool = False) -> dict[str, "DataPreview"]:
+        """Samples each run's texts, and says what share of the tokens will lie at long positions."""
+        previews = {}
+        for name, run in self.runs.items() if self.sees_inputs else ():
+            if run.config.sequence_length > run.old_context or not only_longer_context:
+                from graft.trainer.planning.data_preview import preview_data
+
+                with suppress(InputError):  # which `check` or the job reports
+                    previews[name or "train"] = preview_data(run)
+        return previews
 
     def _check_command(self, job: Job) -> None:
         if not self.sees_out:

@@ -16,6 +16,7 @@ from graft.core.errors import GraftError, InputError, TransientError
 from graft.core.retry import http_status, is_transient
 from graft.core.storage import is_bucket, list_names, locate
 from graft.launch.control.job import Job
+from graft.models.shards import has_weights
 from graft.weights.hub.snapshot import is_hub_id, is_offline
 
 WAIT_SECONDS = 10  # the clients' own retries take minutes
@@ -71,14 +72,15 @@ def _service(reference: str) -> str | None:
 
 
 def _is_on_hub_only(model: str) -> bool:
-    """Whether a name is a Hub id that is not cached, and not a path or a mistyped one."""
+    """Whether a name is a Hub id whose weights are not cached, and not a path or a mistyped one."""
     if not is_hub_id(model) or os.path.exists(model.partition("/")[0]):
         return False
     from huggingface_hub import try_to_load_from_cache
 
     repository, _, revision = model.partition("@")
     with suppress(ValueError):  # not a name that the Hub allows
-        return not isinstance(try_to_load_from_cache(repository, "config.json", revision=revision or None), str)
+        config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+        return not isinstance(config, str) or not has_weights(os.listdir(os.path.dirname(config)))
     return False
 
 

@@ -91,6 +91,7 @@ def launch(job: Job, cluster: ClusterFile | None, wait: bool) -> Json | None:
     with each_warning_once() as warned:
         preflight = Preflight(job, cluster)
         preflight.check(contact_cluster=True)
+        preflight.preview_data(only_longer_context=True)
         inputs, uploads, plan = preflight.inputs, preflight.uploads, preflight.plan or {}
         with hold(job.path / PRIVATE):  # which refuses if a job without a controller is running
             if uploads:

@@ -16,14 +16,16 @@ from typer.testing import CliRunner
 
 from graft.cli import build_app
 from graft.commands.train import TrainConfig, train
-from graft.core.errors import InputError
+from graft.core.errors import BadHardware, InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.core.progress import filtered
 from graft.core.storage import list_names
+from graft.launch.clusters import ClusterFile
 from graft.launch.control import reach, submit
+from graft.launch.control.job import Job
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
-from graft.pipeline.commands import RunCommand
+from graft.pipeline.commands import RunCommand, TrainCommand
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.run import run_recipe
 from graft.trainer import hardware
@@ -126,6 +128,22 @@ def test_a_local_recipe_and_its_dry_run_refuse_a_later_stage_before_the_first(pr
     assert not (project / "out").exists()
 
 
+def test_a_dry_run_on_a_target_refuses_what_the_plan_does():
+    config = file(TRAIN | {"accelerator": "cpu"})
+    refusal = invoke("plan", config, "--on", "v4-8").exception
+    assert "is a TPU" in str(refusal)
+    assert str(invoke("train", config, "out", "--dry-run", "--on", "v4-8").exception) == str(refusal)
+    assert summary("train", file(TRAIN), "out", "--on", "v4-8")["stages"]["train"] == "v4-8"
+
+
+def test_a_dry_run_leaves_a_busy_accelerator_unchecked(monkeypatch):
+    def busy(accelerator):
+        raise BadHardware("The TPU does not start: it is busy.", "End the program that holds it.")
+
+    monkeypatch.setattr("graft.commands.train.find_topology", busy)
+    assert "it is busy" in summary("train", file(TRAIN), "out")["unchecked"][0]
+
+
 def test_a_job_refuses_hosts_that_cannot_hold_a_save(monkeypatch):
     monkeypatch.setattr("graft.commands.train.choose_platform", lambda accelerator: "gpu")
     monkeypatch.setattr("graft.commands.train.host_memory", lambda: 10_000)
@@ -159,7 +177,7 @@ def test_epochs_are_estimated_from_a_sample(project, monkeypatch, name):
     assert summary("train", config, "out", "--on", "v4-8")["epochs"] == {"train": {name: pytest.approx(2, rel=0.3)}}
 
 
-def test_the_share_of_tokens_past_the_old_context_is_said_before_training(project, monkeypatch):
+def test_the_share_of_tokens_past_the_old_context_is_said_before_training(project, monkeypatch, requests):
     tiny_model(project / "short", max_position_embeddings=64)
     text = "word " * 30
     (project / "text.jsonl").write_text((json.dumps({"text": text}) + "\n") * 99, encoding="utf-8")
@@ -173,10 +191,12 @@ def test_the_share_of_tokens_past_the_old_context_is_said_before_training(projec
         raise KeyboardInterrupt
 
     monkeypatch.setattr("graft.commands.train._train_on_host", stop)
-    with filtered((events := []).append), pytest.raises(KeyboardInterrupt):
-        train(TrainConfig(**settings), "out")
-    [said] = re.findall(r"About ([\d.]+)% of the tokens will lie past the base's old context of 64", str(events))
-    assert float(said) / 100 == pytest.approx(share, abs=0.03)
+    with filtered((events := []).append):
+        with pytest.raises(KeyboardInterrupt):
+            train(TrainConfig(**settings), "out")
+        submit.launch(Job(TrainCommand(TrainConfig(**settings)), "launched"), ClusterFile.read(file(RAY)), wait=False)
+    said = re.findall(r"About ([\d.]+)% of the tokens will lie past the base's old context of 64", str(events))
+    assert [float(percent) / 100 for percent in said] == pytest.approx([share, share], abs=0.03)
 
 
 def test_long_sequences_of_short_documents_are_warned_of(project):
@@ -232,12 +252,15 @@ def test_without_credentials_a_dry_run_says_so_and_a_refused_login_is_a_refusal(
     assert "was refused" in str(denied.exception)
 
 
-def test_without_the_hub_a_dry_run_still_checks_the_local_texts(monkeypatch):
+def test_without_the_hub_a_dry_run_still_checks_the_local_texts(hub, project, monkeypatch):
+    hub.publish("org/planned", project / "base")
+    assert invoke("plan", file(TRAIN | {"model": "org/planned"}), "--on", "v4-8").exit_code == 0  # caches no weights
     with socket.create_server(("127.0.0.1", 0)) as closed:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
-    words = "train", file(TRAIN | {"model": "org/uncached"}), "out", "--cluster", file(RAY, "cluster.yaml")
-    found = summary(*words)
-    assert found["unreachable"] == {"the Hub": "does not answer"} and found["hours"] is None
+    for model, hardware_words in [("uncached", ("--on", "v4-8")), ("planned", ("--cluster", file(RAY, "ray.yaml")))]:
+        words = "train", file(TRAIN | {"model": f"org/{model}"}), "out", *hardware_words
+        found = summary(*words)
+        assert found["unreachable"] == {"the Hub": "does not answer"} and found["hours"] is None
     assert "absent.txt" in str(invoke(*words, "--set", "data=absent.txt", "--dry-run").exception)
 
 
@@ -267,6 +290,13 @@ def test_a_host_must_have_the_disk_for_the_model_that_it_scores(out, project):
     command = RunCommand(load_recipe(file({"stages": stages})))
     assert command.download_bytes(out, None, one_host=False) == pytest.approx(61e9, rel=0.01)
     assert command.download_bytes("on-a-shared-disk", None, one_host=False) == 0
+
+
+def test_a_model_from_the_hub_takes_the_disk_of_its_files_whatever_their_type(hub, project):
+    hub.publish("org/base", project / "base")
+    command = TrainCommand(TrainConfig(**TRAIN | {"model": "org/base"}))
+    stored = (project / "base/model.safetensors").stat().st_size
+    assert command.download_bytes("out", None, one_host=True) == pytest.approx(stored, rel=0.05)
 
 
 def test_a_job_on_fewer_hosts_is_planned_for_those(out):
