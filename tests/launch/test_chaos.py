@@ -1,12 +1,11 @@
-"""Each main kind of fault once, in one job. `benchmarks/recovery.py` makes the same run with a hundred."""
+"""A sample of the faults, in one job. `benchmarks/recovery.py` makes the same run with a hundred."""
 
 from tests.launch.chaos import faults
-from tests.launch.chaos.run import chaos_run
+from tests.launch.chaos.run import HUNDRED, chaos_run
+from tests.support.exhaustive import EXHAUSTIVE
 
-FAULTS = [
-    faults.frozen_worker,
-    faults.stalled_step,
-    faults.sigterm_to_worker,
+# test_hosts.py freezes, stalls and signals workers, and test_tpu_job.py preempts a slice.
+SAMPLE = [
     faults.kill_during_save,
     faults.lost_node,
     faults.killed_controller,
@@ -17,4 +16,4 @@ FAULTS = [
 
 
 def test_a_job_under_faults_ends_with_the_weights_of_a_calm_run(tmp_path):
-    chaos_run(tmp_path, FAULTS, seed=0)
+    chaos_run(tmp_path, list(HUNDRED) if EXHAUSTIVE else SAMPLE, seed=0)

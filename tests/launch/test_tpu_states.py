@@ -264,6 +264,16 @@ def test_it_lists_and_deletes_only_what_has_its_label(api):
     assert len(api.resources) == 4 and {request.method for request in api.requests} == {"GET"}
 
 
+def test_a_slice_of_the_first_release_is_found_used_and_released(api):
+    """Its request has no time limit, and its job's record names no members."""
+    plant(api, B, NAME, {"graft-cluster": NAME})
+    tpu = for_a_job(cluster(api))
+    assert tpu.names() == [NAME] and tpu.state(NAME).state is State.RUNNING and tpu.fleet(NAME)
+    assert bring_up(tpu).members == (f"{B}/{NAME}",)
+    tpu.down(NAME)
+    assert not api.asked and not api.resources
+
+
 def test_a_request_that_lands_after_its_process_was_killed_is_withdrawn(api):
     bring_up(tpu := for_a_job(cluster(api)))
     plant(api, B, NAME, {"graft-cluster": NAME}, "ACCEPTED")
