@@ -142,7 +142,7 @@ class _Bench:
 
         def take_step() -> None:
             nonlocal state
-            state, metrics = compiled(state, batch, np.float32(1e-4))
+            state, metrics = compiled(state, batch, np.float32(1e-5))  # low, so that the loss falls with no warm-up
             losses.append(float(metrics.loss))
 
         begin("measuring")

@@ -44,6 +44,7 @@ def _bench(cluster: ClusterFile | None, out: str | None, versions: Json, problem
     if problems.errors:
         note("The benchmark was left out, because a launch would be refused.")
         return {}
+    settings = cluster.settings if cluster else {}
     try:
         figures = bench.run_bench(cluster, out)
     except Interrupted:
@@ -51,12 +52,11 @@ def _bench(cluster: ClusterFile | None, out: str | None, versions: Json, problem
     except GraftError as error:
         for each in error.errors if isinstance(error, InputErrors) else [error]:
             problems.add(each.cause, each.mend)
-        figures = {"error": error.cause}
+        figures = {"error": bench.without_cluster_names(bench.without_private_text(error.cause), settings)}
     else:
         for failure in bench.failures(figures):
             problems.add(failure, "Please paste the report into a bug report.")
-    backend, storage = cluster.settings["backend"] if cluster else None, locate(out or ".").protocol or "a disk"
-    report = bench.format_report(figures, versions, backend, storage)
+    report = bench.format_report(figures, versions, settings.get("backend"), locate(out or ".").protocol or "a disk")
     return {"bench": figures, "report": report, "report_file": str(bench.write_report(report))}
 
 

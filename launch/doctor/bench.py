@@ -1,5 +1,6 @@
 """Runs `graft doctor --bench`, and writes its report. The report names no path, URL, address or account."""
 
+import json
 import re
 import tempfile
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _PRIVATE_TEXT = {
     r"[\w.+-]+@[\w.-]+": "<account>",
     r"\b\d{1,3}(\.\d{1,3}){3}\b": "<address>",
 }
+_NAMING_KEYS = ("hosts", "controller", "project", "account", "context", "namespace")
 _COLLECTIVES = {
     "all_gather": "All-gather",
     "reduce_scatter": "Reduce-scatter",
@@ -90,6 +92,14 @@ def without_private_text(text: str) -> str:
     text = redact_secrets(text)
     for pattern, mark in _PRIVATE_TEXT.items():
         text = re.sub(pattern, mark, text)
+    return text
+
+
+def without_cluster_names(text: str, settings: Json) -> str:
+    """Hides the hosts and accounts that a cluster file names, which look like any other words."""
+    values = json.dumps([settings[key] for key in _NAMING_KEYS if settings.get(key)])
+    for name in sorted(set(re.findall(r"[A-Za-z][\w.-]*", values)) - {"ssh", "address"}, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w.<-]){re.escape(name)}(?![\w-])", "<name>", text)
     return text
 
 

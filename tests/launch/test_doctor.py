@@ -192,12 +192,14 @@ def test_a_report_hides_what_errors_tell_about_the_user(monkeypatch):
 def test_on_a_cluster_the_benchmark_is_a_job_whose_failure_is_reported_too(healthy, monkeypatch, tmp_path):
     def launch(job, cluster, wait):
         assert Job.from_record(job.to_record()) == job and job.out == str(tmp_path / "out/.graft/bench")
-        raise JobError(f"Host 1 died in {tmp_path}/out\nof signal 6.", "Correct the cause.")
+        raise JobError(f"gpu1.lab.example died in {tmp_path}/out\nof signal 6.", "Correct the cause.")
 
     monkeypatch.setattr("graft.launch.doctor.bench.launch", launch)
     monkeypatch.setattr("graft.launch.doctor._cluster_hosts", lambda *_: {})
     monkeypatch.setattr(SshCluster, "check", lambda self, places: None)
     monkeypatch.chdir(tmp_path)
-    result = doctor(str(write_yaml(tmp_path / "ssh.yaml", {"backend": "ssh", "hosts": ["a"]})), "out", bench=True)
-    assert "Host 1 died" in causes(result) and "| Back end | ssh |" in result["report"]
-    assert "| Benchmark | FAILED: Host 1 died in <path> of signal 6. |" in result["report"]
+    result = doctor(
+        str(write_yaml(tmp_path / "ssh.yaml", {"backend": "ssh", "hosts": ["kim@gpu1.lab.example"]})), "out", bench=True
+    )
+    assert "gpu1.lab.example died" in causes(result) and "| Back end | ssh |" in result["report"]
+    assert "| Benchmark | FAILED: <name> died in <path> of signal 6. |" in result["report"]
