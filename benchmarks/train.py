@@ -88,7 +88,8 @@ def graft_steps(source: Path, model: Path, out: Path, device: str, sizes: Sizes)
     """Trains with the graft in `source`, and returns the metrics of the steps after the first two."""
     config = {"model": str(model), "data": str(ROOT / "configs" / "sample" / "ko.train.jsonl"), "accelerator": device}
     out.with_suffix(".yaml").write_text(json.dumps(config | sizes._asdict()), encoding="utf-8")
-    subprocess.run([sys.executable, "-m", "graft", "train", out.with_suffix(".yaml"), out], check=True, cwd=source)
+    command = [sys.executable, "-m", "graft", "train", out.with_suffix(".yaml"), out]
+    subprocess.run(command, check=True, cwd=source, stdout=sys.stderr)  # which leaves stdout to the report
     return read_metrics(locate(out))[2:]
 
 
@@ -97,7 +98,7 @@ def torch_settings(name: str, gpu: bool) -> list[str]:
     settings = ["bfloat16"] if gpu else ["float32"] + ["bfloat16"] * cpu_has_bfloat16()
     if name == "qwen3-moe":
         settings = [f"{setting}+{experts}" for setting in settings for experts in TORCH_EXPERTS]
-    return [setting + suffix for setting in settings for suffix in ("", "+compile")]
+    return [setting + suffix for suffix in ("", "+compile") for setting in settings]
 
 
 def compare(name: str, work: Path, options: argparse.Namespace) -> list[str]:
@@ -160,13 +161,12 @@ def main() -> None:
     parser.add_argument("--python", default=oracles / "bin" / "python", help="one that has torch and transformers")
     options = parser.parse_args()
 
-    report = [f"CPU: {describe_cpu()}"]
+    print(f"CPU: {describe_cpu()}", flush=True)
     for name in ["llama"] if options.gpu else options.models:
         with tempfile.TemporaryDirectory() as scratch:
-            report += compare(name, Path(scratch), options)
+            print(*compare(name, Path(scratch), options), sep="\n", flush=True)
     if not options.gpu:
-        report += delta_net_memory()
-    print("\n".join(report))
+        print(*delta_net_memory(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 folder, device, setting = sys.argv[1:4]
 batch_size, length, steps = map(int, sys.argv[4:])
 options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
-for experts in {"eager", "grouped_mm", "batched_mm"} & set(setting.split("+")):
+for experts in {"eager", "grouped_mm"} & set(setting.split("+")):
     options |= {"experts_implementation": experts, "output_router_logits": True}  # graft adds the balance loss too
 model = AutoModelForCausalLM.from_pretrained(folder, **options).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
