@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support.command import graft
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.large_models import config_only
 from tests.support.outside import ORACLES, missing
 from tests.support.tiny import write_yaml
@@ -41,18 +42,22 @@ COLLECTIVE = re.compile(
 )
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def compiled(request, tmp_path_factory):
+def compile_plan(folder, model, target):
+    """Returns the plan, and the program as text."""
     if not (CUDA_PLUG_IN / "jax_plugins").exists():
         missing("JAX's CUDA plug-in in the oracle environment")
-    folder = tmp_path_factory.mktemp("gpu")
-    model = config_only(folder / "model", request.param, **MODELS[request.param])
     config = write_yaml(folder / "train.yaml", RUN | {"model": str(model)})
-    command = [sys.executable, "-c", PLAN, "plan", config, "--on", "2xh100-8", "--compile", "--json"]
+    command = [sys.executable, "-c", PLAN, "plan", config, "--on", target, "--compile", "--json"]
     variables = {"PYTHONPATH": str(CUDA_PLUG_IN), "JAX_ENABLE_COMPILATION_CACHE": "false"}
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=os.environ | variables)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout), (folder / "step.hlo").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def compiled(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    return compile_plan(folder, config_only(folder / "model", request.param, **MODELS[request.param]), "2xh100-8")
 
 
 def device_groups(text):
@@ -60,14 +65,20 @@ def device_groups(text):
     if text.startswith("{"):
         return json.loads(text.replace("{", "[").replace("}", "]")) or [list(range(16))]
     if text.startswith("mesh"):
-        assert "device_ids" not in text
         sizes = dict(re.findall(r"'(\w+)'=(\d+)", text))
         joined = [list(sizes).index(axis) for axis in re.findall(r"'(\w+)'", text.partition("{")[2])]
-        devices = np.arange(16).reshape([int(size) for size in sizes.values()])
+        order = text.partition("device_ids=(")[2].partition("{")[0] or "[16]"
+        devices = device_order(order).reshape([int(size) for size in sizes.values()])
         last = np.moveaxis(devices, joined, range(-len(joined), 0))
         return last.reshape(-1, math.prod(devices.shape[axis] for axis in joined))
-    shape, source, *order = (json.loads(f"[{numbers}]") for numbers in re.findall(r"[\[(]([\d,]+)", text))
-    return np.arange(16).reshape(source).transpose(*order).reshape(shape)
+    shape, _, order = text.partition("<=")
+    return device_order(order).reshape(json.loads(shape))
+
+
+def device_order(text):
+    """Reads a shape with an optional transposition, such as `[2,8]T(1,0)`."""
+    shape, *axes = (json.loads(f"[{numbers}]") for numbers in re.findall(r"[\[(]([\d,]+)", text))
+    return np.arange(16).reshape(shape).transpose(*axes or [range(len(shape))])
 
 
 def test_the_estimate_is_within_a_tenth_of_the_compilers_memory(compiled):
@@ -91,6 +102,13 @@ def test_only_a_shard_of_each_gradient_crosses_nodes_and_only_once_a_step(compil
         values += sum(math.prod(json.loads(shape)) for shape in re.findall(r"\w(\[[\d,]*\])", found["result"]))
     assert {"all-gather", "reduce-scatter"} <= kinds_inside
     assert values == pytest.approx(plan["parameters"] / 8, rel=0.01)
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="compiles for every kind of GPU")
+@pytest.mark.parametrize("target", ["a100-8", "gh200-4", "b200-8"])
+def test_the_other_gpus_compile_too(tmp_path, target):
+    plan, _ = compile_plan(tmp_path, config_only(tmp_path / "model", "llama-8b"), target)
+    assert plan["fits"] and plan["bytes_per_chip"] == pytest.approx(plan["compiled_bytes_per_chip"], rel=0.15)
 
 
 def test_without_the_plug_in_the_fix_is_named(tmp_path):

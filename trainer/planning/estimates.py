@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from graft.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer
 from graft.models.params import Axis, Role, active_size, head_name, layer_params, param_table, parameter_count
-from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions, gathers_embedding
+from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions, gathers_embedding, max_packed_documents
 from graft.trainer.config import TrainConfig
 from graft.trainer.stages import largest_trainable, uses_muon
 
@@ -179,17 +179,16 @@ class _Activations:
         return projected + (4 if options.packed_layout else 2) * queries + scores + in_norms
 
     def _attention_bytes(self, attention: Attention) -> float:
-        """XLA's scores or cuDNN's mask, the gradients of queries, keys and values, and what `context` gathers."""
+        """The kernel's working memory, the gradients of queries, keys and values, and what `context` gathers."""
         options, length, context = self.plan.options, self.config.sequence_length, self.plan.size("context")
         heads = attention.num_heads / self.plan.size("tensor")
-        queries, keys = (
-            heads * attention.head_dim,
-            heads * attention.head_dim * attention.num_kv_heads / attention.num_heads,
-        )
+        queries = heads * attention.head_dim
+        keys = queries * attention.num_kv_heads / attention.num_heads
         block = min(QUERY_BLOCK, length)
         working = {
             "xla": 16 * heads * block * block * context / length,
-            "cudnn": 0 if options.packed_layout else 5 * length,
+            # A float32 gradient of the queries for each document, as if it were a whole sequence. Or a dense mask.
+            "cudnn": 4 * queries * max_packed_documents(length) if options.packed_layout else 5 * length,
             "splash": 0,
         }
         return working[options.attention] + (4 + 4 * self.itemsize) * queries + 2 * (4 + self.itemsize) * keys * context

@@ -1,6 +1,7 @@
 """Lets XLA's GPU compiler run with no GPU: it gets a description of one, and a placeholder for cuDNN's attention."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -31,25 +32,27 @@ def absent_gpus(topology: Topology) -> list[jax.Device]:
 def without_cudnn() -> AbstractContextManager:
     """Replaces cuDNN's attention, which only compiles on a GPU, by a call that holds as much memory."""
 
-    def attention(q: Array, k: Array, v: Array, **options: Any) -> Array:
-        return _placeholder(q, k, v)
+    def attention(q: Array, k: Array, v: Array, q_seqlen: Array | None = None, **options: Any) -> Array:
+        return _placeholder(1 if q_seqlen is None else q_seqlen.shape[1], q, k, v)
 
     return patch.object(cudnn, "dot_product_attention", attention)
 
 
-@jax.custom_vjp
-def _placeholder(q: Array, k: Array, v: Array) -> Array:
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _placeholder(documents: int, q: Array, k: Array, v: Array) -> Array:
     return _depending_on(q, k, v)
 
 
-def _placeholder_forward(*qkv: Array) -> tuple[Array, tuple[Array, ...]]:
+def _placeholder_forward(documents: int, *qkv: Array) -> tuple[Array, tuple[Array, ...]]:
     output = _depending_on(*qkv)
     return output, (*qkv, output)
 
 
-def _placeholder_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, ...]:
+def _placeholder_backward(documents: int, saved: tuple[Array, ...], grad: Array) -> tuple[Array, ...]:
+    """Holds cuDNN's workspace too: a float32 gradient of the queries for each document of the packed layout."""
     *qkv, output = saved
-    return tuple(_depending_on(array, grad, output) for array in qkv)
+    workspace = jnp.tile(grad.astype(jnp.float32), (1, 1, documents, 1))
+    return tuple(_depending_on(array, grad, output, workspace) for array in qkv)
 
 
 _placeholder.defvjp(_placeholder_forward, _placeholder_backward)
@@ -58,7 +61,8 @@ _placeholder.defvjp(_placeholder_forward, _placeholder_backward)
 def _depending_on(like: Array, *others: Array) -> Array:
     """Returns a new array for which the compiler must keep all the inputs whole."""
     like, others = jax.lax.optimization_barrier((like, others))
-    return jax.lax.optimization_barrier(like + sum(jnp.sum(other, axis=2, keepdims=True) for other in others))
+    sums = (jnp.sum(other, axis=2, keepdims=True).astype(like.dtype) for other in others)
+    return jax.lax.optimization_barrier(like + sum(sums))
 
 
 def _target_config(chip: Chip) -> str:
