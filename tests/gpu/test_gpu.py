@@ -12,7 +12,9 @@ from tests.support.outside import ROOT
 from tests.support.tiny import SAMPLE, tiny_model, write_yaml
 from tests.support.training import losses, train_settings
 
-ON_GPU = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+# Without what conftest.py sets for the CPU. Its empty CUDA_VISIBLE_DEVICES would hide the GPU.
+FOR_THE_CPU = ("JAX_PLATFORMS", "JAX_DISABLE_MOST_OPTIMIZATIONS")
+ON_GPU = {name: value for name, value in os.environ.items() if value and name not in FOR_THE_CPU}
 EVERY_KERNEL = """
 from dataclasses import replace
 from graft.core.hosts import Host
