@@ -6,13 +6,15 @@ uv run python -m benchmarks.grant
 import argparse
 import statistics
 
+from graft.core.progress import filtered
 from tests.launch.grant_simulation import compare
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--grants", type=int, default=100)
-    ratios = [compare(seed) for seed in range(parser.parse_args().grants)]
+    parser.add_argument("--grants", type=int, default=40)
+    with filtered(lambda event: False):  # the allocator's notes
+        ratios = [compare(seed) for seed in range(parser.parse_args().grants)]
     print("| graft's tokens, against waiting for | Mean | Median | Least | Grants where graft is ahead |")
     print("| --- " * 5 + "|")
     names = ["the best fixed shape, in hindsight", "the fastest shape"]

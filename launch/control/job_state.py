@@ -336,7 +336,7 @@ class StateWriter:
         if self._thread:
             self._thread.join()
         if final and outcome.error:
-            self.log.add(LogLine(str(outcome.error), "note" if isinstance(outcome.error, Stopped) else "error"))
+            self.log.add(LogLine(str(outcome.error), "note" if outcome.state is FailureKind.STOPPED else "error"))
         self.state.outcome = outcome
 
 

@@ -392,6 +392,7 @@ def test_the_cluster_goes_before_the_deadline_and_some_driver_exports(
         cloud.faults["driver_state"] = itertools.repeat(look)
     job = control(tmp_path, policy={"deadline": deadline.isoformat()})
     assert cloud.history == (history or ["up", "cluster", "down"]) and "The model is exported" in job["detail"]
+    assert LogReader(locate(tmp_path)).new_lines()[-1].kind == "error"  # which a command that follows prints only once
 
 
 def test_a_near_deadline_leaves_half_the_time_for_work_and_a_past_one_is_refused(cloud, tmp_path):
