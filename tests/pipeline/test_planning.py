@@ -1,5 +1,6 @@
 """`graft plan` on a recipe counts the parameters of the model that its earlier stages will write."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -150,3 +151,11 @@ def test_what_only_the_expanded_model_shows_is_refused_before_a_cluster_is_taken
     with pytest.raises(InputError, match="new tokens, but the model has none"):
         prepare_recipe(training_new_rows_after(stages), tmp_path)
     assert (tmp_path / "a/config.json").exists()
+
+
+def test_the_work_before_a_cluster_is_done_again_after_an_expansion_is_deleted(tmp_path):
+    recipe = training_new_rows_after({"a": expand(special=["<x>"])})
+    for _ in range(2):
+        prepare_recipe(recipe, tmp_path)
+        assert (tmp_path / "b/tokens").is_dir()
+        shutil.rmtree(tmp_path / "a")
