@@ -127,18 +127,14 @@ def merge_on(site, inputs, out, **options):
 
 def test_what_a_host_cannot_see_is_named(site):
     hidden = site.folder / "head-only"
-    assert f"(127.0.0.3) cannot see {hidden / 'a'}, {hidden / 'b'}" in merge_on(site, hidden, site.folder / "out")
+    merge = merge_of(hidden)
+    write_adapter(hidden / "lora")
+    merge["models"][1]["model"] = {"model": {"path": merge["models"][1]["model"]}, "lora": str(hidden / "lora")}
+    recipe = write_recipe(site.laptop, {"merged": {"merge": merge}})
+    done = site.run(*GRAFT, "run", recipe, "-o", site.folder / "out", "--cluster", "ray.yaml", code=2)
+    assert f"(127.0.0.3) cannot see {hidden / 'a'}, {hidden / 'b'}, {hidden / 'lora'}." in done.stderr
     said = merge_on(site, site.folder, site.laptop / "out")
     assert f"cannot see {site.laptop / 'out'}" in said and "Starting again" not in said
-
-
-def test_an_adapter_that_a_host_cannot_see_is_named(site):
-    merge, adapter = merge_of(site.folder), site.folder / "head-only" / "lora"
-    write_adapter(adapter)
-    merge["models"][1]["model"] = {"model": {"path": merge["models"][1]["model"]}, "lora": str(adapter)}
-    recipe = write_recipe(site.laptop, {"merged": {"merge": merge}})
-    done = site.run(*GRAFT, "run", recipe, "-o", site.folder / "adapted", "--cluster", "ray.yaml", code=2)
-    assert f"(127.0.0.3) cannot see {adapter}." in done.stderr
 
 
 def test_a_wrong_token_is_refused_before_anything_is_written(site):
