@@ -27,6 +27,7 @@ from tests.merge.support import (
     spoil,
 )
 from tests.support.command import graft, graft_json
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.outside import SMOL, SMOL_INSTRUCT, cached_model
 from tests.support.tiny import VOCABULARY, load_tensors, read_json, write_yaml
 
@@ -67,7 +68,10 @@ def test_ninety_models_with_an_inf_a_huge_value_and_clashing_tokens(tmp_path):
     assert "model17" in (out / "README.md").read_text(encoding="utf-8").partition("left out")[2]
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"passthrough"}))
+SKIP_SAMPLE = {"linear", "slerp", "nearswap", "karcher", "ties", "model_stock", "sce"}
+
+
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"passthrough"} if EXHAUSTIVE else SKIP_SAMPLE))
 def test_a_skipped_model_is_as_if_unlisted_for_that_tensor_alone(method, tmp_path, small_tiles):
     base, models = family(tmp_path)
     count = METHODS[method][0]

@@ -20,6 +20,7 @@ from tests.merge.support import (
     recipe,
     run,
 )
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.tiny import VOCABULARY
 
 
@@ -31,10 +32,14 @@ def models(tmp_path_factory):
     return base, [add_tokens(grown, "<new>"), *models]
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("tokenizer", [None, {"source": "union", "pad_to_multiple_of": 64}], ids=["plain", "union"])
-def test_any_split_of_the_work_gives_the_same_bytes(method, tokenizer, models, small_tiles, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "union"),
+    [(method, False) for method in METHODS]
+    + [(method, True) for method in (METHODS if EXHAUSTIVE else ("dare_ties", "karcher", "sce"))],
+)
+def test_any_split_of_the_work_gives_the_same_bytes(method, union, models, small_tiles, tmp_path):
     base, tunes = models
+    tokenizer = {"source": "union", "pad_to_multiple_of": 64} if union else None
     settings = recipe(method, base, tunes if tokenizer else tunes[1:])
     settings |= {"tokenizer": tokenizer, "out_dtype": "float32", "max_shard_size": "60kB"}
     run(settings | {"threads": 1, "memory": "1MB"}, tmp_path / "one")
