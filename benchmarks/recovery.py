@@ -7,6 +7,7 @@ The limits for a frozen, stalled or lost host are a few seconds, so that it ends
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 from collections import Counter
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="a new one, in which to keep the run and its log")
     parser.add_argument("--only", nargs="+", metavar="FAULT", help="strike once with each of these")
     options = parser.parse_args()
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # a tiny model spends its time compiling
     chosen = [getattr(faults, name) for name in options.only] if options.only else list(Counter(HUNDRED).elements())
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).resolve()

@@ -135,7 +135,8 @@ def test_ray_comes_up_runs_a_driver_survives_a_reboot_and_leaves_nothing(lab, tm
     Machine(second.ip).run(Script("start the user's own process", "setsid sleep 3600 <&- >&- 2>&- &"))
     raylet_on(second).suspend()
     cluster.down("graft-a")
-    assert [process.name() for process in lab.processes()] == ["sleep"]
+    until(lambda: len(lab.processes()) == 1, seconds=60)  # a process that was killed takes a moment to go
+    assert named("sleep", lab.processes())
     assert Machine(first.ip).run(Script("look", "ls /tmp/graft-0")) == ""
     second.reboot()
 

@@ -9,7 +9,7 @@ import threading
 
 from tests.launch.chaos.job import SAVE_EVERY
 from tests.launch.processes import gone, until
-from tests.support.servers.tpu import ANY_ZONE, FAILS_TO_START, INTERNAL_ERROR, NO_CAPACITY, QUOTA_IN_USE, Fate
+from tests.support.servers.tpu import ANY_ZONE, FAILS_TO_START, INTERNAL_ERROR, NO_CAPACITY, QUEUED, QUOTA_IN_USE, Fate
 
 PTRACE_CONT, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_ALL = 7, 0x4206, 0x4207, 0x40000000
 
@@ -136,7 +136,7 @@ def quota_in_use(job, _):
 
 
 def expired_request(job, _):
-    _next_request(job, Fate(expires=True))
+    _next_request(job, Fate(QUEUED, expires=True))
 
 
 def lost_reply(job, _):

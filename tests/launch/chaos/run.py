@@ -1,5 +1,6 @@
 """One training job under seeded faults, which must end as a calm run of the same job does."""
 
+import os
 import random
 import re
 import time
@@ -67,8 +68,8 @@ def chaos_run(folder, chosen, seed, report=lambda strike: None):
         model, steps=steps, batch_size=2, accelerator="cpu", checkpoint={"every_steps": SAVE_EVERY}
     )
     config, calm, out = write_yaml(folder / "train.yaml", settings), folder / "calm", folder / "out"
+    graft("train", config, calm, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"})  # the same mesh, without Ray
     with pretend_tpu(folder / "lab") as tpu:
-        graft("train", config, calm, "--hosts", 2)
         job = ChaosJob(tpu, config, out, tpu.cluster_file(limits=LIMITS, zones=ZONES, notify="exit 1"))
         try:
             job.start()
