@@ -36,7 +36,7 @@ AS_PUBLISHED = {
 
 def read_table():
     """Returns each row's cells by command, for each (decoder's type, wrapper's type or None) that the row names."""
-    lines = (ROOT / "docs" / "families.md").read_text(encoding="utf-8").splitlines()
+    lines = (ROOT / "docs" / "families.md").read_text(encoding="utf-8").partition("\n## ")[0].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
     return {
         (row[1].strip("`"), wrapper): {name: cell.strip("`") for name, cell in zip(header[3:], row[3:], strict=True)}
@@ -62,7 +62,7 @@ def tiny(folder, model_type, wrapper, seed):
 
 
 def train_config(model):
-    return train.TrainConfig(**train_settings(model, steps=3, sequence_length=16, checkpoint={}))
+    return train.TrainConfig(**train_settings(model, steps=4, checkpoint={}))
 
 
 def try_expand(model, out):
@@ -73,7 +73,8 @@ def try_expand(model, out):
     except InputError:
         init = "mean"
     if EXHAUSTIVE or init == "mean":
-        assert expand.expand(config, out)["init"] == init
+        short = {"init_tokens": 1024} if init == "calibrated" else {}
+        assert expand.expand(config.model_copy(update=short), out)["init"] == init
         assert init == "mean" or try_gguf(out, out.with_name("expanded-gguf"))
     return "yes" if init == "calibrated" else init
 
@@ -82,7 +83,7 @@ def try_train(model, out):
     train.check(train_config(model))
     if EXHAUSTIVE:
         train.train(train_config(model), out)
-        assert len(losses(out)) == 3 and load_tensors(out / "model").keys() == load_tensors(model).keys()
+        assert len(losses(out)) == 4 and load_tensors(out / "model").keys() == load_tensors(model).keys()
         assert try_gguf(out / "model", out.with_name("trained-gguf"))
     return "yes"
 

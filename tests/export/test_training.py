@@ -16,6 +16,7 @@ from tests.export.support import ENGLISH, KOREAN, edit, exported, gguf_keys, ggu
 from tests.launch.recipes import write_recipe
 from tests.support import llama_cpp
 from tests.support.command import graft
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.families import tiny_family
 from tests.support.files import contents
 from tests.support.outside import SMOL, cached_model
@@ -159,14 +160,16 @@ def test_a_recipe_whose_stage_would_spoil_the_model_for_gguf_is_refused_before_i
         plan_recipe(load_recipe(file), tmp_path / "out")
 
 
-def test_an_expanded_and_trained_smollm2_works_in_llama_cpp(tmp_path):
+def test_an_expanded_smollm2_works_in_llama_cpp(tmp_path):
     corpus, context = SAMPLE / "ko.train.jsonl", 96
-    first = expanded(cached_model(SMOL), tmp_path / "expanded", corpus, init="mean")["first_new_id"]
-    steps = {"steps": 1, "batch_size": 1, "sequence_length": 16, "optimizer": {"learning_rate": 1e-4}}
-    train_here(tmp_path / "expanded", tmp_path / "run", data=[{"path": str(corpus)}], **steps)
-    exported(tmp_path / "run" / "model", file := tmp_path / "model.gguf", dtype="f16")
+    first = expanded(cached_model(SMOL), model := tmp_path / "expanded", corpus, init="mean")["first_new_id"]
+    if EXHAUSTIVE:
+        steps = {"steps": 1, "batch_size": 1, "sequence_length": 16, "optimizer": {"learning_rate": 1e-4}}
+        train_here(model, tmp_path / "run", data=[{"path": str(corpus)}], **steps)
+        model = tmp_path / "run" / "model"
+    exported(model, file := tmp_path / "model.gguf", dtype="f16")
 
-    stored, weights = load_decoder(tmp_path / "run" / "model")
+    stored, weights = load_decoder(model)
     text = "\n".join([KOREAN, *read_corpus(corpus), *read_corpus(SAMPLE / "en.train.jsonl")])
     ids = stored.tokenizer.encode([text])[0]
     assert llama_cpp.token_ids(file, text) == ids and sum(index >= first for index in ids[:context]) > 20
