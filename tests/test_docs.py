@@ -102,12 +102,12 @@ def test_the_merge_guide_and_the_python_example(tmp_path, monkeypatch):
 def test_the_language_guide_up_to_its_launch(tmp_path, monkeypatch, gcs, gcs_server):
     monkeypatch.chdir(tmp_path)
     gcs_server.buckets["my-bucket"] = {}
-    tiny_model(tmp_path / "mistralai" / "Mistral-7B-v0.3", max_position_embeddings=4096)
+    tiny_model(tmp_path / "google" / "gemma-3-12b-pt", max_position_embeddings=4096)
     Path("data").mkdir()
-    for name in ("fi.train", "fi.valid", "en.train", "en.valid"):
+    for name in ("ko.train", "ko.valid", "en.train", "en.valid"):
         Path(f"data/{name}.jsonl.gz").write_bytes(gzip.compress((SAMPLE / "en.valid.jsonl").read_bytes()))
     output = follow(
         "walk-language.md", unless=lambda words: words[0] not in ("init", "plan") and "--dry-run" not in words
     )
-    assert "fits v4-32" in output
+    assert "fits v4-64" in output
     assert "gcloud compute tpus queued-resources create" in output
