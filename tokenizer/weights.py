@@ -10,6 +10,7 @@ from graft.core.errors import InputError
 from graft.core.progress import progress, warn
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
+from graft.models.mxfp4 import mxfp4_weights
 from graft.models.tying import is_falsely_tied
 from graft.models.writing.folder import start_folder
 from graft.tokenizer.init.embeddings import EmbeddingMatrix, Init, read_matrices, resizable_layout, vocab_size_of
@@ -60,6 +61,8 @@ def write_weights(
             for start, values in blocks:
                 writer.write(name, start, values)
                 bar.advance(values.nbytes)
+    if mxfp4_weights(tensors) and (quantization := model.config_as_stored.quantization):
+        config = config.with_values({"quantization_config": quantization})
     return writer, _with_true_tying(layout.resize_config(config, vocab_size, num_tokens), model, untie)
 
 

@@ -10,6 +10,7 @@ from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.storage import Json, is_bucket, is_file, list_names, list_tree, read_json
 from graft.models.config import CONFIG_FILE, ModelConfig
+from graft.models.mxfp4 import Mxfp4Weights
 from graft.models.quantized import Quantized, dequantized, promises_codes
 from graft.models.shards import (
     PIPELINE_INDEX,
@@ -89,7 +90,7 @@ class Model:
 
     @property
     def has_plain_weights(self) -> bool:
-        """Whether `weights` opens: the model is not quantized, or only to FP8."""
+        """Whether `weights` opens: the model is not quantized, or only to FP8 or MXFP4."""
         try:
             _ = self.weights
         except InputError:
@@ -98,9 +99,12 @@ class Model:
 
     @property
     def copyable(self) -> Checkpoint:
-        """`weights`, or the stored tensors if graft cannot compute with them. `config` describes either."""
+        """`weights`, or the stored tensors if graft cannot compute with them, or if only their experts are MXFP4.
+
+        `config` describes them, but lacks the quantization settings of MXFP4.
+        """
         try:
-            return self.weights
+            return self.stored if isinstance(self.weights, Mxfp4Weights) else self.weights
         except Quantized:
             if self.config_as_stored.is_fp8:
                 raise

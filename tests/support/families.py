@@ -11,7 +11,8 @@ from tests.support.tiny import write_json, write_tokenizer
 from tests.trainer.cases import CASES, case_config, wrapper_case_config
 
 # The tests that are too slow to run on every family take these beside their own few. See docs/development.md.
-EVERY_CASE = list(CASES) if EXHAUSTIVE else []
+_VARIANTS = ("llama2", "solar", "smollm2", "nemo", "qwen3_yarn")  # they have no kind of layer that the others lack
+EVERY_CASE = [name for name in CASES if name not in _VARIANTS] if EXHAUSTIVE else []
 VISION_TENSOR = "model.vision_tower.weight"
 
 

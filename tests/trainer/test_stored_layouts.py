@@ -1,5 +1,7 @@
 """Fused, split, transposed and quantized files train as one table, and are written back as they came."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -18,6 +20,7 @@ from tests.support.families import EVERY_CASE, VISION_TENSOR, tiny_family, tiny_
 from tests.support.files import amend
 from tests.support.tiny import load_tensors, read_json
 from tests.support.training import losses, train_here
+from tests.tokenizer.bases import expanded
 from tests.trainer.cases import case_config
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]  # by code, in the OCP microscaling format
@@ -67,11 +70,11 @@ def check_run(tensors, base, out, optimizer, untrained=()):
     assert all(np.array_equal(again[name].astype(values.dtype), values) for name, values in written.items())
 
 
-@pytest.mark.parametrize(
-    ("name", "optimizer"),
-    [("phi3", "adamw"), ("apertus", "adafactor"), ("mixtral", "adafactor")]
-    + [(name, optimizer) for name in EVERY_CASE for optimizer in ("adamw", "adafactor", "muon")],
-)
+SAMPLE = {"phi3": "adamw", "apertus": "adafactor", "mixtral": "adafactor"}
+OPTIMIZERS = dict(zip(EVERY_CASE, cycle(["adamw", "adafactor", "muon"]))) | SAMPLE
+
+
+@pytest.mark.parametrize(("name", "optimizer"), OPTIMIZERS.items())
 def test_a_trained_model_and_its_checkpoints_have_the_layout_of_the_source(tmp_path, name, optimizer):
     base = tiny_family(tmp_path / "base", name)
     check_run(load_tensors(base), base, tmp_path, optimizer)
@@ -89,6 +92,17 @@ def test_a_reshard_keeps_mxfp4_and_its_config(tmp_path):
     reshard(ReshardConfig(model=base, shards=2), tmp_path / "out")
     assert open_model(tmp_path / "out").stored.tensors == open_model(base).stored.tensors
     assert read_json(tmp_path / "out" / "config.json")["quantization_config"] == {"quant_method": "mxfp4"}
+
+
+def test_an_expansion_runs_mxfp4_and_keeps_it(tmp_path):
+    in_mxfp4(base := tiny_family(tmp_path / "base", "gpt_oss", dtype=bfloat16))
+    result = expanded(base, out := tmp_path / "out", add=8, init=None, init_tokens=512)
+    assert result["init"] == "calibrated"
+    before, after = open_model(base).stored, open_model(out).stored
+    assert after.tensors.keys() == before.tensors.keys()
+    assert all(np.array_equal(after.read(name), before.read(name)) for name in before.tensors if "experts" in name)
+    assert read_json(out / "config.json")["quantization_config"] == {"quant_method": "mxfp4"}
+    assert open_decoder(open_model(out)).architecture.vocab_size > 384
 
 
 def test_any_range_of_mxfp4_has_its_values_and_a_host_reads_only_its_rows(tmp_path, monkeypatch):
