@@ -13,8 +13,10 @@ from graft.launch.control.job import Job
 from graft.launch.doctor import devices, doctor, machine
 from graft.launch.doctor.bench import without_private_text
 from graft.launch.doctor.credentials import find_credentials
+from tests.launch.lab import open_lab
 from tests.launch.namespace import isolated, plain_environment
 from tests.support.command import GRAFT, graft
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.outside import missing
 from tests.support.servers.base import Reply
 from tests.support.tiny import write_yaml
@@ -203,3 +205,15 @@ def test_on_a_cluster_the_benchmark_is_a_job_whose_failure_is_reported_too(healt
     )
     assert "gpu1.lab.example died" in causes(result) and "| Back end | ssh |" in result["report"]
     assert "| Benchmark | FAILED: <name> died in <path> of signal 6. |" in result["report"]
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
+def test_the_benchmark_runs_on_two_hosts_and_leaves_only_its_report(tmp_path_factory, tmp_path):
+    with open_lab(tmp_path_factory.mktemp("lab")) as lab:
+        hosts = [lab.add_host().ip for _ in range(2)]
+        cluster = write_yaml(tmp_path / "ssh.yaml", {"backend": "ssh", "hosts": hosts, "python": sys.executable})
+        report = graft("doctor", "out", "--bench", "--cluster", cluster, cwd=tmp_path).stdout
+        assert not lab.processes()
+    print(report)
+    assert "| Devices | 2 x CPU on 2 hosts |" in report and "| Reduce-scatter |" in report and "| Restore |" in report
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".md", ".yaml"]
