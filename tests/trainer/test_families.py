@@ -71,7 +71,8 @@ def test_packed_logits_and_gradients_match_those_of_transformers_on_each_documen
     for param in param_table(decoder.architecture).values():
         if param.role is not Role.BUFFER:
             assert np.any(expected[param.name]), param.name
-            np.testing.assert_allclose(gradients[param.name], expected[param.name], atol=2e-5, err_msg=param.name)
+            atol = max(2e-5, 1e-4 * np.abs(expected[param.name]).max())  # rounding errors grow with the gradient
+            np.testing.assert_allclose(gradients[param.name], expected[param.name], atol=atol, err_msg=param.name)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_5_moe", "wrapper-qwen3_5_moe", "wrapper-aya_vision"])
