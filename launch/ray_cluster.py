@@ -16,7 +16,7 @@ from graft.core.errors import BadHardware, InputError, Interrupted, JobError
 from graft.core.hosts import usable_cores
 from graft.core.progress import note, warn
 from graft.launch.failures import HARDWARE_FIX, RESUME
-from graft.launch.workers.tpu_slices import without_partial_slices
+from graft.launch.tpu_slices import without_partial_slices
 from graft.trainer.hardware import HELD_VARIABLE
 
 # Ray reads these when it is imported, so this module imports it late.

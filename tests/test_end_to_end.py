@@ -7,13 +7,14 @@ import pytest
 
 from tests.launch.recipes import four_stages, write_recipe
 from tests.support.command import graft_json
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.multimodal import PROCESSOR_FILES, WRAPPER_TYPES, tiny_wrapper, vision_tensors
 from tests.support.outside import run_oracle
 from tests.support.tiny import VOCABULARY, load_tensors
 from tests.support.training import decoder_logits, load_decoder, single_documents
 
 
-@pytest.fixture(scope="module", params=WRAPPER_TYPES)
+@pytest.fixture(scope="module", params=WRAPPER_TYPES if EXHAUSTIVE else WRAPPER_TYPES[:1])
 def run(request, tmp_path_factory):
     """A folder with `base`, `chat` and the finished recipe in `out`, and the recipe's result."""
     folder = tmp_path_factory.mktemp(request.param)

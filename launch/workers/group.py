@@ -23,9 +23,9 @@ from graft.launch.failures import RESUME, Failure, FailureKind, out_of_memory, p
 from graft.launch.policy import Limits
 from graft.launch.ray_cluster import HostLayout
 from graft.launch.ssh.wheel import code_digest
+from graft.launch.tpu_slices import find_slices
 from graft.launch.workers.actor import POLL_SECONDS, HostActor, RuntimeEnv
 from graft.launch.workers.process import Call, SerializedFn, WorkerStatus
-from graft.launch.workers.tpu_slices import find_slices
 from graft.launch.workers.watchdog import Watchdog, find_timeouts
 
 START_SECONDS = 300

@@ -21,10 +21,10 @@ from graft.launch.control import stall
 from graft.launch.failures import Failure, FailureKind, classify_exception, classify_exit, root_cause
 from graft.launch.policy import Limits, Retries
 from graft.launch.ray_cluster import refuse_missing_chips
+from graft.launch.tpu_slices import SLICE_NAME, WORKER_ID, find_slices
 from graft.launch.workers.actor import HostActor, WorkerHandle, clear_tpu_lock
 from graft.launch.workers.process import PRELOADED_MODULES, Call, ForkServer, SerializedFn, WorkerStatus
 from graft.launch.workers.supervisor import RestartBudget
-from graft.launch.workers.tpu_slices import SLICE_NAME, WORKER_ID, find_slices
 from graft.launch.workers.watchdog import Watchdog, find_timeouts
 from graft.trainer.hardware import HELD_VARIABLE
 from tests.launch.processes import until
