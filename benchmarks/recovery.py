@@ -3,7 +3,7 @@
 uv run python -m benchmarks.recovery
 
 It needs root, `ip` and sshd. The job must end with the weights of a calm run, and leave no process or slice.
-The limits for a frozen, stalled or lost host are a few seconds, so that it ends in about 15 minutes.
+The limits for a frozen, stalled or lost host are a few seconds, so that little of the run is waiting.
 """
 
 import argparse
