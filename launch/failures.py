@@ -23,6 +23,7 @@ from graft.core.errors import (
     JobError,
     Stopped,
     TransientError,
+    interruption_behind,
 )
 
 IMPORT_POLL_SECONDS = 0.1
@@ -181,13 +182,6 @@ def sigterm_error() -> Interrupted:
     return Interrupted("The job was stopped by SIGTERM.", RESUME)
 
 
-def follows_interruption(error: BaseException | None) -> bool:
-    """Whether the error is an interruption, or was raised while one was handled."""
-    while error and not isinstance(error, Interrupted):
-        error = error.__context__
-    return error is not None
-
-
 def send_sigterm() -> None:
     """Sends SIGTERM to this process."""
     if sys.platform == "win32":  # where os.kill ends a process without calling its handler
@@ -201,7 +195,7 @@ def raise_on_sigterm(*_: object) -> None:
 
     It waits for an import to end, since a native module that is left half initialized may crash the process.
     """
-    if follows_interruption(sys.exception()):
+    if interruption_behind(sys.exception()):
         return
     frames = traceback.walk_stack(inspect.currentframe())
     if not any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in frames):

@@ -15,6 +15,7 @@ from orbax.checkpoint import v1 as orbax
 from upath import UPath
 
 from graft.core.bucket_folders import is_empty_folder
+from graft.core.errors import interruption_behind
 from graft.core.storage import is_file, is_local, locate
 from graft.trainer.devices import on_any_host
 from graft.trainer.hardware import host_memory
@@ -71,6 +72,8 @@ def load_arrays(folder: UPath, abstract: dict[str, Any], expected_sums: dict[str
         with context:
             arrays = orbax.load(str(folder), abstract)
     except Exception as error:
+        if interruption := interruption_behind(error):
+            raise interruption from None
         failure = error
     reason = " ".join(str(failure).split())[:300] if failure else "another host failed"
     flags = (True, is_denied(failure), not is_damage(failure)) if failure else (False, False, False)

@@ -71,6 +71,16 @@ class CheckFailed(GraftError):
     exit_code = 1
 
 
+def interruption_behind(error: BaseException | None) -> Interrupted | None:
+    """Returns the interruption that the error is, or that was being handled when it was raised.
+
+    SIGTERM raises one at any line, so code that catches every error of a library can mistake it for bad input.
+    """
+    while error and not isinstance(error, Interrupted):
+        error = error.__context__
+    return error
+
+
 def describe(error: GraftError) -> str:
     """Returns the text with which a command ends."""
     return str(error) if isinstance(error, Stopped) else f"error: {error}"

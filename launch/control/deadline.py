@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from upath import UPath
 
-from graft.core.errors import DeadlineReached, InputError
+from graft.core.errors import DeadlineReached, InputError, interruption_behind
 from graft.core.progress import note, warn
 from graft.core.storage import Json
 from graft.launch.control.job import Job
-from graft.launch.failures import follows_interruption, send_sigterm
+from graft.launch.failures import send_sigterm
 from graft.launch.policy import Policy
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def run_until_deadline(job: Job, policy: Policy, work: Callable[[], Json]) -> Js
             with _sigterm_from(moment):
                 return work()
         except Exception as error:
-            if time.time() < moment or not follows_interruption(error):
+            if time.time() < moment or not interruption_behind(error):
                 raise
     cause = f"The job stopped unfinished, before its deadline of {policy.deadline:%Y-%m-%d %H:%M} UTC."
     exports = [_export_newest(config, run) for config, run in job.unfinished_training_runs()]

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from upath import UPath
 
-from graft.core.errors import GraftError, JobError
+from graft.core.errors import GraftError, InputError, JobError, interruption_behind
 from graft.core.lease import exit_on_lost_lease
 from graft.core.output import on_claim
 from graft.core.process import command_started_at
@@ -27,7 +27,7 @@ from graft.launch.control.job_state import (
 )
 from graft.launch.control.restart import restart_reason
 from graft.launch.control.tracker import ProgressTracker, last_driver
-from graft.launch.failures import FailureKind, follows_interruption, raise_on_sigterm, send_sigterm
+from graft.launch.failures import FailureKind, raise_on_sigterm, send_sigterm
 
 
 class StatusReporter:
@@ -55,9 +55,13 @@ class StatusReporter:
             try:
                 result = work()
             except BaseException as error:
-                if (outcome := self.asked_outcome) and follows_interruption(error):
+                interruption = interruption_behind(error)
+                if interruption and (outcome := self.asked_outcome):
                     self._end(outcome)
                     raise outcome.error or error from None
+                if interruption and isinstance(error, InputError):
+                    self._end(Outcome.of(interruption))
+                    raise interruption from None
                 self._end(Outcome.of(error))
                 raise
             self._end(Outcome(state="finished", result=result))

@@ -11,7 +11,7 @@ import pytest
 from gcsfs.retry import HttpError
 
 from graft.commands.train import TrainConfig, preflight
-from graft.core.errors import InputError, TransientError
+from graft.core.errors import InputError, Interrupted, TransientError
 from graft.trainer.checkpoint import CheckpointManager
 from graft.trainer.orbax_arrays import checksums
 from tests.support.command import GRAFT, graft
@@ -123,6 +123,23 @@ def test_a_network_failure_is_not_damage(model, unfinished, monkeypatch):
     with pytest.raises(ConnectionError, match="could not be read just now"):
         train_here(model, unfinished, **LONG)
     assert sorted(folder.name for folder in (unfinished / "checkpoints").iterdir()) == ["280", "300"]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_sigterm_during_a_restore_is_not_damage(model, unfinished, monkeypatch, wrapped):
+    def load(*_):
+        try:
+            raise Interrupted("The job was stopped by SIGTERM.", "Run it again.")
+        except Interrupted:
+            if wrapped:
+                raise ValueError("The array was not read.") from None
+            raise
+
+    before = sorted((unfinished / "checkpoints").iterdir())
+    monkeypatch.setattr("graft.trainer.orbax_arrays.orbax.load", load)
+    with pytest.raises(Interrupted):
+        train_here(model, unfinished, **LONG)
+    assert sorted((unfinished / "checkpoints").iterdir()) == before
 
 
 def test_only_safe_changes_are_accepted(model, unfinished, capsys):

@@ -4,6 +4,7 @@ import base64
 import json
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -85,6 +86,19 @@ def test_a_stop_that_a_library_swallows_comes_again_and_spares_the_cleaning_up(t
     with pytest.raises(Stopped, match="graft stop"):
         StatusReporter(out).run(work)
     assert cleaned and [line.kind for line in LogReader(out).new_lines()] == ["note"]
+
+
+def test_sigterm_that_is_mistaken_for_bad_input_stays_an_interruption(tmp_path):
+    def work():
+        with Output(tmp_path, "merge").claim():
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except Exception as error:
+                raise InputError(f"tokenizer.json is damaged: {error}", "Replace it.") from None
+
+    with pytest.raises(Interrupted):
+        StatusReporter(locate(tmp_path)).run(work)
+    assert DriverState.read(locate(tmp_path)).outcome.state == "interrupted"
 
 
 def test_sigterm_waits_for_an_import_to_end(tmp_path, monkeypatch):
