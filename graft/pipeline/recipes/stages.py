@@ -54,7 +54,8 @@ class Changes:
     def by(cls, latest_first: Sequence["Stage[Any]"]) -> Self:
         expansions = [stage.config for stage in latest_first if isinstance(stage, ExpandStage)]
         trainings = [stage.config for stage in reversed(latest_first) if isinstance(stage, TrainStage)]
-        return cls(bool(expansions), any(each.untie for each in expansions), trainings)
+        new_tokens = any(stage.adds_tokens and not isinstance(stage, MergeStage) for stage in latest_first)
+        return cls(new_tokens, any(each.untie for each in expansions), trainings)
 
 
 @dataclass(frozen=True)
