@@ -31,10 +31,12 @@ def weight_grad(grad_TO: Array, x_TI: Array, dtype: DTypeLike, batch_axes: int =
         tokens = list(range(batch_axes, x.ndim - 1))
         return _dot(grad, x, tokens, tokens, batch_axes, dtype)
 
-    # XLA makes the transposed copy that its fast kernels need only for a sum over several axes.
-    return jax.lax.platform_dependent(
-        grad_TO, x_TI, cpu=lambda grad, x: sum_over_tokens(_in_pairs(grad), _in_pairs(x)), default=sum_over_tokens
-    )
+    def on_cpu(grad: Array, x: Array) -> Array:
+        # XLA makes a transposed copy only for a sum over several axes. Its bfloat16 kernels need one; float32's do not.
+        grad, x = (each.reshape(*each.shape[:batch_axes], -1, each.shape[-1]) for each in (grad, x))
+        return sum_over_tokens(grad, x) if x.dtype == jnp.float32 else sum_over_tokens(_in_pairs(grad), _in_pairs(x))
+
+    return jax.lax.platform_dependent(grad_TO, x_TI, cpu=on_cpu, default=sum_over_tokens)
 
 
 def _in_pairs(x_TI: Array) -> Array:
