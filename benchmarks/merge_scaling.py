@@ -1,6 +1,6 @@
 """Times a Karcher merge on one host and on several, from a mock bucket that limits each host's bandwidth. Linux only.
 
-    uv run python benchmarks/merge_scaling.py                                 4 minutes; the inputs take 2 GB
+    uv run python benchmarks/merge_scaling.py                                 20 minutes; the inputs take 9 GB of memory
     uv run python benchmarks/merge_scaling.py --models 3 --megabytes 100      a quick look
 
 Each run is the whole `graft merge` command, into the same bucket. Every process has a link of its own to the bucket,
@@ -116,7 +116,7 @@ def merge(bucket, config, hosts, variables):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", type=int, default=8)
+    parser.add_argument("--models", type=int, default=32)
     parser.add_argument("--hosts", type=int, nargs="+", default=[1, 4], help="the first is compared with the last")
     parser.add_argument("--megabytes", type=float, default=11, help="each host's limit, for a second")
     options = parser.parse_args()

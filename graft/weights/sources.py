@@ -110,9 +110,14 @@ class BucketFile(RemoteFile):
     path: UPath
 
     def fetch(self, start: int, stop: int) -> bytes:
-        with translate_storage_errors(self.path):
-            data = self.path.fs.cat_file(self.path.path, start=start, end=stop)
-        if len(data) != stop - start or open_source(self.path).version != self.version:
+        # Google serves the very generation. To ask for it afterwards, gcsfs would also list, and drop a connection.
+        pinned = {"generation": self.version} if self.path.protocol in ("gs", "gcs") else {}
+        try:
+            with translate_storage_errors(self.path):
+                data = self.path.fs.cat_file(self.path.path, start=start, end=stop, **pinned)
+        except FileNotFoundError:
+            raise self.changed() from None
+        if len(data) != stop - start or (not pinned and open_source(self.path).version != self.version):
             raise self.changed()
         return data
 

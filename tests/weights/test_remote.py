@@ -20,6 +20,7 @@ from graft.core.storage import write_whole
 from graft.models.lookup import open_model
 from graft.weights.hub import file as hub_file
 from graft.weights.remote import scratch
+from graft.weights.sources import open_source
 from tests.support.servers.base import Reply
 from tests.support.tiny import load_tensors, tiny_model
 
@@ -306,3 +307,11 @@ def test_a_bucket_read_rides_out_a_dropped_connection_and_a_refusal(gcs, gcs_ser
     gcs_server.ranges, gcs_server.drop_every, gcs_server.refusals = 0, 7, [429]
     np.testing.assert_array_equal(weights.read("w"), VALUES)
     assert gcs_server.dropped and not gcs_server.refusals
+
+
+def test_a_block_from_google_takes_one_request(gcs, gcs_server):
+    write_whole(gcs / "file", bytes(range(100)))
+    source = open_source(gcs / "file")
+    gcs_server.requests.clear()
+    assert source.fetch(10, 12) == bytes([10, 11])
+    assert [request.query.get("alt") for request in gcs_server.requests if request.path.endswith("/file")] == ["media"]

@@ -83,7 +83,7 @@ class Gcs(MockServer):
             if not all(source in blobs for source in sources):
                 return _error(404, "No such object.")
             return self._store(bucket, name, b"".join(blobs[source].data for source in sources), request.query)
-        if name not in blobs:
+        if name not in blobs or request.query.get("generation") not in (None, "0", str(blobs[name].generation)):
             return _error(404, "No such object.")
         if refusal := self._unmet(blobs[name], request.query):
             return refusal
