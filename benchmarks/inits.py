@@ -41,10 +41,10 @@ def score(model: str, language: str, corpora: Path, work: Path) -> dict[str, flo
     return {name: figures["bits_per_byte"] for name, figures in result["text"].items()}
 
 
-def measure(name: str, language: str, trained: bool, corpora: Path, work: Path) -> dict[str, float]:
+def measure(name: str, language: str, trained: bool, add: int, corpora: Path, work: Path) -> dict[str, float]:
     model, corpus, started = SMOL, str(corpora / f"{language}.train.jsonl.gz"), time.process_time()
     if settings := INITS[name]:
-        config = ExpandConfig(model=SMOL, corpus=corpus, add=4000, **settings)
+        config = ExpandConfig(model=SMOL, corpus=corpus, add=add, **settings)
         model = expand(config, work / f"{name}-{language}")["model"]
     if not trained:
         return {"core_seconds": time.process_time() - started} | score(model, language, corpora, work)
@@ -86,13 +86,14 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--inits", nargs="*", choices=INITS, default=INITS, help="measure only these")
     parser.add_argument("--languages", nargs="+", choices=LANGUAGES, default=LANGUAGES)
+    parser.add_argument("--add", type=int, default=4000, help="new tokens; use another WORK for each number")
     parser.add_argument("--no-training", action="store_true")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     stages = [False] if options.no_training else [False, True]
     for trained, name, language in product(stages, options.inits, options.languages):
         if not (path := cell(options.work, name, language, trained)).exists():
-            figures = measure(name, language, trained, options.corpora, options.work)
+            figures = measure(name, language, trained, options.add, options.corpora, options.work)
             path.write_text(json.dumps(figures), encoding="utf-8")
     for language in options.languages:
         print_table(options.work, language)

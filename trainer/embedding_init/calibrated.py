@@ -1,23 +1,25 @@
-"""`calibrated`: input embeddings from the sub-tokens, and output embeddings fitted to the resulting hidden states."""
+"""`calibrated`: input embeddings from the sub-tokens, a head fitted to the resulting states, then a short tuning."""
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from scipy import sparse
 
 from graft.core.progress import progress
 from graft.models.decoder import StoredDecoder
-from graft.models.params import embedding_names
+from graft.models.params import embedding_names, parameter_count
 from graft.tokenizer.init.embeddings import EmbeddingMatrices, NewEmbeddings
 from graft.tokenizer.init.mean import mean
 from graft.tokenizer.mapping import VocabMapping
 from graft.trainer.embedding_init.frozen import FrozenModel, frozen_model
 from graft.trainer.embedding_init.head import HiddenStates, fit_head
-from graft.trainer.embedding_init.sample import BATCH, CalibrationText, Snippets
-from graft.trainer.layerwise import split_batch
+from graft.trainer.embedding_init.sample import BATCH, CalibrationText
+from graft.trainer.embedding_init.tuning import english_states, tune
 
-TOKENS = 8192
+TOKENS = 12288  # a third for the fit, and the rest for the tuning
+FIT_TOKENS = 8192  # where no tuning follows, or a long one
+MAX_PARAMETERS_TO_TUNE_ON_CPU = 10**9  # by default. Each step reads the whole model twice, so a larger one takes hours
 LENGTH = 64  # of a snippet
 LATER_PIECE_WEIGHT = 1.5  # what follows a token depends most on its end
 
@@ -25,8 +27,20 @@ LATER_PIECE_WEIGHT = 1.5  # what follows a token depends most on its end
 def calibrated(
     matrices: EmbeddingMatrices, mapping: VocabMapping, decoder: StoredDecoder, tokens: int | None, seed: int
 ) -> NewEmbeddings:
+    sample, is_large = (
+        CalibrationText(mapping, seed),
+        parameter_count(decoder.architecture) > MAX_PARAMETERS_TO_TUNE_ON_CPU,
+    )
     with frozen_model(decoder, mapping) as frozen:
-        embeddings, _ = calibrate(matrices, mapping, frozen, CalibrationText(mapping, seed), tokens or TOKENS)
+        if tokens is None and is_large and jax.default_backend() == "cpu":
+            embeddings, _ = calibrate(matrices, mapping, frozen, sample, FIT_TOKENS)
+        else:
+            tokens = tokens or TOKENS
+            fit_tokens = min(-(-tokens // 3), FIT_TOKENS)
+            start, states = calibrate(matrices, mapping, frozen, sample, fit_tokens)
+            english = english_states(frozen, sample.english(LENGTH, -(-fit_tokens // 2)), start)
+            snippets = sample.with_english(sample.corpus(LENGTH)[::-1], max(1, tokens - fit_tokens))
+            embeddings = tune(matrices, frozen, sample, start, states, english, snippets)
     return with_mean_for_special_tokens(embeddings, matrices, mapping)
 
 
@@ -47,7 +61,7 @@ def calibrate(
     early = len(snippets) // (3 * BATCH) * BATCH if matrices.tied else 0
     with progress("Calibrating the new embeddings", len(snippets) * snippets.length, "tokens") as bar:
         for part in filter(len, (snippets[:early], snippets[early:])):
-            recorded.append(record(frozen, part, embeddings, bar.advance))
+            recorded.append(frozen.record(part, embeddings, bar.advance))
             states, softcap = HiddenStates.join(recorded), frozen.softcap
             targets_NK = sample.targets(snippets[: len(states.hidden_ND) // snippets.length])
             embeddings[matrices.head] = fit_head(
@@ -63,16 +77,6 @@ def with_mean_for_special_tokens(
     special = np.isin(mapping.new_ids, list(mapping.new.backend.get_added_tokens_decoder()))
     means = mean(matrices, mapping)  # they also serve a table that the decoder does not use, such as a draft layer's
     return means | {name: np.where(special[:, None], means[name], values) for name, values in embeddings.items()}
-
-
-def record(
-    frozen: FrozenModel, snippets: Snippets, embeddings: NewEmbeddings, advance: Callable[[float], None]
-) -> HiddenStates:
-    count, targets = len(snippets) // BATCH, snippets.ids[:, 1:]
-    hidden_ND = frozen.hidden_states(split_batch(frozen.embed(snippets.ids[:, :-1], embeddings), count), advance)
-    log_z_N, _ = np.asarray(frozen.old_logits(jnp.split(hidden_ND, count), targets.reshape(count, -1)))
-    frozen.base.require_finite(log_z_N, "its head")
-    return HiddenStates(np.asarray(hidden_ND), log_z_N, snippets.from_corpus.repeat(snippets.length))
 
 
 def _shares(sub_tokens: list[list[int]], vocab_size: int, weigh: Callable[[int], np.ndarray]) -> sparse.csr_array:

@@ -1,4 +1,4 @@
-"""The optimizer of `distill`. Most tokens are seen a few times or never, so they learn mostly together."""
+"""The optimizer that tunes new embeddings. Most tokens are seen a few times or never, so they learn mostly together."""
 
 from typing import NamedTuple
 

@@ -15,8 +15,10 @@ from graft.core.progress import note, warn
 from graft.models.decoder import StoredDecoder
 from graft.tokenizer.mapping import VocabMapping
 from graft.trainer.devices import matmul_precision, use_devices
+from graft.trainer.embedding_init.head import HiddenStates
+from graft.trainer.embedding_init.sample import BATCH, Snippets
 from graft.trainer.hardware import choose_platform
-from graft.trainer.layerwise import LayerwiseModel, Packing, fits_in_memory
+from graft.trainer.layerwise import LayerwiseModel, Packing, fits_in_memory, split_batch
 from graft.trainer.model.decoder import Activations
 from graft.trainer.planning.step_plan import choose_precision
 
@@ -58,6 +60,15 @@ class FrozenModel:
     def old_logits(self, hidden: list[Array], targets_BN: np.ndarray) -> Array:
         """Returns [2, all N]: log Z over the old tokens that stay, and the target's logit, or 0 for a new token."""
         return jnp.concatenate(self.base.log_z_and_target_logits(hidden, self.source[targets_BN], self._kept), axis=1)
+
+    def record(
+        self, snippets: Snippets, new: Mapping[str, np.ndarray], advance: Callable[[float], None]
+    ) -> HiddenStates:
+        count, targets = len(snippets) // BATCH, snippets.ids[:, 1:]
+        hidden_ND = self.hidden_states(split_batch(self.embed(snippets.ids[:, :-1], new), count), advance)
+        log_z_N, _ = np.asarray(self.old_logits(jnp.split(hidden_ND, count), targets.reshape(count, -1)))
+        self.base.require_finite(log_z_N, "its head")
+        return HiddenStates(np.asarray(hidden_ND), log_z_N, snippets.from_corpus.repeat(snippets.length))
 
     def _final_norm(self, x_BSD: Array) -> Array:
         return self.base.final_norm(x_BSD.astype(jnp.float32))
