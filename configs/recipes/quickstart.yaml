@@ -1,22 +1,22 @@
-# Teaches SmolLM2-135M a little Korean and merges in chat ability, in minutes on two cores.
+# Teaches SmolLM2-135M a little Finnish and merges in chat ability, in minutes on two cores.
 # The sample text is tiny, and was written by a language model. To use your own: graft run quickstart --corpus FILE
 stages:
   expanded:
     expand:
       model: HuggingFaceTB/SmolLM2-135M
-      corpus: [bundled:sample/ko.train.jsonl]
+      corpus: [bundled:sample/fi.train.jsonl]
       add: 1000
   trained:
     train:
       model: "@expanded"
       data:
-        - {path: bundled:sample/ko.train.jsonl, weight: 0.75}
+        - {path: bundled:sample/fi.train.jsonl, weight: 0.75}
         - {path: bundled:sample/en.train.jsonl, weight: 0.25} # replay data, so that the model does not forget English
       sequence_length: 256
       batch_size: 2
-      steps: 40
-      optimizer: {learning_rate: 5e-4, warmup_steps: 4}
-      checkpoint: {every_steps: 20, keep: 2}
+      steps: 32
+      optimizer: {learning_rate: 2e-4, warmup_steps: 4}
+      checkpoint: {every_steps: 16, keep: 2}
   merged:
     merge: # trained + (Instruct - base)
       merge_method: task_arithmetic
@@ -28,7 +28,7 @@ stages:
       chat_template: auto
   scores:
     eval:
-      models: [HuggingFaceTB/SmolLM2-135M, "@expanded", "@trained", "@merged"]
-      text: {ko: bundled:sample/ko.valid.jsonl, en: bundled:sample/en.valid.jsonl}
+      models: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-135M-Instruct, "@expanded", "@trained", "@merged"]
+      text: {fi: bundled:sample/fi.valid.jsonl, en: bundled:sample/en.valid.jsonl}
       prompt: [Name three colours.]
       max_new_tokens: 40

@@ -26,10 +26,13 @@ DATA_FILES = {
     "configs/clusters": "kubernetes-gpu.yaml kubernetes-tpu.yaml ray.yaml slurm.yaml ssh.yaml tpu.yaml tpu-grant.yaml",
     "configs/merge": "chat-vector.yaml karcher.yaml slerp.yaml",
     "configs/recipes": (
-        "finnish-gpu.yaml finnish-tpu.yaml korean-gpu.yaml korean-tpu.yaml quickstart.yaml gemma3-12b-gpu.yaml "
-        "gemma3-12b-tpu.yaml qwen3-30b-a3b-gpu.yaml qwen3-30b-a3b-tpu.yaml qwen3.5-9b-gpu.yaml qwen3.5-9b-tpu.yaml"
+        "quickstart.yaml quickstart-korean.yaml finnish-gpu.yaml finnish-tpu.yaml korean-gpu.yaml korean-tpu.yaml "
+        "gemma3-12b-gpu.yaml gemma3-12b-tpu.yaml qwen3-30b-a3b-gpu.yaml qwen3-30b-a3b-tpu.yaml "
+        "qwen3.5-9b-gpu.yaml qwen3.5-9b-tpu.yaml"
     ),
-    "configs/sample": "README.md en.train.jsonl en.valid.jsonl ko.train.jsonl ko.valid.jsonl",
+    "configs/sample": (
+        "README.md en.train.jsonl en.valid.jsonl fi.train.jsonl fi.valid.jsonl ko.train.jsonl ko.valid.jsonl"
+    ),
     "configs/schemas": "cluster.json merge.json recipe.json train.json",
     "configs/train": "eeve.yaml train.yaml",
     "models": "conversions.json defaults.json",

@@ -32,8 +32,8 @@ def plan(folder, stages):
 
 def test_the_quickstart_names_files_that_ship_and_takes_another_corpus():
     stages = load_recipe("quickstart", ["trained.train.steps=5"], corpus="mine.txt").stages
-    korean, english = (source.path for source in stages["trained"].config.data)
-    assert [source.path for source in stages["expanded"].config.corpus] == [korean] == ["mine.txt"]
+    finnish, english = (source.path for source in stages["trained"].config.data)
+    assert [source.path for source in stages["expanded"].config.corpus] == [finnish] == ["mine.txt"]
     assert stages["trained"].config.steps == 5
     for file in (english, *stages["scores"].config.text.values()):
         with open(file, encoding="utf-8") as text:
