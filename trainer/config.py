@@ -12,6 +12,7 @@ from graft.trainer.data import DataSource
 Part = Literal["everything", "layers", "embeddings", "input", "head", "new_rows", "new_input_rows", "new_head_rows"]
 Parts = Annotated[list[Part], BeforeValidator(as_list), Field(min_length=1)]
 StepRange = tuple[PositiveInt, PositiveInt]
+LayerRange = tuple[int, int]  # the first and the last. A negative number counts from the end
 # The bounds leave room for any real run. They catch a lost minus sign, and values that float32 rounds to 0 or 1.
 MAX_STEPS, MAX_TOKENS_PER_STEP = 10**9, 2**28
 Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
@@ -65,7 +66,7 @@ def _as_sources(value: Any) -> Any:
     return [{"path": item} if isinstance(item, str) else item for item in map(path_as_str, as_list(value))]
 
 
-def _as_step_ranges(value: Any) -> Any:
+def _as_ranges(value: Any) -> Any:
     return [(item, item) if isinstance(item, int) else item for item in as_list(value)]
 
 
@@ -74,6 +75,7 @@ class OptimizerConfig(Config):
 
     name: Literal["adamw", "adafactor", "muon"] = "adamw"
     learning_rate: LearningRate = 3e-4
+    new_token_lr_scale: Annotated[float, Field(gt=0, le=10_000)] = 1.0
     warmup_steps: WarmupSteps | None = None
     schedule: Literal["cosine", "wsd"] = "cosine"
     final_rate_share: Share = 0.1
@@ -98,13 +100,16 @@ class StageConfig(TrainLength):
     guessed_keys: ClassVar[Mapping[str, str]] = {"lr": "learning_rate"}
 
     train: Parts = Field(default=["everything"])
+    layers: Annotated[list[LayerRange], BeforeValidator(_as_ranges, list[LayerRange | int] | int)] = Field(default=[])
     learning_rate: LearningRate | None = None
     warmup_steps: WarmupSteps | None = None
 
     @model_validator(mode="after")
-    def _has_one_length(self) -> Self:
+    def _is_consistent(self) -> Self:
         if (self.steps is None) == (self.tokens is None):
             raise ValueError("Give each stage either `steps` or `tokens`")
+        if self.layers and not {"everything", "layers"} & set(self.train):
+            raise ValueError("`layers` chooses among the layers, so add `layers` or `everything` to `train`")
         return self
 
 
@@ -155,9 +160,7 @@ class TrainConfig(TrainLength):
     restart: bool | None = None
     seed: NonNegativeInt = 0
     optimizer: OptimizerConfig = OptimizerConfig()
-    skip_steps: Annotated[list[StepRange], BeforeValidator(_as_step_ranges, list[StepRange | int] | int)] = Field(
-        default=[]
-    )
+    skip_steps: Annotated[list[StepRange], BeforeValidator(_as_ranges, list[StepRange | int] | int)] = Field(default=[])
     max_bad_steps: PositiveInt = 5
     max_high_loss_steps: PositiveInt | None = None
     precision: Literal["auto", "bfloat16", "float32"] = "auto"

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture
 from graft.models.params import Axis, Param, Role, embedding_names, head_name, param_table
-from graft.trainer.config import OptimizerConfig, Part, StageConfig, TrainConfig
+from graft.trainer.config import LayerRange, OptimizerConfig, Part, StageConfig, TrainConfig
 
-TrainableParams = dict[str, range | None]  # each with the token ids that it trains, or None for all its values
+# Each with the indices along its first axis that are trained, which count tokens or layers. None stands for all.
+TrainableParams = dict[str, Sequence[int] | None]
 
 MIN_REWARMUP_STEPS = 10
 
@@ -34,6 +35,7 @@ class TrainStage:
     index: int
     steps: range  # counted from 1, over the whole run
     parts: list[Part]
+    layers: list[LayerRange]
     peak_rate: float
     warmup_steps: int
     optimizer: OptimizerConfig
@@ -71,7 +73,8 @@ def plan_stages(
         count = stage.steps or _steps_for(stage.tokens or 0, spent, config.tokens_per_step)
         warmup = next(n for n in (stage.warmup_steps, optimizer.warmup_steps, math.ceil(count / 100)) if n is not None)
         rate = stage.learning_rate or optimizer.learning_rate
-        stages.append(TrainStage(index, range(first, first + count), stage.train, rate, warmup, optimizer, rewarmup))
+        steps = range(first, first + count)
+        stages.append(TrainStage(index, steps, stage.train, stage.layers, rate, warmup, optimizer, rewarmup))
         first += count
     return stages
 
@@ -91,7 +94,9 @@ def last_step(config: TrainConfig) -> int:
     return plan_stages(config)[-1].steps[-1]
 
 
-def trainable_params(parts: list[Part], arch: Architecture, new_ids: range | None) -> TrainableParams:
+def trainable_params(
+    parts: list[Part], arch: Architecture, new_ids: range | None, layers: Sequence[LayerRange] = ()
+) -> TrainableParams:
     """Returns what a stage trains. In a tied model the input and the head are one matrix, so either trains both."""
     table = {name: param for name, param in param_table(arch).items() if param.role is not Role.BUFFER}
     inputs, head = embedding_names(arch), [head_name(arch)]
@@ -107,13 +112,28 @@ def trainable_params(parts: list[Part], arch: Architecture, new_ids: range | Non
     if chosen and not new_ids:
         cause = "A stage trains the embeddings of new tokens, but the model has none."
         raise InputError(cause, "Start from the output of `graft expand`.")
-    return chosen | {name: None for part in parts for name in whole.get(part, [])}
+    chosen |= {name: None for part in parts for name in whole.get(part, [])}
+    if layers:
+        wanted = _layer_numbers(layers, arch.num_hidden_layers)
+        stacks = (table[name] for name in list(chosen) if table[name].layers)
+        chosen |= {stack.name: [i for i, layer in enumerate(stack.layers) if layer in wanted] for stack in stacks}
+    return {name: indices for name, indices in chosen.items() if indices != []}
+
+
+def _layer_numbers(ranges: Sequence[LayerRange], count: int) -> set[int]:
+    numbers: set[int] = set()
+    for first, last in ranges:
+        if not (-count <= first < count and -count <= last < count and first % count <= last % count):
+            cause = f"`layers` holds {first if first == last else [first, last]}, and the model has {count} layers."
+            raise InputError(cause, f"Use numbers from 0 to {count - 1}, or -1 for the last. A range is [first, last].")
+        numbers.update(range(first % count, last % count + 1))
+    return numbers
 
 
 def largest_trainable(config: TrainConfig, arch: Architecture) -> TrainableParams:
     """Returns what the stage with the largest gradients trains. Those of new tokens are as large as their matrix."""
     table = param_table(arch)
-    by_stage = (trainable_params(stage.parts, arch, range(1)) for stage in plan_stages(config))
+    by_stage = (trainable_params(stage.parts, arch, range(1), stage.layers) for stage in plan_stages(config))
     return max(by_stage, key=lambda names: sum(table[name].size for name in names))
 
 

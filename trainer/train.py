@@ -295,8 +295,8 @@ class Trainer:
 
     def _train_step(self, stage: TrainStage) -> TrainStep:
         arch = self.decoder.architecture
-        trainable = trainable_params(stage.parts, arch, self.new_token_ids)
-        return TrainStep(arch, self.plan.options, self.config.optimizer, trainable, self.mesh)
+        trainable = trainable_params(stage.parts, arch, self.new_token_ids, stage.layers)
+        return TrainStep(arch, self.plan.options, self.config.optimizer, trainable, self.mesh, self.new_token_ids)
 
     def _abstract_state(self, run: RunState) -> TrainState:
         return self._train_step(stage_at(run.plan(self.config), run.step)).abstract_state()

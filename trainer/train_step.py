@@ -1,11 +1,13 @@
 """One training step as a pure function, and the optimizers that it applies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
@@ -91,6 +93,7 @@ class TrainStep:
     config: OptimizerConfig
     trainable: TrainableParams
     mesh: Mesh
+    new_token_ids: range | None = None
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
@@ -109,12 +112,13 @@ class TrainStep:
         params = self._trainable_params(state.params)
         num_targets = jnp.maximum(1, jnp.sum(microbatches.targets >= 0))
         sums, grads = self._sum_over_replicas(state.params, microbatches, num_targets)
-        grads = self._keep_frozen_tokens(grads, jax.tree.map(jnp.zeros_like, grads))
+        grads = self._keep_frozen(grads, jax.tree.map(jnp.zeros_like, grads))
         grad_norm = optax.tree.norm(grads)
         if self.config.clip_norm:
             grads = optax.tree.scale(jnp.minimum(1, self.config.clip_norm / grad_norm), grads)
         updates, opt_state = self.optimizer.update(grads, state.opt_state, params)
-        new_params = self._keep_frozen_tokens(optax.tree.add_scale(params, -learning_rate, updates), params)
+        updates = self._scale_new_tokens(updates, params)
+        new_params = self._keep_frozen(optax.tree.add_scale(params, -learning_rate, updates), params)
 
         loss = sums.cross_entropy / num_targets
         applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
@@ -189,14 +193,30 @@ class TrainStep:
         grads, sums = jax.lax.scan(add_microbatch, jax.tree.map(jnp.zeros_like, trainable), microbatches)
         return jax.tree.map(partial(jnp.sum, axis=0), sums), grads
 
-    def _keep_frozen_tokens(self, values: Params, frozen: Params) -> Params:
-        """Takes `frozen` in place of `values` for the embeddings of tokens that the stage does not train."""
+    def _scale_new_tokens(self, updates: Params, params: Params) -> Params:
+        """Applies `new_token_lr_scale`: after the optimizer, which would undo it, and not to the weight decay."""
+        scale, ids, table = self.config.new_token_lr_scale, self.new_token_ids, param_table(self.arch)
+        if scale == 1 or not ids:
+            return updates
 
-        def choose(name: str, trained_ids: range) -> Array:
-            ids = jnp.arange(len(values[name]))[:, None]
-            return jnp.where((ids >= trained_ids.start) & (ids < trained_ids.stop), values[name], frozen[name])
+        def scaled(name: str) -> Array:
+            decay = self.config.weight_decay * params[name]
+            return jnp.where(_among(ids, decay), scale * (updates[name] - decay) + decay, updates[name])
 
-        return values | {name: choose(name, ids) for name, ids in self.trainable.items() if ids}
+        return updates | {name: scaled(name) for name in updates if table[name].role in (Role.EMBEDDING, Role.HEAD)}
+
+    def _keep_frozen(self, values: Params, frozen: Params) -> Params:
+        """Takes `frozen` in place of `values` for the tokens and layers that the stage does not train."""
+        return values | {
+            name: jnp.where(_among(indices, values[name]), values[name], frozen[name])
+            for name, indices in self.trainable.items()
+            if indices
+        }
+
+
+def _among(indices: Sequence[int], array: Array) -> np.ndarray:
+    """Returns a mask of these indices along the array's first axis."""
+    return np.isin(np.arange(len(array)), indices).reshape(-1, *[1] * (array.ndim - 1))
 
 
 def build_optimizer(config: OptimizerConfig, table: dict[str, Param]) -> optax.GradientTransformation:

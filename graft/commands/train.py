@@ -176,8 +176,12 @@ def check_settings(config: TrainConfig, model: Model, arch: Architecture, new_to
             check_trainable(model.config)
         with problems.checking():
             check_shapes(config, arch)
-        for stage in [] if new_tokens_to_come else config.stages:
-            trainable_params(stage.train, arch, read_new_token_ids(model))
+        new_ids = range(1) if new_tokens_to_come else read_new_token_ids(model)
+        if config.optimizer.new_token_lr_scale != 1 and not new_ids:
+            cause = f"`new_token_lr_scale` is set, but {model.name} has no new tokens."
+            problems.add(cause, "Start from the output of `graft expand`, or remove that key.")
+        for stage in config.stages:
+            trainable_params(stage.train, arch, new_ids, stage.layers)
 
 
 def check_hosts(run: PlannedRun, hosts: Hosts) -> None:

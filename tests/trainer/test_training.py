@@ -9,14 +9,17 @@ import pytest
 from graft.commands.eval import EvalConfig, evaluate
 from graft.commands.expand import ExpandConfig, expand
 from graft.core.errors import InputError
+from graft.models.config import ModelConfig
+from graft.models.families import read_architecture
 from graft.models.lookup import open_model
+from graft.models.params import param_table
 from graft.models.tokenizer.new_tokens import read_new_token_ids
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture
-from graft.trainer.stages import plan_stages
+from graft.trainer.stages import plan_stages, trainable_params
 from tests.support.outside import run_oracle
 from tests.support.tiny import SAMPLE, load_tensors, tiny_model
-from tests.support.training import losses, metrics, train_here, train_settings
+from tests.support.training import losses, metrics, train_here, train_settings, weight_bytes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -103,9 +106,55 @@ def test_inner_layers_train_without_the_embeddings(tiny, tmp_path):
     assert changed_rows(tiny, tmp_path / "out" / "model").keys() == load_tensors(tiny).keys() - {EMBEDDING, HEAD}
 
 
-def test_new_rows_need_an_expanded_model(tiny, tmp_path):
-    with pytest.raises(InputError, match="the model has none"):
-        train_here(tiny, tmp_path / "out", steps=None, stages=[{"steps": 2, "train": "new_rows"}])
+def test_only_the_chosen_layers_train_and_the_run_resumes_exactly(tmp_path):
+    base = tiny_model(tmp_path / "base", num_hidden_layers=5)
+    optimizer = {"learning_rate": 0.01, "warmup_steps": 1, "final_rate_share": 1}
+    for out, steps in (("whole", 4), ("halves", 2), ("halves", 4)):
+        stages = [{"steps": steps, "train": "layers", "layers": [0, [-2, 4]]}]
+        train_here(base, tmp_path / out, steps=None, stages=stages, optimizer=optimizer)
+    frozen = ("model.layers.1.", "model.layers.2.", EMBEDDING, HEAD)
+    expected = {name for name in load_tensors(base) if not name.startswith(frozen)}
+    assert changed_rows(base, tmp_path / "whole" / "model").keys() == expected
+    assert weight_bytes(tmp_path / "halves") == weight_bytes(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("layers", "trained"), [([1], {(0, 1, 2): [1]}), ([-1], {(3,): [0]})])
+def test_layers_are_counted_over_all_stacks(layers, trained):
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    arch = read_architecture(ModelConfig({"model_type": "qwen3_5_text", "num_hidden_layers": 4, "layer_types": kinds}))
+    chosen = trainable_params(["layers"], arch, None, [(layer, layer) for layer in layers])
+    assert {param_table(arch)[name].layers: indices for name, indices in chosen.items() if indices} == trained
+
+
+def test_new_tokens_learn_faster_by_the_scale_and_decay_as_the_rest(expanded, tmp_path):
+    rate, decay, moves = 0.01, 0.5, {}
+    before = {name: values.astype(np.float32) for name, values in load_tensors(expanded).items()}
+    for scale in (1, 30):
+        optimizer = {"learning_rate": rate, "warmup_steps": 1, "weight_decay": decay, "new_token_lr_scale": scale}
+        settings = {"optimizer": optimizer, "data": str(SAMPLE / "ko.train.jsonl"), "out_dtype": "float32"}
+        train_here(expanded, tmp_path / str(scale), steps=1, **settings)
+        after = load_tensors(tmp_path / str(scale) / "model")
+        moves[scale] = {name: after[name] - values * (1 - rate * decay) for name, values in before.items()}
+    new = read_new_token_ids(open_model(expanded))
+    for name, expected in moves[1].items():
+        if name in (EMBEDDING, HEAD):
+            assert np.abs(expected[new]).max() == pytest.approx(rate, rel=0.01)
+            expected[new] *= 30
+        np.testing.assert_allclose(moves[30][name], expected, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": None, "stages": [{"steps": 2, "train": "new_rows"}]}, "the model has none"),
+        ({"optimizer": {"new_token_lr_scale": 10}}, "has no new tokens"),
+        ({"steps": None, "stages": [{"steps": 2, "layers": [0, 2]}]}, "holds 2, and the model has 2 layers"),
+        ({"steps": None, "stages": [{"steps": 2, "layers": [[-1, 0]]}]}, r"holds \[-1, 0\]"),
+    ],
+)
+def test_what_the_model_lacks_cannot_be_trained(tiny, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        train_here(tiny, tmp_path / "out", **changes)
     assert not (tmp_path / "out").exists()
 
 
