@@ -76,7 +76,7 @@ def interruption_behind(error: BaseException | None) -> Interrupted | None:
 
     SIGTERM raises one at any line, so code that catches every error of a library can mistake it for bad input.
     """
-    while error and not isinstance(error, Interrupted):
+    while error is not None and not isinstance(error, Interrupted):
         error = error.__context__
     return error
 
