@@ -18,7 +18,8 @@ from tests.compatibility.support import (
     weighted,
     write_inputs,
 )
-from tests.support.tiny import write_yaml
+from tests.merge.support import make_chatty
+from tests.support.tiny import tiny_model, write_yaml
 
 STAGES = {
     "expanded": {"expand": {"model": "base", "corpus": "text/ko.train.jsonl", "add": 60, "init": "mean"}},
@@ -92,3 +93,14 @@ def test_a_finished_recipe_knows_which_stages_a_change_reaches(old):
     assert actions(plan) == actions(old.results["more steps"])
     assert actions(plan)[:2] == ["skip", "update"]
     assert_keeps_keys(plan, old.results["more steps"])
+
+
+def test_a_quickstart_that_the_release_began_goes_on_in_korean(release, tmp_path):
+    """A folder of a Hub id's name is taken before the Hub."""
+    for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
+        tiny_model(tmp_path / "HuggingFaceTB" / name, max_position_embeddings=256)
+    make_chatty(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    command = "run quickstart --set expanded.expand.init=mean --set trained.train.steps=2"
+    release.run(tmp_path, {"run": command})
+    assert actions(current_json(tmp_path, f"{command} --dry-run"))[:3] == ["skip"] * 3
+    assert actions(current_json(tmp_path, f"{command}0 --dry-run"))[:2] == ["skip", "update"]

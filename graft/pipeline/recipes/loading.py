@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from graft.commands.init import refuse_other_kinds
 from graft.core.config import CONFIGS, Config, ModelRef, as_list, validate
 from graft.core.errors import InputError, Problems
 from graft.core.hosts import Hosts
+from graft.core.progress import note
 from graft.core.storage import Json, Location, locate
 from graft.core.yaml_files import override, read_yaml
 from graft.merge.config_files import with_globs_expanded
@@ -68,8 +70,21 @@ def load_recipe(
 
     If a stage's settings are invalid, the other stages are checked too, and all problems are raised together.
     """
-    source = str(recipe)
-    path = _find(source)
+    source, overrides = str(recipe), list(overrides)
+    path, *earlier_editions = _find(source)
+    out = Recipe(locate(path).stem, {}).default_out if out is None else out
+    loaded = _read(path, source, overrides, corpus, out)
+    if any(isinstance(stage, _InvalidStage) for stage in loaded.stages.values()):
+        preflight(RunFolder(loaded, out))  # raises
+    for edition in earlier_editions if earlier_editions and not _continues(loaded, out) else ():
+        with suppress(InputError):  # `--set` may name what it lacks
+            if _continues(earlier := _read(edition, source, overrides, corpus, out), out):
+                note(f"{out} goes on with the earlier edition of {source} that it began with.")
+                return earlier
+    return loaded
+
+
+def _read(path: str, source: str, overrides: list[str], corpus: str | None, out: Location) -> Recipe:
     settings = read_yaml(path)
     refuse_other_kinds(source, settings, "recipe")
     settings = override(settings, [text if text.startswith("stages.") else f"stages.{text}" for text in overrides])
@@ -84,24 +99,31 @@ def load_recipe(
             file = corpus
         return _unbundled(file)
 
-    title = locate(path).stem
-    out = Recipe(title, {}).default_out if out is None else out
     stages = {name: _read_stage(name, body, [locate(out)]) for name, body in bodies.items()}
-    loaded = Recipe(title, stages).map_inputs(text=rename_text)
-    if any(isinstance(stage, _InvalidStage) for stage in stages.values()):
-        preflight(RunFolder(loaded, out))  # raises
-    return loaded
+    return Recipe(locate(path).stem, stages).map_inputs(text=rename_text)
 
 
-def _find(recipe: str) -> str:
+def _continues(recipe: Recipe, out: Location) -> bool:
+    """Whether each stage that has started in `out` can go on with the recipe's settings."""
+    try:
+        folder = RunFolder(recipe, out)
+        for stage in filter(folder.record, recipe.stages.values()):
+            folder.resolved(stage).output(folder.out(stage)).check()
+    except InputError:
+        return False
+    return True
+
+
+def _find(recipe: str) -> list[str]:
+    """Returns the recipe's file. For a bundled one, the editions of earlier releases follow."""
     bundled = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.yaml"))}
     if locate(recipe).is_file():
-        return recipe
+        return [recipe]
     if recipe not in bundled:
         raise InputError(
             f"{recipe} is neither a file nor a bundled recipe.", f"Give a YAML file, or one of: {', '.join(bundled)}."
         )
-    return str(bundled[recipe])
+    return [str(path) for path in (bundled[recipe], *sorted((CONFIGS / "recipes").glob(f"*/{recipe}.yaml")))]
 
 
 def _check_structure(bodies: Json, source: str) -> None:
