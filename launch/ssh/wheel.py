@@ -28,8 +28,9 @@ DATA_FILES = {
     "configs/recipes": (
         "quickstart.yaml quickstart-korean.yaml finnish-gpu.yaml finnish-tpu.yaml korean-gpu.yaml korean-tpu.yaml "
         "gemma3-12b-gpu.yaml gemma3-12b-tpu.yaml qwen3-30b-a3b-gpu.yaml qwen3-30b-a3b-tpu.yaml "
-        "qwen3.5-9b-gpu.yaml qwen3.5-9b-tpu.yaml"
+        "qwen3.5-9b-gpu.yaml qwen3.5-9b-tpu.yaml elchat.yaml"
     ),
+    "configs/recipes/0.1.0": "quickstart.yaml",
     "configs/sample": (
         "README.md en.train.jsonl en.valid.jsonl fi.train.jsonl fi.valid.jsonl ko.train.jsonl ko.valid.jsonl"
     ),
