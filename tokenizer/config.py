@@ -41,6 +41,7 @@ class VocabularyKeys(Config):
 
     corpus: _Corpus = Field(default_factory=list)
     add: Annotated[int | Literal["auto"] | None, BeforeValidator(_budget)] = None
+    training_tokens: Annotated[int, Field(gt=0, le=10**15)] | None = None  # of the corpus, for `add: auto`
     method: Literal["bpe", "sentencepiece"] = "bpe"
     keep: str | None = None
     script: _Texts = Field(default_factory=list)
@@ -75,6 +76,8 @@ class VocabularyKeys(Config):
             found.append("`add` and `prune` need a `corpus`")
         if (self.keep is not None or self.script or self.method != "bpe") and not self.add:
             found.append("`method`, `keep` and `script` choose among learned tokens, so they need `add`")
+        if self.training_tokens and self.add != "auto":
+            found.append("`training_tokens` helps to choose how many tokens to add, so it needs `add: auto`")
         if self.replay and not self.prune:
             found.append("`replay` is the text whose tokens `prune` spares, so it needs `prune`")
         if found:

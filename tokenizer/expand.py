@@ -24,7 +24,7 @@ from graft.tokenizer.config import VocabularyKeys
 from graft.tokenizer.edit import edit_tokenizer
 from graft.tokenizer.init.embeddings import Init, read_matrices, resizable_layout, vocab_size_of
 from graft.tokenizer.learn.base import BpeTokenizer, read_bpe_tokenizer
-from graft.tokenizer.learn.choice import RULE, ChosenTokens, choose_tokens
+from graft.tokenizer.learn.choice import ChosenTokens, choose_tokens, rule
 from graft.tokenizer.learn.filters import compile_patterns
 from graft.tokenizer.learn.listed import special_tokens, word_tokens
 from graft.tokenizer.learn.words import CorpusCounts, CorpusFiles, count_corpus, count_uses, passages
@@ -130,7 +130,7 @@ def extend(model: Model, keys: VocabularyKeys, texts: ExpansionTexts, untie: boo
         "pruned": base.first_new_id - len(old_ids),
         "tokens_per_kilobyte": rates,
         "curve": curve(model, base, choice, texts.valid, untie) if keys.add else [],
-        "rule": RULE if keys.add == "auto" else None,
+        "rule": rule(keys.training_tokens) if keys.add == "auto" else None,
     }
     config = renumber_config(model.config, verifier.new_ids.get) if keys.prune else model.config
     return Expansion(mapping, files, config, report)

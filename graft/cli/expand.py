@@ -57,6 +57,9 @@ def expand(
     out: OutArgument,
     corpus: Annotated[list[str] | None, _learn("--corpus FILE...", "Text to learn from: files or globs.")] = None,
     add: Annotated[str | None, _learn("--add N|auto", "How many tokens to learn.")] = None,
+    training_tokens: Annotated[
+        float | None, _learn("--training-tokens N", "For --add auto: how many tokens of this text you will train on.")
+    ] = None,
     method: Annotated[str | None, _learn("--method NAME", "bpe or sentencepiece. Default: bpe.")] = None,
     keep: Annotated[str | None, _learn("--keep REGEX", "Learn only tokens that contain a match.")] = None,
     script: Annotated[list[str] | None, _learn("--script NAME", "Learn only this Unicode script. Repeatable.")] = None,

@@ -81,7 +81,7 @@ def run_recipe(
                 "folder": str(folder.path),
                 "stages": stages,
                 "model": models[-1] if models else None,
-                "verdict": verdict(recipe, stages),
+                "verdict": verdict(recipe, stages, folder.metrics),
             }
             return result | {"report": str(write_report(folder, result))}
 

@@ -6,7 +6,7 @@ from graft.core.hosts import THIS_PROCESS
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.report import verdict
 from graft.pipeline.report.chart import loss_curve
-from graft.pipeline.run import run_recipe
+from graft.pipeline.run import plan_recipe, run_recipe
 from tests.support.tiny import SAMPLE
 
 PARENTS = {"aside": "base", "first": "base", "second": "@first"}
@@ -20,7 +20,7 @@ def verdict_for(**scores):
         {"model": model, "text": {text: {"bits_per_byte": pair[side]} for text, pair in scores.items()}}
         for side, model in enumerate(["base", "@second"])
     ]
-    return verdict(RECIPE, stages | {"scores": {"command": "eval", "result": {"models": models}}})
+    return verdict(RECIPE, stages | {"scores": {"command": "eval", "result": {"models": models}}}, {})
 
 
 @pytest.mark.parametrize(
@@ -59,3 +59,50 @@ def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_p
     assert f'<tr class="final">{cells}</tr>' in page
     assert result["rule"] in page
     assert ">held-out text</text>" in page
+
+
+@pytest.mark.parametrize(
+    ("expanded", "curve", "trained", "even", "words"),
+    [
+        (1.9, [1.8, 1.7], 1.7, 0, "before any training"),
+        (2.5, [2.1, 1.9], 1.9, 2000, "within 2,000 tokens"),
+        (2.5, [], 1.9, 3000, "within 3,000 tokens"),
+        (2.5, [2.3, 2.2], 2.2, None, "not yet"),
+    ],
+)
+def test_the_verdict_says_what_new_tokens_save_and_when_they_break_even(expanded, curve, trained, even, words):
+    texts = {"ko": "ko.valid.txt", "en": "en.valid.txt"}
+    training = {"data": "ko.txt", "steps": 30, "batch_size": 2, "sequence_length": 50, "valid": {"held": texts["ko"]}}
+    stages = {
+        "expanded": {"expand": {"model": "base", "corpus": "ko.txt", "add": 10}},
+        "trained": {"train": {"model": "@expanded", **training}},
+        "scores": {"eval": {"models": ["base", "@expanded", "@trained"], "text": texts}},
+    }
+    models = [
+        {"model": model, "text": {"ko": {"bits_per_byte": bits, "tokens": n}, "en": {"bits_per_byte": 1, "tokens": 9}}}
+        for model, bits, n in [("base", 2.0, 100), ("@expanded", expanded, 30), ("@trained", trained, 30)]
+    ]
+    results = {
+        "expanded": {"command": "expand"},
+        "trained": {"command": "train", "result": {"tokens": 3000}},
+        "scores": {"command": "eval", "result": {"models": models}},
+    }
+    metrics = [{"step": 1}, *({"step": 10 * i, "bits_per_byte/held": bits} for i, bits in enumerate(curve, 1))]
+    found = verdict(Recipe.from_json("test", stages), results, {"trained": metrics})
+    assert found["expansion"] == {"ko": {"tokens_saved": 0.7, "break_even_tokens": even}}
+    assert any("70% fewer tokens for ko" in line and words in line for line in found["details"])
+
+
+def test_auto_knows_the_recipes_budget_and_keeps_its_tokens_when_that_grows(tiny, tmp_path):
+    korean, english = (str(SAMPLE / f"{name}.train.jsonl") for name in ("ko", "en"))
+
+    def recipe(steps):
+        data = [{"path": korean, "weight": 3}, {"path": english}]
+        training = {"model": "@grown", "data": data, "steps": steps, "batch_size": 4, "sequence_length": 32}
+        expansion = {"model": str(tiny), "corpus": korean, "add": "auto", "init": "mean"}
+        return Recipe.from_json("test", {"grown": {"expand": expansion}, "trained": {"train": training}})
+
+    run = run_recipe(recipe(2), tmp_path / "run", THIS_PROCESS)
+    assert "in 192 tokens of training" in run["stages"]["grown"]["result"]["rule"]
+    planned = plan_recipe(recipe(4), tmp_path / "run")["stages"]
+    assert [stage["action"] for stage in planned.values()] == ["skip", "update"]

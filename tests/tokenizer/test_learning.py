@@ -182,6 +182,12 @@ def test_auto_stops_at_the_first_thousand_that_gains_too_little(start, savings, 
     assert worthwhile(start - np.cumsum([0, *np.repeat(savings, 1000) / 1000])) == chosen
 
 
+@pytest.mark.parametrize(("budget", "chosen"), [(1e4, 1000), (1e5, 2000), (1e6, 3000), (1e12, 3000)])
+def test_auto_adds_only_tokens_that_training_will_see(budget, chosen):
+    savings = [4e6, 1e6, 2e5]  # in 100,000 tokens, the second thousand occur 20 times each, and the third 4 times
+    assert worthwhile(1e7 - np.cumsum([0, *np.repeat(savings, 1000) / 1000]), budget) == chosen
+
+
 def test_a_finished_run_does_not_pass_for_one_on_other_text(bases, tmp_path):
     words, corpus, out = tmp_path / "words.txt", tmp_path / "corpus.txt", tmp_path / "out"
 

@@ -21,10 +21,6 @@ STEP = 1000
 MIN_GAIN = 0.01
 MIN_USES = 10  # an embedding that training sees less often learns little
 ROUND = 16 * STEP
-RULE = (
-    f"Tokens are added {STEP:,} at a time, as long as they shorten the corpus by {MIN_GAIN:.0%} "
-    f"and occur {MIN_USES} times each on average."
-)
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ def _learn(base: BpeTokenizer, keys: VocabularyKeys, corpus: CorpusCounts) -> tu
         tokens = take(candidates, fixed)
         count = len(tokens)
     else:
-        tokens, count = take_auto(base, corpus.words, candidates)
+        tokens, count = take_auto(base, corpus.words, candidates, keys.training_tokens)
     if count < (fixed or 1):
         raise _too_few(keys, count, wanted)
     return tokens, count
@@ -118,22 +114,34 @@ def lengths(base: BpeTokenizer, tokens: list[NewToken], uses: np.ndarray) -> np.
     return uses.sum() + np.cumsum([0, *saved])[::-1]
 
 
-def take_auto(base: BpeTokenizer, words: WordCounts, candidates: Iterator[NewToken]) -> tuple[list[NewToken], int]:
-    """All the tokens that were considered, and how many of them RULE keeps."""
+def rule(training_tokens: int | None) -> str:
+    """Says how `add: auto` chooses."""
+    budget = f", both there and in {training_tokens:,} tokens of training" if training_tokens else ""
+    return (
+        f"Tokens are added {STEP:,} at a time, as long as they shorten the corpus by {MIN_GAIN:.0%} "
+        f"and occur {MIN_USES} times each on average{budget}."
+    )
+
+
+def take_auto(
+    base: BpeTokenizer, words: WordCounts, candidates: Iterator[NewToken], training_tokens: int | None
+) -> tuple[list[NewToken], int]:
+    """All the tokens that were considered, and how many of them the `rule` keeps."""
     tokens: list[NewToken] = []
     while True:
         more = take(candidates, ROUND)
         tokens += more
-        chosen = worthwhile(lengths(base, tokens, count_uses(base, tokens, words)))
+        chosen = worthwhile(lengths(base, tokens, count_uses(base, tokens, words)), training_tokens)
         if chosen < len(tokens) or len(more) < ROUND or len(tokens) >= MAX_AUTO_TOKENS:
             return tokens, chosen
 
 
-def worthwhile(lengths: np.ndarray) -> int:
-    """How many tokens RULE keeps, given the output of `lengths`. The first STEP of them are always kept."""
+def worthwhile(lengths: np.ndarray, training_tokens: int | None = None) -> int:
+    """How many tokens the `rule` keeps, given the output of `lengths`. The first STEP of them are always kept."""
     most = len(lengths) - 1
     for count in range(STEP, most, STEP):
-        saved = lengths[count] - lengths[min(most, count + STEP)]
-        if saved < max(MIN_GAIN * lengths[count], MIN_USES * STEP):
+        length = lengths[min(most, count + STEP)]
+        saved, share_read = lengths[count] - length, min(1, (training_tokens or length) / length)
+        if saved < MIN_GAIN * lengths[count] or saved * share_read < MIN_USES * STEP:
             return count
     return most

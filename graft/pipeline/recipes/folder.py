@@ -1,6 +1,7 @@
 """A recipe's output folder: the Hub commits that it pinned, and which stages were made from models that changed."""
 
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from typing import TypeVar
 
@@ -16,7 +17,8 @@ from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 from graft.models.lookup import open_adapters, open_model
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import AnyStage, adapters_of, stage_named
+from graft.pipeline.recipes.stages import AnyStage, ExpandStage, TrainStage, adapters_of, stage_named
+from graft.trainer.metrics import read_metrics
 
 STAGE_INPUTS = RecordFormat("record of a stage's inputs")
 REPORT = "report.html"
@@ -45,6 +47,12 @@ class RunFolder:
     def record(self, stage: AnyStage) -> Json:
         """Returns the stage's job record, or {} if it has not started."""
         return read_record(self.out(stage))
+
+    @cached_property
+    def metrics(self) -> dict[str, list[Json]]:
+        """The metrics of each train stage. They are read once, so ask only after the last has finished."""
+        trainings = (stage for stage in self.recipe.stages.values() if isinstance(stage, TrainStage))
+        return {stage.name: read_metrics(self.out(stage)) for stage in trainings}
 
     def finish_ids(self) -> dict[str, str | None]:
         """Returns, for each stage, the id that its job got when it last finished."""
@@ -82,7 +90,12 @@ class RunFolder:
             started_with = next(stored, "")
             return started_with if started_with in (model, pinned_base + plus + adapters) else self.resolve(model)
 
-        return stage.map_refs("model", resolve)
+        stage = stage.map_refs("model", resolve)
+        if isinstance(stage, ExpandStage) and stage.config.add == "auto" and not stage.config.training_tokens:
+            started = self.record(stage).get("settings")  # it keeps its vocabulary when training gets more steps
+            budget = started.get("training_tokens") if started else self.recipe.training_budget(stage)
+            return stage.updated(training_tokens=budget)
+        return stage
 
     def save_pins(self) -> None:
         """Stores the pins for later attempts. The folder must be claimed."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from graft.core.config import validate
 from graft.core.errors import InputError
 from graft.core.storage import Json
-from graft.pipeline.recipes.stages import STAGE_CLASSES, AnyStage, adapters_of, stage_named
+from graft.pipeline.recipes.stages import STAGE_CLASSES, AnyStage, ExpandStage, TrainStage, adapters_of, stage_named
+from graft.trainer.stages import last_step
 
 
 @dataclass(frozen=True)
@@ -82,3 +83,20 @@ class Recipe:
         """Returns the outside model from which a model that `reader` names descends."""
         ancestors = self.ancestors(reader, model)
         return ancestors[-1].parent if ancestors else model
+
+    def training_budget(self, expansion: ExpandStage) -> int | None:
+        """Returns how many tokens of its corpus the expanded model is trained on, in the longest line of stages.
+
+        A train stage that names none of the corpus's files counts in full.
+        """
+        corpus = {source.path for source in expansion.config.corpus}
+        totals = {expansion.name: 0.0}
+        for name, stage in self.stages.items():
+            if stage.writes_model and stage.reads and (parent := stage_named(stage.parent)) in totals:
+                totals[name] = totals[parent]
+                if isinstance(stage, TrainStage):
+                    config = stage.config
+                    weight = sum(source.weight for source in config.data if source.path in corpus)
+                    share = weight / sum(source.weight for source in config.data) or 1
+                    totals[name] += share * last_step(config) * config.tokens_per_step
+        return round(max(totals.values())) or None

@@ -94,6 +94,10 @@ class Stage(ABC, Generic[C]):
         """Returns a copy with `change` applied to each model or each text that the config names."""
         return replace(self, config=map_refs(self.config, kind, change))
 
+    def updated(self, **settings: object) -> Self:
+        """Returns a copy with these keys of the config changed."""
+        return replace(self, config=self.config.model_copy(update=settings))
+
     def model_in(self, out: UPath) -> UPath:
         """Returns where in the stage's output folder its model is."""
         return out

@@ -22,7 +22,6 @@ from graft.pipeline.report.chart import loss_curve, vocabulary_curve
 from graft.pipeline.report.sharing import without_local_paths
 from graft.pipeline.report.summary import samples_by_prompt, score_table
 from graft.tokenizer.statistics import curve_table, pieces
-from graft.trainer.metrics import read_metrics
 
 PASSAGE_BYTES = 360
 PASSAGES = RecordFormat("record of a report's passages")
@@ -34,7 +33,7 @@ def write_report(folder: RunFolder, run: Json) -> UPath:
     for name, stage in folder.recipe.stages.items():
         result = run["stages"][name]["result"]
         if isinstance(stage, TrainStage):
-            curves[name] = loss_curve(read_metrics(folder.out(stage)))
+            curves[name] = loss_curve(folder.metrics[name])
         elif isinstance(stage, ExpandStage) and result["curve"]:
             vocabularies[name] = _vocabulary_section(result)
         elif isinstance(stage, EvalStage):

@@ -1,8 +1,11 @@
 """A run's results in words and tables, for both the terminal and the page."""
 
+from collections.abc import Mapping
+
 from graft.core.storage import Json
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.recipes.stages import AnyStage
+from graft.pipeline.report.break_even import describe_gain, expansion_gains
 
 TIE_MARGIN = 0.005  # a smaller relative difference in bits per byte counts as a tie
 SHORT_RUN_TOKENS = 100_000_000
@@ -29,10 +32,11 @@ def samples_by_prompt(scores: Json) -> dict[str, list[Json]]:
     return prompts
 
 
-def verdict(recipe: Recipe, stages: Json) -> Json | None:
+def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> Json | None:
     """Says whether the recipe's last model beats the outside model that it descends from.
 
     `beats_base` is true if it is better on some text and worse on none, and None if no eval stage scores both.
+    `metrics` has those of each train stage.
     """
     last = next((stage for stage in reversed(recipe.stages.values()) if stage.writes_model), None)
     if last is None:
@@ -51,6 +55,8 @@ def verdict(recipe: Recipe, stages: Json) -> Json | None:
         f"On {text}: {after:.3f} bits per byte against the base model's {before:.3f} ({after / before - 1:+.1%})."
         for text, (before, after) in pairs.items()
     ]
+    gains = expansion_gains(recipe, last, stages, metrics)
+    details += [describe_gain(text, gain) for text, gain in gains.items()]
     tokens = _training_tokens(recipe, stages, last)
     if not tokens:
         details.append("This recipe did not train it.")
@@ -63,6 +69,7 @@ def verdict(recipe: Recipe, stages: Json) -> Json | None:
         "base": base,
         "beats_base": bool(better and not worse) if pairs else None,
         "training_tokens": tokens,
+        "expansion": gains,
         "headline": headline,
         "details": details,
     }

@@ -32,9 +32,11 @@ MeshConfig:
   context: Shards each sequence.
 StageConfig:
   train: The parts of the model to train in this stage. The rest are frozen.
+  layers: Train only these layers. Each is a number or a range [first, last], and -1 is the last layer.
   learning_rate: This stage's peak learning rate. That of the optimizer by default.
 OptimizerConfig:
   learning_rate: The peak learning rate.
+  new_token_lr_scale: The embeddings of new tokens learn this many times as fast.
   warmup_steps: Steps of learning rate warmup. 1% of the steps by default.
   schedule: The learning rate schedule. wsd stays at the peak, then decays over the last decay_share of the steps.
   final_rate_share: The last step's learning rate, as a share of the peak.
@@ -54,6 +56,7 @@ ExpandConfig:
 VocabularyKeys:
   corpus: The text to learn tokens from. Each entry is a file, a glob, or {path, weight, text_field}.
   add: How many tokens to learn, or auto.
+  training_tokens: For `add` auto, how many tokens of the corpus will be trained on. A recipe works it out.
   keep: Learn only tokens that contain a match for this regular expression.
   script: Learn only tokens of these Unicode scripts, such as Hangul.
   sample: The share of the corpus to read.
