@@ -5,20 +5,19 @@ stages:
       model: HuggingFaceTB/SmolLM2-135M
       corpus: [data/ko.train.jsonl.gz]
       add: 4000
-      init: distill
-      init_tokens: 32768
+      init_tokens: 114688
   with_tokens:
     train: &training
       model: "@expanded"
       data:
-        - {path: data/ko.train.jsonl.gz, weight: 0.75}
-        - {path: data/en.train.jsonl.gz, weight: 0.25}
+        - {path: data/ko.train.jsonl.gz, weight: 0.85}
+        - {path: data/en.train.jsonl.gz, weight: 0.15}
       valid: &curve {ko: data/ko.curve.jsonl, en: data/en.curve.jsonl}
       evaluation: {every_steps: 40}
       sequence_length: 256
       batch_size: 4
       steps: 160
-      optimizer: {learning_rate: 1e-4, warmup_steps: 16}
+      optimizer: {learning_rate: 3e-4, warmup_steps: 8, schedule: wsd, decay_share: 0.7, final_rate_share: 0}
       checkpoint: {keep: 1}
   without_tokens:
     train: {<<: *training, model: HuggingFaceTB/SmolLM2-135M}

@@ -178,7 +178,7 @@ def test_a_broken_model_is_named_and_nothing_looks_complete(tmp_path):
     assert not (tmp_path / "out" / "config.json").exists()
 
 
-def test_the_default_closes_a_third_of_the_distance_from_the_mean_to_the_base(tmp_path):
+def test_the_default_closes_half_of_the_distance_from_the_mean_to_the_base(tmp_path):
     base, texts = cached_model(SMOL), {"fi": tmp_path / "fi.jsonl", "en": tmp_path / "en.jsonl"}
     for name, count in (("fi", 8), ("en", 3)):
         documents = islice(read_corpus(real_corpus(f"{name}.valid.jsonl.gz")), count)
@@ -188,5 +188,5 @@ def test_the_default_closes_a_third_of_the_distance_from_the_mean_to_the_base(tm
     assert expanded(base, tmp_path / "default", init=None, init_tokens=2048, **keys)["init"] == "calibrated"
     before, default = (bits_per_byte(model, **texts) for model in (base, tmp_path / "default"))
     mean = bits_per_byte(tmp_path / "mean", fi=texts["fi"])
-    assert mean["fi"] - default["fi"] > (mean["fi"] - before["fi"]) / 3
+    assert mean["fi"] - default["fi"] > (mean["fi"] - before["fi"]) / 2
     assert default["en"] < 1.02 * before["en"]

@@ -27,10 +27,8 @@ LATER_PIECE_WEIGHT = 1.5  # what follows a token depends most on its end
 def calibrated(
     matrices: EmbeddingMatrices, mapping: VocabMapping, decoder: StoredDecoder, tokens: int | None, seed: int
 ) -> NewEmbeddings:
-    sample, is_large = (
-        CalibrationText(mapping, seed),
-        parameter_count(decoder.architecture) > MAX_PARAMETERS_TO_TUNE_ON_CPU,
-    )
+    sample = CalibrationText(mapping, seed)
+    is_large = parameter_count(decoder.architecture) > MAX_PARAMETERS_TO_TUNE_ON_CPU
     with frozen_model(decoder, mapping) as frozen:
         if tokens is None and is_large and jax.default_backend() == "cpu":
             embeddings, _ = calibrate(matrices, mapping, frozen, sample, FIT_TOKENS)
