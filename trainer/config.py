@@ -70,6 +70,13 @@ def _as_ranges(value: Any) -> Any:
     return [(item, item) if isinstance(item, int) else item for item in as_list(value)]
 
 
+def _as_layer_ranges(value: Any) -> Any:
+    match value:
+        case [int(first), int(last)] if last != first + 1:
+            raise ValueError(f"Write [[{first}, {last}]] for a range, or [[{first}, {first}], {last}] for two layers")
+    return _as_ranges(value)
+
+
 class OptimizerConfig(Config):
     guessed_keys: ClassVar[Mapping[str, str]] = _OPTIMIZER_GUESSES
 
@@ -100,7 +107,9 @@ class StageConfig(TrainLength):
     guessed_keys: ClassVar[Mapping[str, str]] = {"lr": "learning_rate"}
 
     train: Parts = Field(default=["everything"])
-    layers: Annotated[list[LayerRange], BeforeValidator(_as_ranges, list[LayerRange | int] | int)] = Field(default=[])
+    layers: Annotated[list[LayerRange], BeforeValidator(_as_layer_ranges, list[LayerRange | int] | int)] = Field(
+        default=[]
+    )
     learning_rate: LearningRate | None = None
     warmup_steps: WarmupSteps | None = None
 

@@ -43,7 +43,7 @@ class LayerwiseModel:
 
     def __init__(self, decoder: StoredDecoder, precision: str, keep_weights: bool) -> None:
         self.name, self.arch, self.precision = decoder.model.name, decoder.architecture, precision
-        self._decoder, self.layout = decoder, decoder.layout
+        self._decoder, self.layout, self.keeps_weights = decoder, decoder.layout, keep_weights
         self._read = cache(self._read_tensor) if keep_weights else self._read_tensor
         # Those that belong to no layer, and are small.
         self._outer_params = {

@@ -125,7 +125,7 @@ def _layer_numbers(ranges: Sequence[LayerRange], count: int) -> set[int]:
     for first, last in ranges:
         if not (-count <= first < count and -count <= last < count and first % count <= last % count):
             cause = f"`layers` holds {first if first == last else [first, last]}, and the model has {count} layers."
-            raise InputError(cause, f"Use numbers from 0 to {count - 1}, or -1 for the last. A range is [first, last].")
+            raise InputError(cause, f"Use numbers from 0 to {count - 1}, or -1 for the last, as in [[0, 1], -1].")
         numbers.update(range(first % count, last % count + 1))
     return numbers
 

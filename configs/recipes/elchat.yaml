@@ -1,6 +1,6 @@
 # Teaches a chat model Finnish directly, for one that has no base. It follows ElChat (arXiv 2412.11704).
 # Only the new tokens and the outer layers train, so the chat template's tokens keep their embeddings.
-# The sample text is tiny, and was written by a language model. To use your own: graft run elchat --corpus FILE
+# The sample text is tiny, and was written by a language model. For your own model and text: graft init elchat
 stages:
   expanded:
     expand:

@@ -32,6 +32,7 @@ stages:
     eval:
       models: [*base, "@expanded", "@trained"]
       text: *held_out
+      sequence_length: 4096
       prompt: [Suomen pääkaupunki on]
   mistral-finnish: # the GGUF file is named after this stage
     export: {model: "@trained", format: gguf, dtype: q8_0}

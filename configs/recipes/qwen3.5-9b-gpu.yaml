@@ -33,5 +33,6 @@ stages:
     eval:
       models: [*base, "@expanded", "@trained"]
       text: *held_out
+      sequence_length: 4096
   qwen35-korean: # the GGUF file is named after this stage
     export: {model: "@trained", format: gguf, dtype: q8_0}

@@ -68,6 +68,7 @@ def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_p
         (2.5, [2.1, 1.9], 1.9, 2000, "within 2,000 tokens"),
         (2.5, [], 1.9, 3000, "within 3,000 tokens"),
         (2.5, [2.3, 2.2], 2.2, None, "not yet"),
+        (1.9, [None, 1.9], 2.1, None, "not yet"),
     ],
 )
 def test_the_verdict_says_what_new_tokens_save_and_when_they_break_even(expanded, curve, trained, even, words):
@@ -78,8 +79,12 @@ def test_the_verdict_says_what_new_tokens_save_and_when_they_break_even(expanded
         "trained": {"train": {"model": "@expanded", **training}},
         "scores": {"eval": {"models": ["base", "@expanded", "@trained"], "text": texts}},
     }
+
+    def score(bits, tokens):
+        return {"bits_per_byte": bits, "tokens": tokens, "bytes": 100}
+
     models = [
-        {"model": model, "text": {"ko": {"bits_per_byte": bits, "tokens": n}, "en": {"bits_per_byte": 1, "tokens": 9}}}
+        {"model": model, "text": {"ko": score(bits, n), "en": score(1, 9)}}
         for model, bits, n in [("base", 2.0, 100), ("@expanded", expanded, 30), ("@trained", trained, 30)]
     ]
     results = {

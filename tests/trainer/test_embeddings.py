@@ -115,6 +115,23 @@ def test_a_target_blends_the_next_token_with_those_that_usually_follow(tiny):
     assert in_english.tolist() == [[0, 1], [0, 0], [0, 0], [0, 0]]
 
 
+@pytest.mark.parametrize("language", ["en", "fi", "ko"])
+def test_only_an_english_corpus_lets_its_tokens_into_english(language):
+    tokenizer = load_tokenizer(open_model(cached_model(SMOL)))
+    texts = list(islice(read_corpus(real_corpus(f"{language}.valid.jsonl.gz")), 30))
+    mapping = VocabMapping(tokenizer, tokenizer, np.arange(tokenizer.size), [], np.ones(tokenizer.size), texts)
+    assert CalibrationText(mapping, seed=0).is_english == (language == "en")
+
+
+def test_a_large_model_on_a_cpu_is_tuned_only_if_asked(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("graft.trainer.embedding_init.calibrated.SMALL_MODEL", 0)
+    monkeypatch.setattr("graft.trainer.embedding_init.calibrated.FIT_TOKENS", 256)
+    for tokens in (None, 512):
+        expanded(tiny, tmp_path / str(tokens), init=None, init_tokens=tokens)
+        said = capsys.readouterr().err
+        assert ("not tuned" in said, "Training the new embeddings" in said) == (not tokens, bool(tokens))
+
+
 def test_snippets_are_kept_while_they_show_a_token_that_is_still_short_of_them():
     snippets = np.array([[0, 1, 1]] * 30 + [[0, 0, 0], [1, 2, 0]])
     assert covering(snippets, np.array([-1, 0, 1])).tolist() == [[0, 1, 1]] * 25 + [[1, 2, 0]]

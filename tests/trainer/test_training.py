@@ -14,7 +14,7 @@ from graft.models.families import read_architecture
 from graft.models.lookup import open_model
 from graft.models.params import param_table
 from graft.models.tokenizer.new_tokens import read_new_token_ids
-from graft.trainer.config import TrainConfig
+from graft.trainer.config import StageConfig, TrainConfig
 from graft.trainer.data import Mixture
 from graft.trainer.stages import plan_stages, trainable_params
 from tests.support.outside import run_oracle
@@ -126,6 +126,11 @@ def test_layers_are_counted_over_all_stacks(layers, trained):
     assert {param_table(arch)[name].layers: indices for name, indices in chosen.items() if indices} == trained
 
 
+def test_two_numbers_that_could_be_a_range_of_layers_are_refused():
+    with pytest.raises(ValueError, match=r"Write \[\[0, 7\]\] for a range"):
+        StageConfig(steps=1, layers=[0, 7])
+
+
 def test_new_tokens_learn_faster_by_the_scale_and_decay_as_the_rest(expanded, tmp_path):
     rate, decay, moves = 0.01, 0.5, {}
     before = {name: values.astype(np.float32) for name, values in load_tensors(expanded).items()}
@@ -148,7 +153,7 @@ def test_new_tokens_learn_faster_by_the_scale_and_decay_as_the_rest(expanded, tm
     [
         ({"steps": None, "stages": [{"steps": 2, "train": "new_rows"}]}, "the model has none"),
         ({"optimizer": {"new_token_lr_scale": 10}}, "has no new tokens"),
-        ({"steps": None, "stages": [{"steps": 2, "layers": [0, 2]}]}, "holds 2, and the model has 2 layers"),
+        ({"steps": None, "stages": [{"steps": 2, "layers": [0, 1, 2]}]}, "holds 2, and the model has 2 layers"),
         ({"steps": None, "stages": [{"steps": 2, "layers": [[-1, 0]]}]}, r"holds \[-1, 0\]"),
     ],
 )

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from graft.core.progress import progress
+from graft.core.progress import note, progress
 from graft.models.decoder import StoredDecoder
 from graft.models.params import embedding_names, parameter_count
 from graft.tokenizer.init.embeddings import EmbeddingMatrices, NewEmbeddings
@@ -19,7 +19,7 @@ from graft.trainer.embedding_init.tuning import english_states, tune
 
 TOKENS = 12288  # a third for the fit, and the rest for the tuning
 FIT_TOKENS = 8192  # where no tuning follows, or a long one
-MAX_PARAMETERS_TO_TUNE_ON_CPU = 10**9  # by default. Each step reads the whole model twice, so a larger one takes hours
+SMALL_MODEL = 500_000_000  # parameters. By default, a larger model is tuned only if an accelerator holds it
 LENGTH = 64  # of a snippet
 LATER_PIECE_WEIGHT = 1.5  # what follows a token depends most on its end
 
@@ -28,9 +28,10 @@ def calibrated(
     matrices: EmbeddingMatrices, mapping: VocabMapping, decoder: StoredDecoder, tokens: int | None, seed: int
 ) -> NewEmbeddings:
     sample = CalibrationText(mapping, seed)
-    is_large = parameter_count(decoder.architecture) > MAX_PARAMETERS_TO_TUNE_ON_CPU
     with frozen_model(decoder, mapping) as frozen:
-        if tokens is None and is_large and jax.default_backend() == "cpu":
+        is_on_accelerator = jax.default_backend() != "cpu" and frozen.base.keeps_weights
+        if tokens is None and parameter_count(decoder.architecture) > SMALL_MODEL and not is_on_accelerator:
+            note("The new embeddings are fitted but not tuned, which would be slow here. To tune, set `init_tokens`.")
             embeddings, _ = calibrate(matrices, mapping, frozen, sample, FIT_TOKENS)
         else:
             tokens = tokens or TOKENS

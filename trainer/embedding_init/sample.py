@@ -1,6 +1,7 @@
 """The text that an init runs the model on, and what the whole corpus says about each new token."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
 
 import numpy as np
@@ -15,6 +16,7 @@ PROFILE_WIDTH = 48
 # English goes between the corpus's snippets, so that new tokens learn to stay out of other text.
 ENGLISH = files("graft") / "configs" / "sample" / "en.train.jsonl"
 ENGLISH_EVERY = 8  # snippets
+ENGLISH_OVERLAP = 0.35  # of two texts' token frequencies. English has over 0.5 with the sample, and Finnish under 0.2
 CORPUS_SHARE = 0.8  # of a target
 
 
@@ -42,6 +44,13 @@ class CalibrationText:
         self._pairs = neighbours(self._corpus, len(mapping.source), [1])
         uses = mapping.counts[mapping.new_ids] + 0.5
         self.frequency_K = (uses / (mapping.counts.sum() + 0.5 * len(uses))).astype(np.float32)
+
+    @cached_property
+    def is_english(self) -> bool:
+        """Whether the corpus is much like the English sample, so that its new tokens belong in English too."""
+        size = len(self.mapping.source)
+        corpus, english = (np.bincount(ids, minlength=size) / len(ids) for ids in (self._corpus, self._english))
+        return np.minimum(corpus, english).sum() > ENGLISH_OVERLAP
 
     def corpus(self, length: int) -> np.ndarray:
         return self._cut(self._corpus, length)

@@ -44,10 +44,11 @@ def tune(
         for step in range(steps):
             embeddings: dict[str, Any] = start | {name: descent.embeddings_KD for name, descent in descents.items()}
             grads = _grads(frozen, sample, matrices, embeddings, snippets[step * BATCH : (step + 1) * BATCH], teacher)
-            drawn = np.resize(random.permutation(len(english.hidden_ND)), ENGLISH_STATES)
-            grads[matrices.head] += _english_grad(
-                embeddings[matrices.head], english.hidden_ND[drawn], english.old_log_z_N[drawn], frozen.softcap
-            )
+            if not sample.is_english:
+                drawn = np.resize(random.permutation(len(english.hidden_ND)), ENGLISH_STATES)
+                grads[matrices.head] += _english_grad(
+                    embeddings[matrices.head], english.hidden_ND[drawn], english.old_log_z_N[drawn], frozen.softcap
+                )
             descents = {name: descend(descent, grads[name], step, steps) for name, descent in descents.items()}
             bar.advance(BATCH * snippets.length)
     return start | {name: np.asarray(descent.embeddings_KD) for name, descent in descents.items()}

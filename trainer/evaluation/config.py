@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from graft.core.config import Config, ModelRef, TextRef, as_list, path_as_str
 
+DEFAULT_LENGTH = 2048
+
 
 def _as_named(value: Any) -> Any:
     return {"text": value} if isinstance(path_as_str(value), str) else value

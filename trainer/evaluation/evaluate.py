@@ -14,13 +14,12 @@ from graft.models.tokenizer.chat import encode_prompt
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import Batch
 from graft.trainer.devices import matmul_precision, use_devices
-from graft.trainer.evaluation.config import EvalConfig
+from graft.trainer.evaluation.config import DEFAULT_LENGTH, EvalConfig
 from graft.trainer.evaluation.texts import Score, group_documents, pack
 from graft.trainer.layerwise import LayerwiseModel, fits_in_memory
 from graft.trainer.planning.step_plan import choose_precision
 
 HIDDEN_STATE_BYTES = 400_000_000  # bounds how much text passes through a layer each time that it is read
-DEFAULT_LENGTH = 2048
 
 
 def evaluate_model(config: EvalConfig, reference: str, arch: Architecture) -> Json:

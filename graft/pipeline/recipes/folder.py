@@ -11,6 +11,7 @@ from upath import UPath
 from graft.core.config import map_refs
 from graft.core.errors import InputError
 from graft.core.output import PRIVATE, Output, read_record, writable
+from graft.core.progress import warn
 from graft.core.records import RecordFormat
 from graft.core.storage import Json, Location, is_folder, list_names, locate, move_tree
 from graft.models.adapted import WithAdapter
@@ -92,9 +93,7 @@ class RunFolder:
 
         stage = stage.map_refs("model", resolve)
         if isinstance(stage, ExpandStage) and stage.config.add == "auto" and not stage.config.training_tokens:
-            started = self.record(stage).get("settings")  # it keeps its vocabulary when training gets more steps
-            budget = started.get("training_tokens") if started else self.recipe.training_budget(stage)
-            return stage.updated(training_tokens=budget)
+            return stage.updated(training_tokens=self._training_budget(stage))
         return stage
 
     def save_pins(self) -> None:
@@ -121,6 +120,16 @@ class RunFolder:
         aside = next(path for path in candidates if not is_folder(path))
         move_tree(self.out(stage), aside, last=PRIVATE)
         return aside
+
+    def _training_budget(self, stage: ExpandStage) -> int | None:
+        """Returns the budget that `add: auto` chooses by. A stage that has started keeps its own, and its tokens."""
+        budget, record = self.recipe.training_budget(stage), self.record(stage)
+        if not record:
+            return budget
+        earlier = record["settings"].get("training_tokens")
+        if earlier and budget and budget >= 10 * earlier:
+            warn(f"`{stage.name}` chose its tokens for a far shorter training. To choose again, use another folder.")
+        return earlier
 
     def _pin(self, reference: str, parts: list[Model]) -> None:
         """Pins each part on its own, so that a base has one commit with and without an adapter."""

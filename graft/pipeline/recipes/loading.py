@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from upath import UPath
 
 from graft.commands.init import refuse_other_kinds
 from graft.core.config import CONFIGS, Config, ModelRef, as_list, validate
-from graft.core.errors import InputError, Problems
+from graft.core.errors import GraftError, InputError, Problems
 from graft.core.hosts import Hosts
 from graft.core.progress import note
 from graft.core.storage import Json, Location, locate
@@ -76,11 +77,13 @@ def load_recipe(
     loaded = _read(path, source, overrides, corpus, out)
     if any(isinstance(stage, _InvalidStage) for stage in loaded.stages.values()):
         preflight(RunFolder(loaded, out))  # raises
-    for edition in earlier_editions if earlier_editions and not _continues(loaded, out) else ():
+    editions = [loaded]
+    for earlier in earlier_editions:
         with suppress(InputError):  # `--set` may name what it lacks
-            if _continues(earlier := _read(edition, source, overrides, corpus, out), out):
-                note(f"{out} goes on with the earlier edition of {source} that it began with.")
-                return earlier
+            editions.append(_read(earlier, source, overrides, corpus, out))
+    if len(editions) > 1 and (closest := min(editions, key=partial(_count_changes, out))) is not loaded:
+        note(f"{out} goes on with the earlier edition of {source} that it began with.")
+        return closest
     return loaded
 
 
@@ -103,15 +106,17 @@ def _read(path: str, source: str, overrides: list[str], corpus: str | None, out:
     return Recipe(locate(path).stem, stages).map_inputs(text=rename_text)
 
 
-def _continues(recipe: Recipe, out: Location) -> bool:
-    """Whether each stage that has started in `out` can go on with the recipe's settings."""
-    try:
+def _count_changes(out: Location, recipe: Recipe) -> int:
+    """Counts the recipe's settings that differ from those which the stages in `out` were started with."""
+    count = 0
+    with suppress(GraftError):  # the run's own checks report a folder that is wrong or out of reach
         folder = RunFolder(recipe, out)
         for stage in filter(folder.record, recipe.stages.values()):
-            folder.resolved(stage).output(folder.out(stage)).check()
-    except InputError:
-        return False
-    return True
+            output = folder.resolved(stage).output(folder.out(stage))
+            with suppress(InputError):
+                output.check()
+            count += len(output.changes())
+    return count
 
 
 def _find(recipe: str) -> list[str]:

@@ -84,6 +84,14 @@ class Recipe:
         ancestors = self.ancestors(reader, model)
         return ancestors[-1].parent if ancestors else model
 
+    def lineage(self, last: AnyStage) -> list[AnyStage]:
+        """Returns the stages that `last` reads, directly or through others, and `last` itself, in order."""
+        names = {last.name}
+        for stage in reversed(self.stages.values()):
+            if stage.name in names:
+                names.update(stage.reads)
+        return [stage for stage in self.stages.values() if stage.name in names]
+
     def training_budget(self, expansion: ExpandStage) -> int | None:
         """Returns how many tokens of its corpus the expanded model is trained on, in the longest line of stages.
 
@@ -96,7 +104,7 @@ class Recipe:
                 totals[name] = totals[parent]
                 if isinstance(stage, TrainStage):
                     config = stage.config
-                    weight = sum(source.weight for source in config.data if source.path in corpus)
-                    share = weight / sum(source.weight for source in config.data) or 1
+                    own = [source for source in config.data if source.path in corpus] or config.data
+                    share = sum(source.weight for source in own) / sum(source.weight for source in config.data)
                     totals[name] += share * last_step(config) * config.tokens_per_step
         return round(max(totals.values())) or None

@@ -5,30 +5,38 @@ from collections.abc import Iterator, Mapping
 from graft.core.storage import Json
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, TrainStage
+from graft.trainer.evaluation.config import DEFAULT_LENGTH
 
 MIN_SAVING = 0.02  # a text that the new tokens shorten by less is in another language
+
+
+def training_tokens(recipe: Recipe, stages: Json, last: AnyStage) -> int:
+    """Adds up the tokens of all the training behind a stage's model."""
+    return sum(
+        stages[stage.name]["result"]["tokens"] for stage in recipe.lineage(last) if isinstance(stage, TrainStage)
+    )
 
 
 def expansion_gains(recipe: Recipe, last: AnyStage, stages: Json, metrics: Mapping[str, list[Json]]) -> Json:
     """Returns, for each text that `last` needs fewer tokens for, `tokens_saved` (a share) and `break_even_tokens`.
 
-    That is the training after which the model first scored as well as its base, or None if it never did.
+    That is the training from which on every score is as good as the base's, or None if the last is not.
     `metrics` has those of each train stage.
     """
-    base, line = recipe.origin(last, last.parent), [*recipe.ancestors(last, last.parent)[::-1], last]
-    expansions = [i for i, stage in enumerate(line) if isinstance(stage, ExpandStage)]
-    gains = {}
-    for name, stage in recipe.stages.items() if expansions else ():
-        if not isinstance(stage, EvalStage):
+    base, final, gains = recipe.origin(last, last.parent), f"@{last.name}", {}
+    for scoring in recipe.stages.values():
+        if not isinstance(scoring, EvalStage) or not {base, final} <= set(scoring.config.models):
             continue
-        scores = {entry["model"]: entry["text"] for entry in stages[name]["result"]["models"]}
-        for text, path in stage.config.text.items() if {base, f"@{last.name}"} <= scores.keys() else ():
-            saved = 1 - scores[f"@{last.name}"][text]["tokens"] / scores[base][text]["tokens"]
-            if saved >= MIN_SAVING:
-                by_model = {model: figures[text]["bits_per_byte"] for model, figures in scores.items()}
-                history = _history(line[expansions[-1] :], path, by_model, stages, metrics)
-                even = next((tokens for tokens, bits in history if bits <= by_model[base]), None)
-                gains[text] = {"tokens_saved": saved, "break_even_tokens": even}
+        for text in scoring.config.text:
+            scores = {entry["model"]: entry["text"][text] for entry in stages[scoring.name]["result"]["models"]}
+            saved, even = 1 - scores[final]["tokens"] / scores[base]["tokens"], None
+            if saved < MIN_SAVING:
+                continue
+            for tokens, bits in reversed(list(_history(recipe, last, scoring, text, scores, stages, metrics))):
+                if not bits <= scores[base]["bits_per_byte"]:
+                    break
+                even = tokens
+            gains[text] = {"tokens_saved": saved, "break_even_tokens": even}
     return gains
 
 
@@ -44,16 +52,35 @@ def describe_gain(text: str, gain: Json) -> str:
 
 
 def _history(
-    line: list[AnyStage], path: str, by_model: Mapping[str, float], stages: Json, metrics: Mapping[str, list[Json]]
+    recipe: Recipe,
+    last: AnyStage,
+    scoring: EvalStage,
+    text: str,
+    scores: Json,
+    stages: Json,
+    metrics: Mapping[str, list[Json]],
 ) -> Iterator[tuple[int, float]]:
-    """Yields each score of one text along a line of stages, with the tokens of training until then."""
-    trained = 0
-    for stage in line:
-        if isinstance(stage, TrainStage):
-            keys = [f"bits_per_byte/{name}" for name, valid in stage.config.valid.items() if valid == path]
-            for step in metrics[stage.name]:
-                if keys and keys[0] in step:
-                    yield trained + step["step"] * stage.config.tokens_per_step, step[keys[0]]
-            trained += stages[stage.name]["result"]["tokens"]
-        if f"@{stage.name}" in by_model:
-            yield trained, by_model[f"@{stage.name}"]
+    """Yields each score of one text on the way to `last`, with the tokens of training until then."""
+    for stage in recipe.lineage(last):
+        if stage is not last and not any(isinstance(each, ExpandStage) for each in recipe.lineage(stage)):
+            continue
+        trained = training_tokens(recipe, stages, stage)
+        if isinstance(stage, TrainStage) and (key := _comparable_metric(stage, scoring, text, scores)):
+            before = trained - stages[stage.name]["result"]["tokens"]
+            for line in metrics[stage.name]:
+                if line.get(key) is not None:
+                    yield before + line["step"] * stage.config.tokens_per_step, line[key]
+        if f"@{stage.name}" in scores:
+            yield trained, scores[f"@{stage.name}"]["bits_per_byte"]
+
+
+def _comparable_metric(stage: TrainStage, scoring: EvalStage, text: str, scores: Json) -> str | None:
+    """Names the metric in which training scored all of the text, with no more context than the base model gets."""
+    config, size = stage.config, next(iter(scores.values()))["bytes"]
+    if (
+        config.sequence_length > (scoring.config.sequence_length or DEFAULT_LENGTH)
+        or size > config.evaluation.max_bytes
+    ):
+        return None
+    names = (name for name, path in config.valid.items() if path == scoring.config.text[text])
+    return next((f"bits_per_byte/{name}" for name in names), None)

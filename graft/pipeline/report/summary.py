@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from graft.core.storage import Json
 from graft.pipeline.recipes import Recipe
-from graft.pipeline.recipes.stages import AnyStage
-from graft.pipeline.report.break_even import describe_gain, expansion_gains
+from graft.pipeline.report.break_even import describe_gain, expansion_gains, training_tokens
 
 TIE_MARGIN = 0.005  # a smaller relative difference in bits per byte counts as a tie
 SHORT_RUN_TOKENS = 100_000_000
@@ -57,7 +56,7 @@ def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> 
     ]
     gains = expansion_gains(recipe, last, stages, metrics)
     details += [describe_gain(text, gain) for text, gain in gains.items()]
-    tokens = _training_tokens(recipe, stages, last)
+    tokens = training_tokens(recipe, stages, last)
     if not tokens:
         details.append("This recipe did not train it.")
     elif tokens < SHORT_RUN_TOKENS:
@@ -73,15 +72,6 @@ def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> 
         "headline": headline,
         "details": details,
     }
-
-
-def _training_tokens(recipe: Recipe, stages: Json, last: AnyStage) -> int:
-    """Adds up the tokens of the train stages that `last` reads, directly or through others."""
-    sources = {last.name}
-    for stage in reversed(recipe.stages.values()):
-        if stage.name in sources:
-            sources.update(stage.reads)
-    return sum(stages[name]["result"]["tokens"] for name in sources if stages[name]["command"] == "train")
 
 
 def _bits_per_byte(stages: Json, base: str, final: str) -> dict[str, tuple[float, float]]:

@@ -32,7 +32,7 @@ MeshConfig:
   context: Shards each sequence.
 StageConfig:
   train: The parts of the model to train in this stage. The rest are frozen.
-  layers: Train only these layers. Each is a number or a range [first, last], and -1 is the last layer.
+  layers: Of the layers, train only these, as in [[0, 3], -1]. Each is a number or a range, and -1 is the last layer.
   learning_rate: This stage's peak learning rate. That of the optimizer by default.
 OptimizerConfig:
   learning_rate: The peak learning rate.
