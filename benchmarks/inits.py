@@ -3,6 +3,7 @@
 uv run python -m benchmarks.inits CORPORA WORK
 
 CORPORA holds {ko,fi,en}.{train,valid}.jsonl.gz. Each finished cell is kept in WORK, so the same command resumes.
+Use another WORK for another --model or --add.
 """
 
 import argparse
@@ -28,7 +29,7 @@ INITS = {
     "focus": {"init": "focus"},
     "omp": {"init": "omp", "donor": "FacebookAI/xlm-roberta-base"},
 }
-TRAINING = {"sequence_length": 128, "batch_size": 2, "steps": 8, "optimizer": {"learning_rate": 2e-4}}
+TRAINING = {"sequence_length": 256, "batch_size": 4, "optimizer": {"learning_rate": 2e-4, "warmup_steps": 4}}
 
 
 def score(model: str, language: str, corpora: Path, work: Path) -> dict[str, float]:
@@ -41,19 +42,21 @@ def score(model: str, language: str, corpora: Path, work: Path) -> dict[str, flo
     return {name: figures["bits_per_byte"] for name, figures in result["text"].items()}
 
 
-def measure(name: str, language: str, trained: bool, add: int, corpora: Path, work: Path) -> dict[str, float]:
-    model, corpus, started = SMOL, str(corpora / f"{language}.train.jsonl.gz"), time.process_time()
+def measure(name: str, language: str, trained: bool, options: argparse.Namespace) -> dict[str, float]:
+    model, corpora, work, started = options.model, options.corpora, options.work, time.process_time()
+    corpus, run = str(corpora / f"{language}.train.jsonl.gz"), work / f"{name}-{language}-trained"
     if settings := INITS[name]:
-        config = ExpandConfig(model=SMOL, corpus=corpus, add=add, **settings)
+        config = ExpandConfig(model=model, corpus=corpus, add=options.add, **settings)
         model = expand(config, work / f"{name}-{language}")["model"]
-    if not trained:
-        return {"core_seconds": time.process_time() - started} | score(model, language, corpora, work)
-    data = [{"path": corpus, "weight": 0.75}, {"path": str(corpora / "en.train.jsonl.gz"), "weight": 0.25}]
-    run = work / f"{name}-{language}-trained"
-    train(TrainConfig(model=model, data=data, token_cache=str(work / "tokens"), **TRAINING), run)
-    scores = score(str(run / "model"), language, corpora, work)
-    shutil.rmtree(run)
-    return scores
+    if trained:
+        data = [{"path": corpus, "weight": 0.75}, {"path": str(corpora / "en.train.jsonl.gz"), "weight": 0.25}]
+        training = TrainConfig(
+            model=model, data=data, steps=options.steps, token_cache=str(work / "tokens"), **TRAINING
+        )
+        model = train(training, run)["model"]
+    figures = {"core_seconds": time.process_time() - started} | score(model, language, corpora, work)
+    shutil.rmtree(run, ignore_errors=True)
+    return figures
 
 
 def cell(work: Path, name: str, language: str, trained: bool) -> Path:
@@ -69,14 +72,19 @@ def print_table(work: Path, language: str) -> None:
         return format(figures[key], form) if key in figures else ""
 
     title, base, mean = LANGUAGES[language], read("base"), read("mean")
-    print(f"\n| Init | {title} | Distance closed | English | {title}, trained | English, trained | Core-seconds |")
-    print("| --- |" + " ---: |" * 6)
+    trained_columns = f"{title}, trained | English, trained | Init, CPU s | Training, CPU s"
+    print(f"\n| Init | {title} | Distance closed | English | {trained_columns} |")
+    print("| --- |" + " ---: |" * 7)
     for name in INITS:
         before, after = read(name), read(name, trained=True)
         if before and base and mean:
             before["closed"] = (mean[language] - before[language]) / (mean[language] - base[language])
         figures = [shown(before, language), shown(before, "closed", ".0%"), shown(before, "en")]
-        figures += [shown(after, language), shown(after, "en"), shown(before, "core_seconds", ".0f")]
+        figures += [
+            shown(after, language),
+            shown(after, "en"),
+            *(shown(each, "core_seconds", ".0f") for each in (before, after)),
+        ]
         print(f"| {name} | {' | '.join(figures)} |")
 
 
@@ -86,14 +94,15 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--inits", nargs="*", choices=INITS, default=INITS, help="measure only these")
     parser.add_argument("--languages", nargs="+", choices=LANGUAGES, default=LANGUAGES)
-    parser.add_argument("--add", type=int, default=4000, help="new tokens; use another WORK for each number")
-    parser.add_argument("--no-training", action="store_true")
+    parser.add_argument("--add", type=int, default=4000, help="new tokens")
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--steps", type=int, default=0, help="also train for this many steps of 1,024 tokens")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    stages = [False] if options.no_training else [False, True]
+    stages = [False, True] if options.steps else [False]
     for trained, name, language in product(stages, options.inits, options.languages):
         if not (path := cell(options.work, name, language, trained)).exists():
-            figures = measure(name, language, trained, options.add, options.corpora, options.work)
+            figures = measure(name, language, trained, options)
             path.write_text(json.dumps(figures), encoding="utf-8")
     for language in options.languages:
         print_table(options.work, language)

@@ -16,7 +16,7 @@ PROFILE_WIDTH = 48
 # English goes between the corpus's snippets, so that new tokens learn to stay out of other text.
 ENGLISH = files("graft") / "configs" / "sample" / "en.train.jsonl"
 ENGLISH_EVERY = 8  # snippets
-ENGLISH_OVERLAP = 0.35  # of two texts' token frequencies. English has over 0.5 with the sample, and Finnish under 0.2
+ENGLISH_OVERLAP = 0.2  # of token frequencies, with the sample: 0.43 for English, 0.24 for code, 0.09 for Finnish
 CORPUS_SHARE = 0.8  # of a target
 
 
