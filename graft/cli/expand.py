@@ -67,9 +67,7 @@ def expand(
     sample: Annotated[float | None, _learn("--sample FRACTION", "Read only this share of the corpus.")] = None,
     seed: Annotated[int | None, _learn("--seed N", "The random seed of the sample. Default: 0.")] = None,
     valid: Annotated[str | None, _learn("--valid FILE", "Held-out text to check and measure the result on.")] = None,
-    text_field: Annotated[
-        str | None, _learn("--text-field NAME", "JSONL key or Parquet column. Default: text.")
-    ] = None,
+    text_field: Annotated[str | None, _learn("--text-field NAME", "The key or column. Default: text.")] = None,
     words: Annotated[str | None, _edit("--words FILE", "Add each line of FILE as a token.")] = None,
     special: Annotated[list[str] | None, _edit("--special TOKEN", "Add a special token. Repeatable.")] = None,
     prune: Annotated[bool, _edit("--prune", "Drop the old tokens that the corpus does not use. Ids change.")] = False,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from upath import UPath
 
 from graft.core.config import ModelRef
-from graft.core.corpus import check_corpus, find_files, format_of, read_plain_text
+from graft.core.corpus import check_corpus, find_files, format_of
+from graft.core.corpus_formats import read_plain_text
 from graft.core.errors import InputError, Problems
 from graft.core.fingerprint import Change, digest, require_unchanged
 from graft.core.hosts import THIS_PROCESS, Hosts

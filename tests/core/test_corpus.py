@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -8,10 +9,10 @@ import unicodedata
 import pyarrow as pa
 import pytest
 from backports import zstd
-from pyarrow import parquet
+from pyarrow import ipc, parquet
 from upath import UPath
 
-from graft.core import corpus
+from graft.core import corpus_formats
 from graft.core.corpus import check_corpus, find_files, read_corpus, read_documents
 from graft.core.errors import InputError, JobError
 from graft.core.storage import write_whole
@@ -30,7 +31,30 @@ def as_parquet(texts, field="text"):
     return file.getvalue()
 
 
+def as_array(texts, field="text"):
+    return json.dumps([{"id": 1, field: text} for text in texts], indent=1, ensure_ascii=False).encode()
+
+
+def as_csv(texts, field="text", dialect="excel"):
+    file = io.StringIO()
+    csv.writer(file, dialect, lineterminator="\n").writerows([("id", field), *enumerate(texts)])
+    return file.getvalue().encode()
+
+
+def as_arrow(texts, field="text", writer=ipc.new_stream):
+    file, table = io.BytesIO(), pa.table({"id": list(range(len(texts))), field: texts})
+    with writer(file, table.schema) as stream:
+        stream.write_table(table, max_chunksize=2)
+    return file.getvalue()
+
+
+WRITERS = {"a.jsonl": as_jsonl, "a.json": as_array, "a.csv": as_csv, "a.parquet": as_parquet, "a.arrow": as_arrow}
 KINDS = {
+    ".json": (as_array(TEXTS), TEXTS),
+    ".csv": (as_csv(TEXTS), TEXTS),
+    ".tsv": (as_csv(TEXTS, dialect="excel-tab"), TEXTS),
+    ".arrow": (as_arrow(TEXTS), TEXTS),
+    ".v2.arrow": (as_arrow(TEXTS, writer=ipc.new_file), TEXTS),
     ".txt": ("".join(TEXTS).encode(), ["".join(TEXTS)]),
     ".jsonl": (as_jsonl(TEXTS), TEXTS),
     ".parquet": (as_parquet(TEXTS), TEXTS),
@@ -59,8 +83,10 @@ def test_compressed_files_joined_by_cat_are_read_to_the_end(tmp_path, compressio
     assert read(tmp_path, f"a.jsonl{compression}", COMPRESS[compression](as_jsonl(TEXTS)) * 2) == TEXTS * 2
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"<html>Not found</html>"])
-@pytest.mark.parametrize("name", [".jsonl.gz", ".jsonl.bz2", ".jsonl.xz", ".jsonl.zst", ".txt.zst", ".parquet"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-19], lambda data: b"<html>Not found</html>"])
+@pytest.mark.parametrize(
+    "name", [".jsonl.gz", ".jsonl.bz2", ".jsonl.xz", ".jsonl.zst", ".txt.zst", ".parquet", ".arrow"]
+)
 def test_a_broken_download_is_refused(folder, name, damage):
     kind, dot, compression = name[1:].partition(".")
     with pytest.raises(InputError, match=f"(?si)a{name} .*download it again"):
@@ -88,11 +114,13 @@ def test_files_saved_on_windows_read_the_same(tmp_path):
 
     assert read(tmp_path, "A.JSONL", saved(b"\n" + as_jsonl(TEXTS) + b" \n")) == TEXTS
     assert read(tmp_path, "A.TXT", saved(TEXTS[0].encode())) == TEXTS[:1]
+    assert read(tmp_path, "A.JSON", saved(b"\n" + as_array(TEXTS))) == TEXTS
+    assert read(tmp_path, "A.CSV", saved(as_csv(TEXTS) + b"\n")) == TEXTS
 
 
-@pytest.mark.parametrize(("name", "write"), [("a.jsonl", as_jsonl), ("a.parquet", as_parquet)])
-def test_text_field_is_followed_and_blank_documents_are_left_out(tmp_path, name, write):
-    data = write(["", "one", " \n", "two"], "content")
+@pytest.mark.parametrize(("name", "write"), WRITERS.items())
+def test_text_field_is_followed_and_blank_and_null_records_are_left_out(tmp_path, name, write):
+    data = write(["", "one", None, " \n", "two"], "content")
     assert read(tmp_path, name, data, "content") == ["one", "two"]
     with pytest.raises(InputError, match=r"(?s)has no `text`.*one of: id, content"):
         read(tmp_path, name, data)
@@ -103,9 +131,9 @@ def test_text_field_is_followed_and_blank_documents_are_left_out(tmp_path, name,
     [
         (b'{"text": "open', "is not JSON"),
         (b'{"text":' * 100_000, "is not JSON"),
-        (b"[", "starts a JSON array"),
+        (b"[]", "is not a JSON object"),
         (b'"text"', "is not a JSON object"),
-        (b'{"text": null}', "`text` is None, not text"),
+        (b'{"text": 7}', "`text` is 7, not text"),
         (b'{"text": "\\ud83c"}', "half of a surrogate pair"),
         ('{"text": "한국어"}'.encode("cp949"), "is not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "is not UTF-8"),
@@ -117,18 +145,51 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         read(tmp_path, "a.jsonl.gz", gzip.compress(as_jsonl(TEXTS) * 1000 + b"\n" + line + b"\n" + as_jsonl(TEXTS)))
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.arrow"])
+def test_dots_lead_into_nested_fields(tmp_path, name):
+    data = WRITERS[name]([{"ko": "하나", "en": "one"}, None, {"ko": None, "en": "two"}], "translation")
+    assert read(tmp_path, name, data, "translation.ko") == ["하나"]
+    assert read(tmp_path, name, WRITERS[name](TEXTS, "a.b"), "a.b") == TEXTS
+    for wrong in ("translation", "translation.fi"):
+        with pytest.raises(InputError, match=r"translation\.ko, translation\.en"):
+            read(tmp_path, name, data, wrong)
+
+
+def test_a_table_keeps_any_text_as_it_is(tmp_path):
+    texts = ["007", "NA", 'a, "quoted"\n\nword', "long " * 100_000]
+    assert read(tmp_path, "a.csv", as_csv(texts)) == texts
+    assert read(tmp_path, "a.csv", b'id, text\n1, one\n  \n,\n2, "two, three"\n') == ["one", "two, three"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.csv", b"text\none\ntwo, three\n", "line 3 has 2 values"),
+        ("a.csv", b'text\n"one\ntwo\n', "line 3 cannot be read"),
+        ("a.csv", b"id;text\n1;one\n", "has another separator"),
+        ("a.csv", b"text,text\none,two\n", "several columns"),
+        ("a.csv", "text\npäivää\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("a.json", b'[\n{"text": "one"},\n]', "line [23] is not JSON"),
+        ("a.json", b'[{"text": "one"}, "two"]', "record 2 is not a JSON object"),
+    ],
+)
+def test_a_malformed_table_or_array_is_refused(tmp_path, name, data, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, name, data)
+
+
 def test_a_bad_line_of_plain_text_and_a_bad_parquet_record_are_named(tmp_path):
     with pytest.raises(InputError, match=r"a\.txt, line 3 is not UTF-8"):
         read(tmp_path, "a.txt", "one\r\ntwo\npäivää\n".encode("cp1252"))
-    with pytest.raises(InputError, match=r"a\.parquet, record 301: `text` is None"):
-        read(tmp_path, "a.parquet", as_parquet([*TEXTS * 100, None]))
+    with pytest.raises(InputError, match=r"a\.parquet, record 301: `text` is 7"):
+        read(tmp_path, "a.parquet", as_parquet([*[None] * 300, 7]))
     with pytest.raises(InputError, match=r"a\.parquet, record 2 is not UTF-8"):
         read(tmp_path, "a.parquet", as_parquet(pa.array([b"one", b"\xff"]).view(pa.string())))
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
 def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(corpus, "MAX_DOCUMENT_CHARACTERS", 100)
+    monkeypatch.setattr(corpus_formats, "MAX_DOCUMENT_CHARACTERS", 100)
     with pytest.raises(InputError, match="over the limit"):
         read(tmp_path, name, as_jsonl(["a" * 100]))
 

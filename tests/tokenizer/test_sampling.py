@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from upath import UPath
 
-from graft.core import corpus
+from graft.core import corpus, corpus_formats
 from graft.core.errors import InputError
 from graft.models.lookup import open_model
 from graft.tokenizer.learn import words
@@ -28,6 +28,10 @@ def stored(folder, kind):
         parquet.write_table(pyarrow.table({"text": ROWS}), folder / "a.parquet", row_group_size=50)
     elif kind == "txt":
         (folder / "a.txt").write_text("\n".join(ROWS), encoding="utf-8")
+    elif kind == "csv":
+        (folder / "a.csv").write_text("\n".join(["text", *ROWS]), encoding="utf-8")
+    elif kind == "array":
+        (folder / "a.json").write_text(json.dumps([{"text": row} for row in ROWS], indent=1), encoding="utf-8")
     elif kind == "jsonl":
         (folder / "a.jsonl").write_bytes(lines)
     else:
@@ -41,7 +45,7 @@ def sampled(files, fraction, seed=0):
     return [row for text in sample_documents(files, "text", fraction, seed) for row in text.splitlines()]
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "txt", "gzip", "shards", "parquet"])
+@pytest.mark.parametrize("kind", ["jsonl", "txt", "gzip", "shards", "parquet", "csv", "array"])
 def test_a_sample_is_seeded_spread_out_and_of_whole_records(tmp_path, kind):
     files = stored(tmp_path, kind)
     rows = sampled(files, 0.1)
@@ -81,7 +85,7 @@ def test_a_bad_row_in_a_sample_is_placed(tmp_path):
 
 def test_a_text_file_too_long_to_be_a_document_can_be_sampled(tiny, tmp_path, monkeypatch):
     (text := tmp_path / "a.txt").write_text("\n".join(corpus.read_corpus(KOREAN)), encoding="utf-8")
-    monkeypatch.setattr(corpus, "MAX_DOCUMENT_CHARACTERS", 10_000)
+    monkeypatch.setattr(corpus_formats, "MAX_DOCUMENT_CHARACTERS", 10_000)
     for seed in (0, 1):
         assert expanded(tiny, tmp_path / str(seed), text, 100, sample=0.3, seed=seed)["added"] == 100
     assert (tmp_path / "0" / "tokenizer.json").read_bytes() != (tmp_path / "1" / "tokenizer.json").read_bytes()

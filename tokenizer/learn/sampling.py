@@ -2,6 +2,7 @@
 
 Whole files are skipped if there are many, and so are Parquet row groups. A plain file is read only at the chosen
 blocks. A compressed one has to be unpacked on the way to them, but the rest of it is not parsed.
+CSV, Arrow and JSON arrays are read whole.
 """
 
 import io
@@ -13,15 +14,8 @@ from typing import IO, TypeVar
 
 from upath import UPath
 
-from graft.core.corpus import (
-    BLOCK_BYTES,
-    MAX_DOCUMENT_CHARACTERS,
-    composed,
-    format_of,
-    open_stream,
-    read_documents,
-    read_parquet,
-)
+from graft.core.corpus import composed, format_of, open_stream, read_documents
+from graft.core.corpus_formats import BLOCK_BYTES, MAX_DOCUMENT_CHARACTERS, has_separate_lines, read_parquet
 from graft.core.progress import progress
 from graft.core.storage import translate_storage_errors
 
@@ -46,9 +40,12 @@ def sample_documents(files: Sequence[UPath], text_field: str, fraction: float, s
             with open_stream(file, block) as stored, decompress(stored) as stream:
                 if read is read_parquet:
                     yield from map(composed, _parquet_records(stream, file, text_field, fraction, random))
+                elif not has_separate_lines(read, stream):
+                    yield from (composed(text) for text in read(stream, file, text_field) if random.random() < fraction)
                 else:
                     for start, lines in _blocks(stream, block, fraction, random):
-                        yield from map(composed, read(io.BytesIO(lines), f"{file} from byte {start}", text_field))
+                        part: io.BufferedReader = io.BufferedReader(io.BytesIO(lines))
+                        yield from map(composed, read(part, f"{file} from byte {start}", text_field))
                         bar.advance(end - size + stored.tell() - bar.done)
             bar.advance(end - bar.done)
 
@@ -71,7 +68,9 @@ def _draw(parts: Sequence[Part], fraction: float, random: Random) -> tuple[list[
     return chosen, fraction * len(parts) / max(1, count)
 
 
-def _parquet_records(stream: IO[bytes], file: UPath, text_field: str, fraction: float, random: Random) -> Iterator[str]:
+def _parquet_records(
+    stream: io.BufferedReader, file: UPath, text_field: str, fraction: float, random: Random
+) -> Iterator[str]:
     def choose(groups: range) -> list[int]:
         nonlocal fraction
         chosen, fraction = _draw(groups, fraction, random)

@@ -100,12 +100,12 @@ def _first_documents(file: UPath, text_field: str) -> tuple[list[str], float]:
     read, decompress = format_of(file)
     documents, characters = [], 0
     with open_stream(file) as stored, decompress(stored) as stream:
-        records = _parquet_records(file)
+        records, size = _parquet_records(file), _size(file)
         for document in read(stream, file, text_field):
             documents.append(document)
             characters += len(document)
-            if characters > SAMPLE_BYTES and (records or stored.tell() > SAMPLE_BYTES):
-                share = len(documents) / records if records else stored.tell() / _size(file)
+            if characters > SAMPLE_BYTES and (records or (SAMPLE_BYTES < stored.tell() < size)):
+                share = len(documents) / records if records else stored.tell() / size
                 break
         else:
             share = 1

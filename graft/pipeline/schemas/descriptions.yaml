@@ -23,9 +23,9 @@ TrainLength:
   steps: How many steps to train.
   tokens: How many tokens to train on, rounded up to whole steps.
 DataSource:
-  path: A file or a glob of .jsonl, .parquet or .txt, on a disk, in a bucket or at hf://datasets/.
+  path: A file or a glob of .jsonl, .json, .csv, .tsv, .parquet, .arrow or .txt, on a disk, in a bucket or at hf://datasets/.
   weight: This source's share of the tokens, relative to the other weights.
-  text_field: The JSONL key or Parquet column that holds the text.
+  text_field: The key or column that holds the text. Dots lead into nested fields.
   min_document_tokens: Shorter documents are left out, so that long positions are trained.
 MeshConfig:
   expert: Shards the experts of a mixture of experts.
