@@ -10,14 +10,14 @@ stages:
     train: &training
       model: "@expanded"
       data:
-        - {path: data/ko.train.jsonl.gz, weight: 0.85}
-        - {path: data/en.train.jsonl.gz, weight: 0.15}
+        - {path: data/ko.train.jsonl.gz, weight: 0.8}
+        - {path: data/en.train.jsonl.gz, weight: 0.2}
       valid: &curve {ko: data/ko.curve.jsonl, en: data/en.curve.jsonl}
-      evaluation: {every_steps: 40}
+      evaluation: {every_steps: 64}
       sequence_length: 256
       batch_size: 4
-      steps: 160
-      optimizer: {learning_rate: 3e-4, warmup_steps: 8, schedule: wsd, decay_share: 0.7, final_rate_share: 0}
+      steps: 256
+      optimizer: {learning_rate: 1.6e-4, warmup_steps: 8, schedule: wsd, decay_share: 0.7, final_rate_share: 0}
       checkpoint: {keep: 1}
   without_tokens:
     train: {<<: *training, model: HuggingFaceTB/SmolLM2-135M}

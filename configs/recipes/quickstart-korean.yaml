@@ -14,9 +14,9 @@ stages:
         - {path: bundled:sample/en.train.jsonl, weight: 0.25} # replay data, so that the model does not forget English
       sequence_length: 256
       batch_size: 2
-      steps: 40
-      optimizer: {learning_rate: 5e-4, warmup_steps: 4}
-      checkpoint: {every_steps: 20, keep: 2}
+      steps: 32
+      optimizer: {learning_rate: 2e-4, warmup_steps: 4}
+      checkpoint: {every_steps: 16, keep: 2}
   merged:
     merge: # trained + (Instruct - base)
       merge_method: task_arithmetic
