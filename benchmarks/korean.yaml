@@ -19,11 +19,17 @@ stages:
       steps: 256
       optimizer: {learning_rate: 1.6e-4, warmup_steps: 8, schedule: wsd, decay_share: 0.7, final_rate_share: 0}
       checkpoint: {keep: 1}
+  merged:
+    merge: # a fifth of the way back, which undoes more of the forgetting than of the learning
+      merge_method: linear
+      models:
+        - {model: "@with_tokens", parameters: {weight: 0.8}}
+        - {model: "@expanded", parameters: {weight: 0.2}}
   without_tokens:
     train: {<<: *training, model: HuggingFaceTB/SmolLM2-135M}
   starts:
     eval: {models: [HuggingFaceTB/SmolLM2-135M, "@expanded"], text: *curve, sequence_length: 256}
   scores:
     eval:
-      models: [HuggingFaceTB/SmolLM2-135M, "@expanded", "@with_tokens", "@without_tokens"]
+      models: [HuggingFaceTB/SmolLM2-135M, "@expanded", "@with_tokens", "@merged", "@without_tokens"]
       text: {ko: data/ko.table.jsonl, en: data/en.table.jsonl}
