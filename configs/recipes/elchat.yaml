@@ -29,5 +29,5 @@ stages:
     eval:
       models: [*chat, "@expanded", "@merged"]
       text: {fi: bundled:sample/fi.valid.jsonl, en: bundled:sample/en.valid.jsonl}
-      prompt: [What is the capital of France?]
+      prompt: ["What is the capital of France?"]
       max_new_tokens: 40
