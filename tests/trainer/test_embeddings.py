@@ -132,6 +132,12 @@ def test_a_large_model_on_a_cpu_is_tuned_only_if_asked(tiny, tmp_path, monkeypat
         assert ("not tuned" in said, "Training the new embeddings" in said) == (not tokens, bool(tokens))
 
 
+def test_an_english_corpus_is_not_tuned_on(tiny, tmp_path, capsys):
+    expanded(tiny, tmp_path / "out", SAMPLE / "en.train.jsonl", add=50, init=None, init_tokens=512)
+    said = capsys.readouterr().err
+    assert "Calibrating" in said and "Training the new embeddings" not in said
+
+
 def test_snippets_are_kept_while_they_show_a_token_that_is_still_short_of_them():
     snippets = np.array([[0, 1, 1]] * 30 + [[0, 0, 0], [1, 2, 0]])
     assert covering(snippets, np.array([-1, 0, 1])).tolist() == [[0, 1, 1]] * 25 + [[1, 2, 0]]

@@ -30,7 +30,9 @@ def calibrated(
     sample = CalibrationText(mapping, seed)
     with frozen_model(decoder, mapping) as frozen:
         is_on_accelerator = jax.default_backend() != "cpu" and frozen.base.keeps_weights
-        if tokens is None and parameter_count(decoder.architecture) > SMALL_MODEL and not is_on_accelerator:
+        if sample.is_english:  # the model reads such text well already, and a short tuning only adds noise
+            embeddings, _ = calibrate(matrices, mapping, frozen, sample, tokens or FIT_TOKENS)
+        elif tokens is None and parameter_count(decoder.architecture) > SMALL_MODEL and not is_on_accelerator:
             note("The new embeddings are fitted but not tuned, which would be slow here. To tune, set `init_tokens`.")
             embeddings, _ = calibrate(matrices, mapping, frozen, sample, FIT_TOKENS)
         else:
