@@ -40,7 +40,7 @@ def read_csv(file: BufferedReader, path: Location, text_field: str, dialect: str
     fix = 'Put a value in "quotes" if it holds a separator or a quote, and double each quote inside it.'
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
     table = csv.reader(_lines(file, path, fix), dialect, strict=True, skipinitialspace=True)
-    rows = (row for row in table if "".join(row).strip())
+    rows, file_name = (row for row in table if "".join(row).strip()), str(path)
     try:
         columns = [name.strip() for name in next(rows, [])]
         if len(columns) == 1 and text_field != columns[0] and text_field in re.split("[;,\t]", columns[0]):
@@ -49,7 +49,7 @@ def read_csv(file: BufferedReader, path: Location, text_field: str, dialect: str
         if columns.count(text_field) > 1:
             raise InputError(f"{path} has several columns named `{text_field}`.", "Rename all but one.")
         for row in rows:
-            where = f"{path}, line {table.line_num}"
+            where = f"{file_name}, line {table.line_num}"
             if len(row) != len(columns):
                 raise InputError(f"{where} has {len(row)} values, and the first row names {len(columns)}.", fix)
             yield _field(dict(zip(columns, row, strict=True)), text_field, where)

@@ -83,7 +83,7 @@ def test_compressed_files_joined_by_cat_are_read_to_the_end(tmp_path, compressio
     assert read(tmp_path, f"a.jsonl{compression}", COMPRESS[compression](as_jsonl(TEXTS)) * 2) == TEXTS * 2
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-19], lambda data: b"<html>Not found</html>"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"<html>Not found</html>"])
 @pytest.mark.parametrize(
     "name", [".jsonl.gz", ".jsonl.bz2", ".jsonl.xz", ".jsonl.zst", ".txt.zst", ".parquet", ".arrow"]
 )

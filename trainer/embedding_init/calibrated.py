@@ -29,20 +29,26 @@ def calibrated(
 ) -> NewEmbeddings:
     sample = CalibrationText(mapping, seed)
     with frozen_model(decoder, mapping) as frozen:
-        is_on_accelerator = jax.default_backend() != "cpu" and frozen.base.keeps_weights
-        if sample.is_english:  # the model reads such text well already, and a short tuning only adds noise
-            embeddings, _ = calibrate(matrices, mapping, frozen, sample, tokens or FIT_TOKENS)
-        elif tokens is None and parameter_count(decoder.architecture) > SMALL_MODEL and not is_on_accelerator:
-            note("The new embeddings are fitted but not tuned, which would be slow here. To tune, set `init_tokens`.")
-            embeddings, _ = calibrate(matrices, mapping, frozen, sample, FIT_TOKENS)
-        else:
+        if _should_tune(frozen, sample, tokens):
             tokens = tokens or TOKENS
             fit_tokens = min(-(-tokens // 3), FIT_TOKENS)
             start, states = calibrate(matrices, mapping, frozen, sample, fit_tokens)
             english = english_states(frozen, sample.english(LENGTH, -(-fit_tokens // 2)), start)
             snippets = sample.with_english(sample.corpus(LENGTH)[::-1], max(1, tokens - fit_tokens))
             embeddings = tune(matrices, frozen, sample, start, states, english, snippets)
+        else:
+            embeddings, _ = calibrate(matrices, mapping, frozen, sample, tokens or FIT_TOKENS)
     return with_mean_for_special_tokens(embeddings, matrices, mapping)
+
+
+def _should_tune(frozen: FrozenModel, sample: CalibrationText, tokens: int | None) -> bool:
+    if sample.is_english:  # the model reads such text well already, and a short tuning only adds noise
+        return False
+    is_on_accelerator = jax.default_backend() != "cpu" and frozen.base.keeps_weights
+    if tokens is None and parameter_count(frozen.base.arch) > SMALL_MODEL and not is_on_accelerator:
+        note("The new embeddings are fitted but not tuned, which would be slow here. To tune, set `init_tokens`.")
+        return False
+    return True
 
 
 def calibrate(
