@@ -36,6 +36,7 @@ class LayerOutput(NamedTuple):
     x_BSD: Array
     shared_kv: SharedKV  # what this layer leaves for later ones
     routing: Routing | None
+    mlp_input_BSD: Array  # what the MLP, or the router, was given
 
 
 def packed_mixing(
@@ -93,7 +94,7 @@ def decoder_layer(
         x_BSD += weights.norm("post_per_layer_input_norm", y_BSD)
     if arch.layer_scalars:
         x_BSD *= params["layer_scalar"].astype(x_BSD.dtype)
-    return LayerOutput(x_BSD, shared_kv, routing)
+    return LayerOutput(x_BSD, shared_kv, routing, normed_BSD)
 
 
 def _self_attention(
