@@ -4,7 +4,7 @@ import io
 import lzma
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import IO, Any
@@ -14,68 +14,34 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from upath import UPath
 
-from graft.core.corpus_formats import BLOCK_BYTES, READERS, Reader
+from graft.core.corpus_files import KINDS_FIX, Split, kind_of, list_corpus
+from graft.core.corpus_files import find_files as find_files
+from graft.core.corpus_formats import BLOCK_BYTES, FIX_RECORD, READERS, Reader, Record
 from graft.core.errors import InputError
 from graft.core.progress import Bar
-from graft.core.storage import (
-    Location,
-    is_folder,
-    is_pattern,
-    locate,
-    matches,
-    refuse_lfs_pointer,
-    require_file,
-    translate_storage_errors,
-)
+from graft.core.storage import Json, Location, locate, refuse_lfs_pointer, translate_storage_errors
 
-_COMPRESSED = ("gz", "bz2", "xz", "zst")  # not zip, of which fsspec reads only the first member
+_CHAT_FIELDS = {"messages", "conversations", "instruction", "completion"}
 
 
-def find_files(pattern: Location) -> list[UPath]:
-    """Lists the files that a path or glob names, in a fixed order. Those on the Hub are pinned to a commit."""
-    path = locate(pattern)
-    if path.protocol == "hf":
-        pattern = path = _at_commit(path)
-    if not is_pattern(pattern):
-        if is_folder(path):
-            raise InputError(f"{path} is a folder, not a file.", f'Name its files, as in "{path}/*.jsonl".')
-        return [require_file(path)]
-    files = [locate(name) for name, folder in matches(pattern).items() if not folder]
-    if not files:
-        raise InputError(
-            f"No file matches {path}.", "Check the pattern. Relative paths start at the working directory."
-        )
-    return files
-
-
-def _at_commit(path: UPath) -> UPath:
-    from huggingface_hub import HfApi
-
-    try:
-        place = path.fs.resolve_path(path.path)
-        commit = HfApi().repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
-    except Exception as error:  # the HTTP client's errors share no base with the Hub's
-        raise InputError(
-            f"{path} could not be found on the Hub: {str(error).splitlines()[0]}",
-            "Write it as hf://datasets/org/name/file, and check the connection. Gated data needs `hf auth login`.",
-        ) from None
-    return path.with_segments(f"hf://{place.repo_type}s/{place.repo_id}@{commit}/{place.path_in_repo}")
-
-
-def check_corpus(pattern: Location, text_field: str = "text") -> list[UPath]:
-    """Finds the files, checks their kinds, and shows by a first document that they hold text."""
-    files = find_files(pattern)
-    for file in files:
-        format_of(file)
-    if not any(next(read_documents(file, text_field), None) for file in files):
+def check_corpus(pattern: Location, text_field: str = "text", split: Split = "held_out") -> None:
+    """Checks the files' kinds, and shows by a first document that they hold text."""
+    paths = [file.path for file in list_corpus(pattern, split)]
+    check_kinds(paths)
+    if not any(next(read_documents(locate(path), text_field), None) for path in paths):
         raise InputError(f"{locate(pattern)} holds no text.", "Give a corpus with at least one document.")
-    return files
 
 
-def read_corpus(pattern: Location, text_field: str = "text") -> Iterator[str]:
-    """Streams the documents of every file that a path or glob names."""
-    for file in find_files(pattern):
-        yield from read_documents(file, text_field)
+def check_kinds(paths: Iterable[str]) -> None:
+    for path in paths:
+        if kind_of(path)[0] not in READERS:
+            raise InputError(f"{path} is not a kind of corpus that graft reads.", KINDS_FIX)
+
+
+def read_corpus(pattern: Location, text_field: str = "text", split: Split = "held_out") -> Iterator[str]:
+    """Streams the documents of every file that a path, glob or folder stands for."""
+    for file in list_corpus(pattern, split):
+        yield from read_documents(locate(file.path), text_field)
 
 
 def composed(text: str) -> str:
@@ -92,28 +58,70 @@ def read_documents(
     """
     read, decompress = format_of(path)
     with open_stream(path) as stored, decompress(stored) as file:
-        for document in read(file, path, text_field):
+        for record in read(file, path, [text_field]):
             if bar and stored.tell() > bar.done + BLOCK_BYTES:
                 bar.advance(stored.tell() - bar.done)
-            if document and not document.isspace():
+            if document := text_of(record, text_field):
                 yield composed(document) if compose else document
     if bar:
         bar.advance(bar.total - bar.done)
 
 
+def text_of(record: Record, text_field: str) -> str:
+    """Returns a record's text, or "" if it is null or blank. Of a list of messages it joins the contents."""
+    value = field_of(record, text_field)
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        contents = [message.get("content", message.get("value", 0)) for message in value]
+        if all(isinstance(content, str | None) for content in contents):
+            value = "\n\n".join(filter(None, contents))
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise InputError(f"{record.where}: `{text_field}` is {value!r:.40}, not text.", FIX_RECORD)
+    require_unicode(value, record.where)
+    return "" if value.isspace() else value
+
+
+def field_of(record: Record, name: str) -> Any:
+    """Returns a field's value. Dots lead into nested fields, unless a field has that very name."""
+    if isinstance(record.fields, InputError):
+        raise record.fields
+    value: Any = record.fields or None
+    for key in [name] if name in record.fields else name.split("."):
+        if value is None:
+            break
+        if not isinstance(value, dict) or key not in value:
+            raise _no_field(record.fields, name, record.where)
+        value = value[key]
+    if isinstance(value, dict):
+        raise _no_field(record.fields, name, record.where)
+    return value
+
+
+def require_unicode(text: str, where: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} holds half of a surrogate pair.", FIX_RECORD) from None
+
+
+def _no_field(fields: Json, text_field: str, where: str) -> InputError:
+    names = []
+    for name, value in fields.items():
+        names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]
+    fix = f"Set text_field to one of: {', '.join(name[:60] for name in names[:30])}." if names else FIX_RECORD
+    if _CHAT_FIELDS & fields.keys():
+        fix += " To train on conversations, set `format: chat`."
+    elif "input_ids" in fields:
+        fix += " To train on token ids, set `format: tokens`."
+    return InputError(f"{where} has no `{text_field}` that holds text.", fix)
+
+
 def format_of(path: UPath) -> tuple[Reader, Callable[..., Any]]:
     """Returns the file's reader and its decompressor."""
-    stem, _, kind = path.name.lower().rpartition(".")
-    decompress: Callable[..., Any] = nullcontext
-    if kind in _COMPRESSED:
-        decompress = partial(compr[infer_compression(path.name)], mode="rb")
-        kind = stem.rpartition(".")[2]
-    if kind not in READERS:
-        raise InputError(
-            f"{path} is not a kind of corpus that graft reads.",
-            "Use .txt, .jsonl, .json, .csv, .tsv, .parquet or .arrow, plain or as .gz, .bz2, .xz or .zst.",
-        )
-    return READERS[kind], decompress
+    check_kinds([str(path)])
+    kind, is_compressed = kind_of(path.name)
+    return READERS[kind], partial(compr[infer_compression(path.name)], mode="rb") if is_compressed else nullcontext
 
 
 @contextmanager

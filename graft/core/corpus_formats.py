@@ -1,91 +1,149 @@
-"""A reader for each kind of corpus. It takes a stream, a name and the text field, and yields each record's text."""
+"""A reader for each kind of corpus file. It takes a stream, its name and the wanted fields, and yields records.
+
+A malformed record is yielded as its error, so that the caller may skip it. A malformed file raises.
+"""
 
 import codecs
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from io import BufferedReader, TextIOWrapper
-from typing import Any
+from typing import Any, NamedTuple
 
 from graft.core.errors import InputError
-from graft.core.storage import Location
+from graft.core.storage import Json, Location
 
 BLOCK_BYTES = 4 << 20
 MAX_DOCUMENT_CHARACTERS = 100_000_000
+FIX_RECORD = "Correct or remove that record."
 _TOO_LONG = "is over the limit of 100 million characters"
-_FIX_RECORD = "Correct or remove that record."
 _ARROW_FILE_START = b"ARROW1\0\0"  # what follows it is an Arrow stream
 
-Reader = Callable[[BufferedReader, Location, str], Iterator[str]]
+
+class Record(NamedTuple):
+    where: str  # its file, and its line or number
+    fields: Json | InputError
 
 
-def read_plain_text(file: BufferedReader, path: Location, text_field: str) -> Iterator[str]:
-    yield _whole_text(file, path, "Split it, or convert it to JSONL with a document on each line.")
+# A reader may leave out the fields that are not wanted. Plain text goes into the first of them.
+Reader = Callable[[BufferedReader, Location, Sequence[str]], Iterator[Record]]
 
 
-def read_json(file: BufferedReader, path: Location, text_field: str) -> Iterator[str]:
+def read_plain_text(file: BufferedReader, path: Location, wanted: Sequence[str]) -> Iterator[Record]:
+    fix = "Split it. If each line is a document, convert it to JSONL, or train with `format: lines`."
+    text = _whole_text(file, path, fix)
+    yield Record(str(path), _utf8_error(text, path, 1) or {wanted[0]: text})
+
+
+def read_text_lines(
+    file: BufferedReader, path: Location, wanted: Sequence[str], first_line: int = 1
+) -> Iterator[Record]:
+    name = str(path)
+    for number, line in enumerate(_lines(file, name, "Split that line.", first_line), first_line):
+        yield Record(f"{name}, line {number}", _utf8_error(line, name, number) or {wanted[0]: line.rstrip("\n")})
+
+
+def read_json(file: BufferedReader, path: Location, wanted: Sequence[str]) -> Iterator[Record]:
     """Reads an object from each line, or one array of objects."""
-    fix = f'Write one object on each line, such as {{"{text_field}": "..."}}.'
-    records = _json_array(file, path, fix) if _is_json_array(file) else _json_lines(file, path, fix)
-    for where, record in records:
-        if not isinstance(record, dict):
-            raise InputError(f"{where} is not a JSON object.", fix)
-        yield _field(record, text_field, where)
+    if not _is_json_array(file):
+        yield from read_json_lines(file, path, wanted)
+        return
+    name, fix = str(path), _json_fix(wanted)
+    text = _whole_text(file, name, fix)
+    values = _utf8_error(text, name, 1) or _parse_json(text, name, 1, fix)
+    if isinstance(values, InputError):
+        raise values
+    for number, value in enumerate(values, start=1):
+        yield _json_record(value, f"{name}, record {number}", fix)
 
 
-def read_csv(file: BufferedReader, path: Location, text_field: str, dialect: str = "excel") -> Iterator[str]:
+def read_json_lines(
+    file: BufferedReader, path: Location, wanted: Sequence[str], first_line: int = 1
+) -> Iterator[Record]:
+    name, fix = str(path), _json_fix(wanted)
+    for number, line in enumerate(_lines(file, name, fix, first_line), first_line):
+        if not line.isspace():
+            value = _utf8_error(line, name, number) or _parse_json(line.rstrip("\n"), name, number, fix)
+            yield _json_record(value, f"{name}, line {number}", fix)
+
+
+def read_csv(file: BufferedReader, path: Location, wanted: Sequence[str], dialect: str = "excel") -> Iterator[Record]:
     """Reads a table whose first row names its columns."""
     fix = 'Put a value in "quotes" if it holds a separator or a quote, and double each quote inside it.'
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
-    table = csv.reader(_lines(file, path, fix), dialect, strict=True, skipinitialspace=True)
-    rows, file_name = (row for row in table if "".join(row).strip()), str(path)
+    name, faults = str(path), []
+
+    def checked_lines() -> Iterator[str]:
+        for number, line in enumerate(_lines(file, name, fix), start=1):
+            if error := _utf8_error(line, name, number):
+                faults.append(error)
+            yield line
+
+    table = csv.reader(checked_lines(), dialect, strict=True, skipinitialspace=True)
+    rows = (row for row in table if "".join(row).strip())
     try:
-        columns = [name.strip() for name in next(rows, [])]
-        if len(columns) == 1 and text_field != columns[0] and text_field in re.split("[;,\t]", columns[0]):
-            cause = f"{path} has another separator than its name says: {columns[0]!r:.80}."
-            raise InputError(cause, "Save a .csv file with commas, and a .tsv file with tabs.")
-        if columns.count(text_field) > 1:
-            raise InputError(f"{path} has several columns named `{text_field}`.", "Rename all but one.")
+        columns = [column.strip() for column in next(rows, [])]
+        if faults:
+            raise faults[0]
+        _check_columns(columns, wanted, name)
         for row in rows:
-            where = f"{file_name}, line {table.line_num}"
+            where = f"{name}, line {table.line_num}"
             if len(row) != len(columns):
-                raise InputError(f"{where} has {len(row)} values, and the first row names {len(columns)}.", fix)
-            yield _field(dict(zip(columns, row, strict=True)), text_field, where)
+                faults.append(
+                    InputError(f"{where} has {len(row)} values, and the first row names {len(columns)}.", fix)
+                )
+            yield Record(where, faults[0] if faults else dict(zip(columns, row, strict=True)))
+            faults.clear()
     except csv.Error as error:
-        raise InputError(f"{path}, line {table.line_num} cannot be read: {error}.", fix) from None
+        cause = f"{name}, line {table.line_num} cannot be read: {error}."
+        raise (faults[0] if faults else InputError(cause, fix)) from None
 
 
 def read_parquet(
-    file: BufferedReader, path: Location, text_field: str, choose: Callable[[range], list[int]] = list
-) -> Iterator[str]:
-    """Yields the text of each record in the row groups that `choose` picks."""
+    file: BufferedReader,
+    path: Location,
+    wanted: Sequence[str],
+    choose: Callable[[list[range]], Iterable[range]] = list,
+) -> Iterator[Record]:
+    """Reads a Parquet file. `choose` is given the rows of each row group, and returns the rows to read, in order."""
     from pyarrow import ArrowException, parquet
 
     try:
         table = parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)  # not a whole row group at once
-        column, groups = _column(table.schema_arrow.names, text_field, path), choose(range(table.num_row_groups))
-        batches = table.iter_batches(batch_size=256, row_groups=groups, columns=[column], use_threads=False)
-        yield from _texts(batches, column, text_field, path)
+        columns, groups = _columns(table.schema_arrow.names, wanted), [range(0)]
+        for index in range(table.num_row_groups):
+            groups.append(range(groups[-1].stop, groups[-1].stop + table.metadata.row_group(index).num_rows))
+        chosen = list(filter(None, choose(groups[1:])))
+        for index, group in enumerate(groups[1:]):
+            here = [rows for rows in chosen if rows.start < group.stop and group.start < rows.stop]
+            first = group.start
+            for batch in table.iter_batches(256, [index], columns, use_threads=False) if here else ():
+                for rows in here:
+                    start, stop = max(first, rows.start), min(first + len(batch), rows.stop)
+                    if start < stop:
+                        yield from _table_records(batch.slice(start - first, stop - start), columns, path, start)
+                first += len(batch)
+                if first >= here[-1].stop:
+                    break
     except ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}", "Download it again.") from None
 
 
-def read_arrow(file: BufferedReader, path: Location, text_field: str) -> Iterator[str]:
+def read_arrow(file: BufferedReader, path: Location, wanted: Sequence[str]) -> Iterator[Record]:
     """Reads an Arrow stream, as the datasets library saves it, or an Arrow file."""
     from pyarrow import ArrowException, ipc
-
-    def validated(batch: Any) -> Any:
-        batch.validate(full=True)  # pyarrow trusts a file's offsets, and would crash on damaged ones
-        return batch
 
     if file.peek(8).startswith(_ARROW_FILE_START):
         file.read(len(_ARROW_FILE_START))
     try:
-        stream = ipc.open_stream(file)
-        column = _column(stream.schema.names, text_field, path)
-        yield from _texts(map(validated, stream), column, text_field, path)
+        stream, first = ipc.open_stream(file), 0
+        columns = _columns(stream.schema.names, wanted)
+        for batch in stream:
+            batch.validate(full=True)  # pyarrow trusts a file's offsets, and would crash on damaged ones
+            yield from _table_records(batch, columns, path, first)
+            first += len(batch)
     except ArrowException as error:
         raise InputError(f"{path} is not a whole Arrow file: {error}", "Download it again.") from None
 
@@ -102,7 +160,7 @@ READERS: dict[str, Reader] = {
 
 def has_separate_lines(read: Reader, file: BufferedReader) -> bool:
     """Whether any run of the file's lines can be read without the others."""
-    return read is read_plain_text or (read is read_json and not _is_json_array(file))
+    return read in (read_plain_text, read_text_lines) or (read is read_json and not _is_json_array(file))
 
 
 def _is_json_array(file: BufferedReader) -> bool:
@@ -110,19 +168,20 @@ def _is_json_array(file: BufferedReader) -> bool:
 
 
 def _decoded(file: BufferedReader) -> TextIOWrapper:
-    """Decodes UTF-8. Bad bytes become surrogates, so that `_check_utf8` can name their line."""
+    """Decodes UTF-8. Bad bytes become surrogates, so that `_utf8_error` can name their line."""
     return TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _check_utf8(text: str, path: Location, first_line: int) -> None:
+def _utf8_error(text: str, path: Location, first_line: int) -> InputError | None:
     bad = text.find("\0")  # UTF-16 without a byte order mark is full of them
     try:
         text.encode()
     except UnicodeEncodeError as error:
         bad = error.start
-    if bad >= 0:
-        line = first_line + text.count("\n", 0, bad)
-        raise InputError(f"{path}, line {line} is not UTF-8 text.", "Save it again as UTF-8.")
+    if bad < 0:
+        return None
+    line = first_line + text.count("\n", 0, bad)
+    return InputError(f"{path}, line {line} is not UTF-8 text.", "Save it again as UTF-8.")
 
 
 def _whole_text(file: BufferedReader, path: Location, fix: str) -> str:
@@ -131,82 +190,60 @@ def _whole_text(file: BufferedReader, path: Location, fix: str) -> str:
     decoded.detach()  # or it would close the file, whose position the caller still reads
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise InputError(f"{path} {_TOO_LONG}.", fix)
-    _check_utf8(text, path, 1)
     return text
 
 
-def _lines(file: BufferedReader, path: Location, fix: str) -> Iterator[str]:
+def _lines(file: BufferedReader, name: str, fix: str, first_line: int = 1) -> Iterator[str]:
     with _decoded(file) as decoded:
-        for number, line in enumerate(iter(lambda: decoded.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), start=1):
+        for number, line in enumerate(iter(lambda: decoded.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), first_line):
             if len(line) > MAX_DOCUMENT_CHARACTERS:
-                raise InputError(f"{path}, line {number} {_TOO_LONG}.", fix)
-            _check_utf8(line, path, number)
+                raise InputError(f"{name}, line {number} {_TOO_LONG}.", fix)
             yield line
 
 
-def _json_lines(file: BufferedReader, path: Location, fix: str) -> Iterator[tuple[str, Any]]:
-    name = str(path)
-    for number, line in enumerate(_lines(file, path, fix), start=1):
-        if not line.isspace():
-            yield f"{name}, line {number}", _parse_json(line.rstrip("\n"), name, number, fix)
-
-
-def _json_array(file: BufferedReader, path: Location, fix: str) -> Iterator[tuple[str, Any]]:
-    name = str(path)
-    for number, record in enumerate(_parse_json(_whole_text(file, path, fix), name, 1, fix), start=1):
-        yield f"{name}, record {number}", record
+def _json_fix(wanted: Sequence[str]) -> str:
+    return f'Write one object on each line, such as {{"{wanted[0]}": ...}}.'
 
 
 def _parse_json(text: str, name: str, first_line: int, fix: str) -> Any:
+    """Returns the value, or the error."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line, cause = first_line + error.lineno - 1, f"{error.msg} (column {error.colno})"
     except (ValueError, RecursionError) as error:
         line, cause = first_line, str(error)
-    raise InputError(f"{name}, line {line} is not JSON: {cause}.", fix)
+    return InputError(f"{name}, line {line} is not JSON: {cause}.", fix)
 
 
-def _column(names: list[str], text_field: str, path: Location) -> str:
-    """Returns the column that is the text field, or that holds it."""
-    column = text_field if text_field in names else text_field.partition(".")[0]
-    if column not in names:
-        raise _no_field(dict.fromkeys(names), text_field, str(path))
-    return column
+def _json_record(value: Any, where: str, fix: str) -> Record:
+    if value is None:
+        return Record(where, {})
+    if not isinstance(value, dict | InputError):
+        value = InputError(f"{where} is not a JSON object.", fix)
+    return Record(where, value)
 
 
-def _texts(batches: Iterable[Any], column: str, text_field: str, path: Location) -> Iterator[str]:
+def _check_columns(columns: list[str], wanted: Sequence[str], name: str) -> None:
+    for field in wanted:
+        if len(columns) == 1 and field != columns[0] and field in re.split("[;,\t]", columns[0]):
+            cause = f"{name} has another separator than its name says: {columns[0]!r:.80}."
+            raise InputError(cause, "Save a .csv file with commas, and a .tsv file with tabs.")
+        if columns.count(field) > 1:
+            raise InputError(f"{name} has several columns named `{field}`.", "Rename all but one.")
+
+
+def _columns(names: list[str], wanted: Sequence[str]) -> list[str]:
+    """Returns the columns that are wanted fields or hold them. If there is none it returns all, for errors to name."""
+    columns = (field if field in names else field.partition(".")[0] for field in wanted)
+    return [column for column in dict.fromkeys(columns) if column in names] or names
+
+
+def _table_records(batch: Any, columns: list[str], path: Location, first: int) -> Iterator[Record]:
     name = str(path)
-    for number, value in enumerate((value for batch in batches for value in batch.column(column)), start=1):
+    for number, values in enumerate(zip(*map(batch.column, columns), strict=True), start=first + 1):
+        where = f"{name}, record {number}"
         try:
-            record = {column: value.as_py()}
+            yield Record(where, {column: value.as_py() for column, value in zip(columns, values, strict=True)})
         except UnicodeDecodeError:
-            raise InputError(f"{name}, record {number} is not UTF-8 text.", _FIX_RECORD) from None
-        yield _field(record, text_field, f"{name}, record {number}")
-
-
-def _field(record: dict[str, Any], text_field: str, where: str) -> str:
-    """Returns a record's text, or "" for a null. Dots lead into nested fields, unless a field has that very name."""
-    value: Any = record
-    for key in [text_field] if text_field in record else text_field.split("."):
-        if not isinstance(value, dict) or key not in value:
-            raise _no_field(record, text_field, where)
-        if (value := value[key]) is None:
-            return ""
-    if isinstance(value, dict):
-        raise _no_field(record, text_field, where)
-    if not isinstance(value, str):
-        raise InputError(f"{where}: `{text_field}` is {value!r:.40}, not text.", _FIX_RECORD)
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where} holds half of a surrogate pair.", _FIX_RECORD) from None
-    return value
-
-
-def _no_field(record: dict[str, Any], text_field: str, where: str) -> InputError:
-    names = []
-    for name, value in record.items():
-        names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]
-    fix = f"Set text_field to one of: {', '.join(name[:60] for name in names[:30])}." if names else _FIX_RECORD
-    return InputError(f"{where} has no `{text_field}` that holds text.", fix)
+            yield Record(where, InputError(f"{where} is not UTF-8 text.", FIX_RECORD))

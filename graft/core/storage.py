@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -179,22 +179,35 @@ def is_pattern(location: Location) -> bool:
 def matches(pattern: Location) -> dict[str, bool]:
     """Returns a glob's matches in order, each with whether it is a folder. As in a shell, * skips hidden names."""
     path = locate(pattern)
-    if not is_local(path):
-        return _remote_matches(path)
-    # Not by `path`, which starts with the working directory, whose name may hold brackets.
+    if is_local(path):
+        return {name: os.path.isdir(name) for name in _local_matches(pattern)}
+    return {name: details["type"] == "directory" for name, details in _remote_matches(path).items()}
+
+
+def match_details(pattern: Location) -> Mapping[str, Json | os.stat_result]:
+    """Returns the names of `matches`, each with what the store or the disk tells of it."""
+    path = locate(pattern)
+    try:
+        return {name: os.stat(name) for name in _local_matches(pattern)} if is_local(path) else _remote_matches(path)
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename} is a link to nothing.", "Download it, or remove the link.") from None
+
+
+def _local_matches(pattern: Location) -> list[str]:
+    # Not by `locate`, which starts with the working directory, whose name may hold brackets.
     written = Path(os.path.expanduser(str(pattern).removeprefix("file://")))
     folder = next(parent for parent in (*written.parents, Path()) if os.path.isdir(parent))  # nor is this a pattern
     rest = glob.glob(str(written.relative_to(folder)), root_dir=folder, recursive=True)
-    names = [str(folder / name) for name in rest]
-    return {name: os.path.isdir(name) for name in sorted(names)}
+    prefix = os.path.join(folder, "") if folder.parts else ""
+    return sorted(prefix + name.rstrip(os.sep) for name in rest)
 
 
-def _remote_matches(path: UPath) -> dict[str, bool]:
+def _remote_matches(path: UPath) -> dict[str, Json]:
     with translate_storage_errors(path):
         found = path.fs.glob(path.path, detail=True)
-        files = {path.with_segments(name): found[name]["type"] == "directory" for name in sorted(found)}
-        files = {file: kind for file, kind in files.items() if not (kind and is_empty_folder(file))}
-    return {str(file): kind for file, kind in files.items() if path.name.startswith(".") or file.name[:1] != "."}
+        files = {path.with_segments(name): found[name] for name in sorted(found)}
+        files = {file: each for file, each in files.items() if each["type"] != "directory" or not is_empty_folder(file)}
+    return {str(file): each for file, each in files.items() if path.name.startswith(".") or file.name[:1] != "."}
 
 
 def require_file(location: Location) -> UPath:

@@ -10,9 +10,9 @@ from functools import partial
 
 from upath import UPath
 
-from graft.core.corpus import find_files
+from graft.core.corpus_files import fingerprint_corpus
 from graft.core.errors import InputError, Problems
-from graft.core.fingerprint import Fingerprint, fingerprint_files
+from graft.core.fingerprint import Fingerprint
 from graft.core.hosts import Hosts
 from graft.core.output import PRIVATE
 from graft.core.records import RecordFormat
@@ -63,7 +63,7 @@ def _fingerprints(names: dict[str, InputKind], known: Json) -> Json:
             if kind == "model":
                 found[name] = _fingerprint_model(name).to_json()
             else:
-                found[name] = fingerprint_files(find_files(name), earlier=known.get(name)).to_json()
+                found[name] = fingerprint_corpus(name, known.get(name)).to_json()
     return found
 
 

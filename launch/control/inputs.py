@@ -201,16 +201,16 @@ class Inputs:
                 self.local[source] = LocalInput(source, root, files, self._own_copy(source))
         if source in self.local:
             self.local_names[pattern] = "text"
-            root, is_file = self.local[source].root, self.local[source].files == (source,)
+            root, is_literal = self.local[source].root, source.exists()
         else:
             written = Path(pattern)
             literal = next(part for part in (written, *written.parents) if not glob.has_magic(str(part)))
-            is_file = literal == written
-            root = source.parent if is_file else Path(locate(literal).path)
+            is_literal = literal == written
+            root = source.parent if is_literal else Path(locate(literal).path)
         copy = self._copy_of(source)
         if copy is None or source in keep:
             return pattern
-        if is_file:
+        if is_literal:
             return str(copy / source.name)
         return f"{glob.escape(str(copy))}/{source.relative_to(root).as_posix()}"
 

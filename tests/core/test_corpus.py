@@ -14,6 +14,7 @@ from upath import UPath
 
 from graft.core import corpus_formats
 from graft.core.corpus import check_corpus, find_files, read_corpus, read_documents
+from graft.core.corpus_files import list_corpus
 from graft.core.errors import InputError, JobError
 from graft.core.storage import write_whole
 
@@ -207,7 +208,6 @@ def test_globs_give_files_in_order_without_folders_or_hidden_files(folder):
     [
         ("missing.txt", "does not exist"),
         ("*.parquet", "No file matches"),
-        ("", "is a folder"),
         ("blank.*", "holds no text"),
         ("good.*", r"good\.zip is not a kind of corpus"),
     ],
@@ -217,7 +217,7 @@ def test_check_refuses(folder, pattern, cause):
         (folder / name).write_bytes(data)
     with pytest.raises(InputError, match=cause):
         check_corpus(str(folder / pattern))
-    assert check_corpus(f"{folder}/*.txt") == find_files(f"{folder}/*.txt")
+    check_corpus(f"{folder}/*.txt")
 
 
 def test_decomposed_text_is_composed_unless_a_stored_run_needs_it_as_it_is(tmp_path):
@@ -232,3 +232,45 @@ def test_the_existing_folder_before_a_pattern_is_no_pattern(tmp_path, monkeypatc
     write_whole(file := UPath(tmp_path / "[2026] korean" / "a.txt"), b"text")
     for pattern in (f"{file.parent}/*.txt", "[2026] korean/*.txt", "[[]2026] korean/*.txt", "./**/*.txt"):
         assert find_files(pattern) == [file]
+
+
+def names_in(folder, names, split=None):
+    for name in names:
+        write_whole(folder / name, b"{}")
+    return [file.path.removeprefix(f"{folder}/") for file in list_corpus(str(folder), split)]
+
+
+def test_a_folder_stands_for_its_data_files(folder):
+    data = ["a.jsonl", "data/b.parquet", "notes.txt"]
+    others = ["README.md", "SOURCES.md", "LICENSE.txt", "load.py", "dataset_info.json", "state.json", ".cache/c.json"]
+    assert names_in(folder, [*data, *others, "run/.graft/job.json", "run/metrics.jsonl"]) == data
+    assert names_in(folder / "pages", ["README.md", "one.md"]) == ["one.md"]
+    with pytest.raises(InputError, match="holds no data files"):
+        names_in(folder / "empty", ["README.md"])
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "others"),
+    [
+        (["data/train-0.parquet", "data/train-1.parquet"], ["data/validation-0.parquet"], ["data/test-0.parquet"]),
+        (["extra.jsonl", "ko.train.jsonl"], ["ko.test.jsonl"], []),
+        (["train/data-0.arrow"], ["dev/data-0.arrow"], []),
+    ],
+)
+def test_a_folder_of_splits_gives_each_reader_its_own(tmp_path, train, held_out, others):
+    names, folder = train + held_out + others, UPath(tmp_path)
+    assert names_in(folder, names) == sorted(names)
+    assert names_in(folder, names, "train") == train
+    assert names_in(folder, names, "held_out") == held_out
+
+
+def test_titles_are_not_taken_for_splits(tmp_path):
+    names = ["a.txt", "b.txt", "c.txt", "the test.txt", "the train.txt"]
+    assert names_in(UPath(tmp_path), names, "train") == names
+
+
+def test_messages_are_read_as_their_contents(tmp_path):
+    data = as_jsonl([[{"role": "user", "content": "one"}, {"from": "gpt", "value": "two"}], []], "messages")
+    assert read(tmp_path, "a.jsonl", data + b"null\n{}\n", "messages") == ["one\n\ntwo"]
+    with pytest.raises(InputError, match="set `format: chat`"):
+        read(tmp_path, "a.jsonl", data)

@@ -8,14 +8,14 @@ CSV, Arrow and JSON arrays are read whole.
 import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 from typing import IO, TypeVar
 
 from upath import UPath
 
-from graft.core.corpus import composed, format_of, open_stream, read_documents
-from graft.core.corpus_formats import BLOCK_BYTES, MAX_DOCUMENT_CHARACTERS, has_separate_lines, read_parquet
+from graft.core.corpus import composed, format_of, open_stream, read_documents, text_of
+from graft.core.corpus_formats import BLOCK_BYTES, MAX_DOCUMENT_CHARACTERS, Record, has_separate_lines, read_parquet
 from graft.core.progress import progress
 from graft.core.storage import translate_storage_errors
 
@@ -39,13 +39,14 @@ def sample_documents(files: Sequence[UPath], text_field: str, fraction: float, s
             read, decompress = format_of(file)
             with open_stream(file, block) as stored, decompress(stored) as stream:
                 if read is read_parquet:
-                    yield from map(composed, _parquet_records(stream, file, text_field, fraction, random))
+                    yield from _texts(_parquet_records(stream, file, text_field, fraction, random), text_field)
                 elif not has_separate_lines(read, stream):
-                    yield from (composed(text) for text in read(stream, file, text_field) if random.random() < fraction)
+                    records = read(stream, file, [text_field])
+                    yield from _texts((record for record in records if random.random() < fraction), text_field)
                 else:
                     for start, lines in _blocks(stream, block, fraction, random):
                         part: io.BufferedReader = io.BufferedReader(io.BytesIO(lines))
-                        yield from map(composed, read(part, f"{file} from byte {start}", text_field))
+                        yield from _texts(read(part, f"{file} from byte {start}", [text_field]), text_field)
                         bar.advance(end - size + stored.tell() - bar.done)
             bar.advance(end - bar.done)
 
@@ -61,6 +62,10 @@ def file_size(file: UPath) -> int:
         return file.stat().st_size
 
 
+def _texts(records: Iterable[Record], text_field: str) -> Iterator[str]:
+    return (composed(text_of(record, text_field)) for record in records)
+
+
 def _draw(parts: Sequence[Part], fraction: float, random: Random) -> tuple[list[Part], float]:
     """Some of the parts, and the fraction of those that is still to be taken."""
     count = min(len(parts), max(MIN_PARTS, math.ceil(len(parts) * fraction)))
@@ -70,13 +75,13 @@ def _draw(parts: Sequence[Part], fraction: float, random: Random) -> tuple[list[
 
 def _parquet_records(
     stream: io.BufferedReader, file: UPath, text_field: str, fraction: float, random: Random
-) -> Iterator[str]:
-    def choose(groups: range) -> list[int]:
+) -> Iterator[Record]:
+    def choose(groups: list[range]) -> list[range]:
         nonlocal fraction
         chosen, fraction = _draw(groups, fraction, random)
         return chosen
 
-    records = read_parquet(stream, f"The sample of {file}", text_field, choose)
+    records = read_parquet(stream, file, [text_field], choose)
     return (record for record in records if random.random() < fraction)
 
 

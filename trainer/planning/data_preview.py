@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from upath import UPath
 
-from graft.core.corpus import find_files, format_of, open_stream
+from graft.core.corpus import find_files, format_of, open_stream, text_of
 from graft.core.progress import note, warn
 from graft.core.storage import translate_storage_errors
 from graft.models.lookup import open_model
@@ -101,7 +101,7 @@ def _first_documents(file: UPath, text_field: str) -> tuple[list[str], float]:
     documents, characters = [], 0
     with open_stream(file) as stored, decompress(stored) as stream:
         records, size = _parquet_records(file), _size(file)
-        for document in read(stream, file, text_field):
+        for document in (text_of(record, text_field) for record in read(stream, file, [text_field])):
             documents.append(document)
             characters += len(document)
             if characters > SAMPLE_BYTES and (records or (SAMPLE_BYTES < stored.tell() < size)):

@@ -23,6 +23,7 @@ class Tokenizer:
     adds_bos: bool
     stop_ids: frozenset[int]
     config_adds_eos: bool = False
+    reads_special_tokens: bool = False  # whether text that spells a special token is that token
 
     @property
     def start(self) -> int:
@@ -56,9 +57,17 @@ class Tokenizer:
         """A copy that ignores `add_bos_token` in tokenizer_config.json, for a run that began without that BOS."""
         return replace(self, adds_bos=_backend_adds(self.backend, self.bos))
 
+    def with_special_tokens(self) -> "Tokenizer":
+        """A copy for rendered chat, whose markers are special tokens."""
+        return replace(self, reads_special_tokens=True)
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Encodes texts with no special tokens. Text that looks like a special token is encoded as plain text."""
-        self.backend.encode_special_tokens = True  # set each time, because pickling drops it
+        """Encodes texts, and adds no special tokens. By default, text that spells one is plain text."""
+        self.backend.encode_special_tokens = not self.reads_special_tokens  # set each time, because pickling drops it
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def documents(self, texts: list[str]) -> list[list[int]]:

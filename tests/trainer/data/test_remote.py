@@ -98,7 +98,6 @@ def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, toke
         ("text", "could not be found on the Hub"),
         ("org/text/a.txt", "does not exist"),
         ("org/text/*.jsonl", "No file matches"),
-        ("org/text", "is a folder"),
     ],
 )
 def test_what_the_hub_lacks_is_explained(datasets, files, path, cause):

@@ -1,0 +1,191 @@
+"""Finds the files that a corpus's path, glob or folder stands for. A million of them are listed in seconds."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from upath import UPath
+
+from graft.core.corpus_formats import READERS
+from graft.core.errors import InputError
+from graft.core.fingerprint import Fingerprint, combine, fingerprint_files
+from graft.core.storage import (
+    PRIVATE,
+    Json,
+    Location,
+    is_folder,
+    is_local,
+    is_pattern,
+    locate,
+    match_details,
+    require_file,
+    translate_storage_errors,
+)
+
+COMPRESSED = ("gz", "bz2", "xz", "zst")  # not zip, of which fsspec reads only the first member
+KINDS_FIX = "Use .txt, .jsonl, .json, .csv, .tsv, .parquet or .arrow, plain or as .gz, .bz2, .xz or .zst."
+FINGERPRINTED_FILES = 64
+_STAMP_KEYS = ("crc32c", "blob_id", "ETag", "mtime")
+_DESCRIPTIONS = re.compile(
+    r"(readme|licen[cs]e|copying|notice)([-_.]\w+)?\.(txt|text|md)|(dataset_infos?|dataset_dict|state)\.json"
+    r"|cache-\w+\.arrow",  # of the datasets library
+    re.IGNORECASE,
+)
+_SPLIT_NAMES = {
+    "train": "train training",
+    "valid": "valid validation val dev",
+    "test": "test testing devtest eval evaluation",
+}
+
+Split = Literal["train", "held_out"]
+T = TypeVar("T")
+
+
+class CorpusFile(NamedTuple):
+    path: str
+    size: int
+    stamp: str  # changes whenever the file is written
+    access: tuple[int, int] = (0, 0)  # its mode and its group, on a disk
+
+
+def list_corpus(pattern: Location, split: Split | None = None) -> list[CorpusFile]:
+    """Lists the files in a fixed order. Those on the Hub are pinned to a commit.
+
+    A folder stands for the data files in it, at any depth. If their names tell splits apart, `split` chooses one.
+    """
+    path = locate(pattern)
+    if path.protocol == "hf":
+        pattern = path = _at_commit(path)
+    if is_pattern(pattern):
+        files = [_file(name, details) for name, details in match_details(pattern).items() if not _is_folder(details)]
+        if not files:
+            fix = "Check the pattern. Relative paths start at the working directory."
+            raise InputError(f"No file matches {path}.", fix)
+        return files
+    if not is_folder(path):
+        return [look_at(str(require_file(path)))]
+    found = dict(sorted(_walk(path.path) if is_local(path) else _find(path)))
+    names = _in_split(_data_files(list(found)), split)
+    if not names:
+        raise InputError(f"{path} holds no data files.", KINDS_FIX)
+    return [found[name] for name in names]
+
+
+def find_files(pattern: Location, split: Split | None = None) -> list[UPath]:
+    """Returns the paths of `list_corpus`."""
+    return [locate(file.path) for file in list_corpus(pattern, split)]
+
+
+def look_at(location: str) -> CorpusFile:
+    """Describes one file, or raises FileNotFoundError."""
+    if "://" not in location:
+        return _file(location, os.stat(location))
+    path = locate(location)
+    with translate_storage_errors(path):
+        return _file(location, path.fs.info(path.path))
+
+
+def kind_of(location: str) -> tuple[str, bool]:
+    """Returns a file's extension, without that of its compression, and whether it has one."""
+    stem, _, kind = location.rpartition("/")[2].lower().rpartition(".")
+    return (stem.rpartition(".")[2], True) if kind in COMPRESSED else (kind, False)
+
+
+def one_of_each_access(files: Sequence[CorpusFile]) -> list[str]:
+    """Returns a few paths that are together as private as all the files are."""
+    return list({(os.path.dirname(file.path), file.access): file.path for file in files if file.access[0]}.values())
+
+
+def fingerprint_corpus(pattern: Location, earlier: Json | None = None) -> Fingerprint:
+    """Fingerprints the files. Of very many it reads only a few, and knows the others by their sizes."""
+    files = list_corpus(pattern)
+    sampled = fingerprint_files((locate(file.path) for file in spread(files, FINGERPRINTED_FILES)), earlier=earlier)
+    if len(files) <= FINGERPRINTED_FILES:
+        return sampled
+    return Fingerprint({**sampled.files, "sizes": combine(str([file.size for file in files])).files["0"]})
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """Picks at most `count` items, evenly spaced."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def _at_commit(path: UPath) -> UPath:
+    from huggingface_hub import HfApi
+
+    try:
+        place = path.fs.resolve_path(path.path)
+        commit = HfApi().repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+    except Exception as error:  # the HTTP client's errors share no base with the Hub's
+        raise InputError(
+            f"{path} could not be found on the Hub: {str(error).splitlines()[0]}",
+            "Write it as hf://datasets/org/name, and check the connection. Gated data needs `hf auth login`.",
+        ) from None
+    return path.with_segments(f"hf://{place.repo_type}s/{place.repo_id}@{commit}/{place.path_in_repo}")
+
+
+def _is_folder(details: Json | os.stat_result) -> bool:
+    return details["type"] == "directory" if isinstance(details, dict) else stat.S_ISDIR(details.st_mode)
+
+
+def _file(location: str, details: Json | os.stat_result) -> CorpusFile:
+    if isinstance(details, dict):
+        stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), location)
+        return CorpusFile(location, details["size"] or 0, stamp)
+    stamp = f"{details.st_mtime_ns} {details.st_ctime_ns} {details.st_ino}"
+    return CorpusFile(os.path.abspath(location), details.st_size, stamp, (details.st_mode, details.st_gid))
+
+
+def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, CorpusFile]]:
+    """Yields the files by their paths in the folder. It leaves out hidden names, and the outputs of graft's jobs."""
+    above = (*above, os.path.realpath(folder))
+    for entry in os.scandir(folder):
+        if entry.name.startswith(".") or entry.name in ("lost+found", "__MACOSX"):
+            continue
+        if not entry.is_dir():
+            if kind_of(entry.name)[0] in READERS:
+                yield prefix + entry.name, _file(entry.path, _stat(entry.path))
+        elif os.path.realpath(entry.path) not in above and not os.path.isdir(os.path.join(entry.path, PRIVATE)):
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", above)
+
+
+def _stat(location: str) -> os.stat_result:
+    try:
+        return os.stat(location)
+    except FileNotFoundError:
+        raise InputError(f"{location} is a link to nothing.", "Download that file, or remove the link.") from None
+
+
+def _find(folder: UPath) -> Iterator[tuple[str, CorpusFile]]:
+    """Does for a remote folder what `_walk` does."""
+    with translate_storage_errors(folder):
+        found = folder.fs.find(folder.path, detail=True)
+    named = {name[len(folder.path.rstrip("/")) + 1 :]: details for name, details in found.items()}
+    outputs = tuple({name.partition(f"/{PRIVATE}/")[0] + "/" for name in named if f"/{PRIVATE}/" in name})
+    for name, details in named.items():
+        if "/." not in f"/{name}" and not name.startswith(outputs) and kind_of(name)[0] in READERS:
+            yield name, _file(f"{str(folder).rstrip('/')}/{name}", details)
+
+
+def _data_files(names: list[str]) -> list[str]:
+    """Leaves out the files that describe the data. Markdown is data only where there is no other kind."""
+    names = [name for name in names if not _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])]
+    return [name for name in names if kind_of(name)[0] != "md"] or names
+
+
+def _in_split(names: list[str], split: Split | None) -> list[str]:
+    """Chooses the files of a split, if some are named as the training split and some as a held-out one."""
+    if not split:
+        return names
+    splits = {word: name for name, words in _SPLIT_NAMES.items() for word in words.split()}
+    word = re.compile(rf"(?<![a-z])({'|'.join(splits)})(?![a-z])")
+    named = {name: splits[words[-1]] for name in names if (words := word.findall(name.lower()))}
+    present = set(named.values())
+    # Among many documents a few may have such a word in their titles.
+    if "train" not in present or len(present) == 1 or len(named) < len(names) / 2:
+        return names
+    wanted = "train" if split == "train" else "valid" if "valid" in present else "test"
+    return [name for name in names if named.get(name, "train") == wanted]
