@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 from graft.core.config import Config, ModelRef, PathRef, Size, TextRef, as_list, path_as_str
 from graft.models.rope_extension import RopeConfig
 from graft.trainer.data import DataSource
+from graft.trainer.lora_config import LoraConfig
 
 Part = Literal["everything", "layers", "embeddings", "input", "head", "new_rows", "new_input_rows", "new_head_rows"]
 Parts = Annotated[list[Part], BeforeValidator(as_list), Field(min_length=1)]
@@ -53,6 +54,7 @@ _TRAIN_GUESSES = _guesses(
     gradient_accumulation="gradient_accumulation_steps grad_accum_steps grad_accum",
     precision="dtype bf16 mixed_precision",
     remat="gradient_checkpointing",
+    lora="adapter peft use_peft lora_r lora_rank lora_alpha",
     attention="attn_implementation",
 ) | {
     "save_steps": "checkpoint.every_steps",
@@ -166,6 +168,7 @@ class TrainConfig(TrainLength):
     rope: RopeConfig | None = None
     batch_size: BatchSize = 8
     stages: list[StageConfig] = Field(default=[])
+    lora: LoraConfig | None = None
     restart: bool | None = None
     seed: NonNegativeInt = 0
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -190,6 +193,10 @@ class TrainConfig(TrainLength):
             raise ValueError("Give exactly one of `steps`, `tokens` and `stages`")
         if any(first > last for first, last in self.skip_steps):
             raise ValueError("Write each range of `skip_steps` as [first, last]")
+        if self.lora and self.rope:
+            raise ValueError("Remove `lora` or `rope`: an adapter cannot change its base's RoPE")
+        if self.lora and self.restart:
+            raise ValueError("Remove `restart`: `lora` starts a new adapter, or resumes one in its own output folder")
         if self.tokens_per_step > MAX_TOKENS_PER_STEP:
             raise ValueError(f"Keep batch_size x sequence_length within {MAX_TOKENS_PER_STEP:,} tokens")
         return self

@@ -7,6 +7,7 @@ TrainConfig:
   rope: Changes to the model's RoPE that extend its context. The trained model keeps them.
   batch_size: Sequences per step, across all hosts.
   stages: Phases of training, each with the parts of the model to train and a budget. Give this, or steps, or tokens.
+  lora: Trains a LoRA adapter, and keeps the model's own weights frozen.
   restart: Whether to continue from the optimizer state that is stored with the model.
   seed: The random seed for the order of the sequences.
   skip_steps: Steps, or ranges [first, last], whose batches are skipped.
@@ -48,6 +49,11 @@ CheckpointConfig:
 EvaluationConfig:
   every_steps: How often to score the valid texts. They are always scored at the end.
   max_bytes: How much of each held-out text to score, such as 2MB.
+LoraConfig:
+  rank: The rank of each update.
+  alpha: An update is scaled by alpha / rank. Twice the rank by default.
+  target_modules: The projections to adapt, such as q_proj. By default, all in the layers but for routed experts.
+  new_tokens: Whether to also train the embeddings that the latest expansion added.
 LoggingConfig:
   wandb_project: Also log to this Weights & Biases project.
 
