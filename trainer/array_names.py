@@ -1,15 +1,18 @@
 """The names under which a training state is stored. They belong to the checkpoint format and must not change.
 
 An array is `weights:PARAM`, or `optimizer:SLOT` or `optimizer:SLOT:PARAM`. PARAM is a name in the parameter
-table, as in `layers.mlp.up_proj.weight`. `_slots` spells out each optimizer's SLOTs.
+table, as in `layers.mlp.up_proj.weight`. With LoRA, it is one in the adapter's table. `_slots` spells out
+each optimizer's SLOTs.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import optax
 
 from graft.models.decoder import StoredDecoder
+from graft.models.lora_table import LoraTable
 from graft.models.params import param_table
 from graft.trainer.train_step import TrainState
 from graft.weights.training.manifest import OPTIMIZER, WEIGHTS, TensorNames
@@ -35,17 +38,22 @@ def from_arrays(arrays: dict[str, Any], like: TrainState) -> TrainState:
     return jax.tree.unflatten(structure, [arrays[name] for name in sorted(positions, key=positions.__getitem__)])
 
 
-def tensor_names(state: TrainState, decoder: StoredDecoder) -> dict[str, TensorNames]:
+def tensor_names(state: TrainState, decoder: StoredDecoder, lora: LoraTable | None = None) -> dict[str, TensorNames]:
     """Returns, for each array, the names that it has in safetensors, with the prefixes of the decoder's own files.
 
     Weights are fused or split as in those files. The optimizer's state, which only graft reads, is as in the table.
+    An adapter's arrays have PEFT's keys.
     """
     arch, layout, names = decoder.architecture, decoder.layout, {}
+    table, keys = (lora.params, lora.tensor_names(decoder)) if lora else (param_table(arch), {})
     for name, array in to_arrays(state).items():
         _, *slot, last = name.split(":")
-        param = param_table(arch).get(last)
+        param = table.get(last)
         if not param or (slot and param.layers and array.ndim < 2):  # a step count, or Adafactor's placeholder
             names[name] = TensorNames(":".join([*slot, last]))
+            continue
+        if last in keys:
+            names[name] = replace(keys[last], pattern=":".join([*slot, keys[last].pattern]))
             continue
         local_name, placement = (param.local_name, None) if slot else layout.place(arch, param)
         pattern = ":".join([*slot, layout.tensor_name(local_name, "*" if param.layers else None)])

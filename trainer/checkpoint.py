@@ -32,6 +32,7 @@ from graft.models.writing.side_files import json_file
 from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
+from graft.trainer.lora_run import LoraRun
 from graft.trainer.model_io import CarriedFiles
 from graft.trainer.orbax_arrays import load_arrays, save_arrays
 from graft.trainer.run_state import RunState, read_run_state, saved_config
@@ -44,8 +45,15 @@ from graft.weights.training.saved import write_carried
 class CheckpointManager:
     """Saves and restores a run's checkpoints. Every host calls each method; only the first writes the small files."""
 
-    def __init__(self, folder: UPath, config: TrainConfig, decoder: StoredDecoder, carried: CarriedFiles) -> None:
-        self.folder, self.config, self.decoder, self.carried = folder, config, decoder, carried
+    def __init__(
+        self,
+        folder: UPath,
+        config: TrainConfig,
+        decoder: StoredDecoder,
+        carried: CarriedFiles,
+        lora: LoraRun | None = None,
+    ) -> None:
+        self.folder, self.config, self.decoder, self.carried, self.lora = folder, config, decoder, carried, lora
         self._has_saved = folder.parent / PRIVATE / "has-saved"
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
@@ -59,7 +67,8 @@ class CheckpointManager:
             write_whole(folder / UNFINISHED, b"")
         wait_for_all_hosts()
         sums, writing = save_arrays(folder / STATE, to_arrays(state))
-        self._saving = self._background.submit(self._commit, run, sums, tensor_names(state, self.decoder), writing)
+        names = tensor_names(state, self.decoder, self.lora.table if self.lora else None)
+        self._saving = self._background.submit(self._commit, run, sums, names, writing)
         self._unproven = run.step
 
     def prune(self, healthy_step: int) -> None:
@@ -111,6 +120,8 @@ class CheckpointManager:
             try:
                 manifest = read_manifest(folder, step)
                 run = read_run_state(folder, manifest)
+                if self.lora:
+                    self.lora.check_checkpoint(folder)
                 abstract_state = abstract_state_at(run)
                 arrays = load_arrays(folder / STATE, to_arrays(abstract_state), manifest.arrays)
                 found = self._trusted_if_copied(run), from_arrays(arrays, abstract_state)
@@ -144,10 +155,13 @@ class CheckpointManager:
             writing.result()
             return
         try:
-            carried = write_carried(folder, self.carried.tensors, decoder.carried_tensors)
+            carried = {} if self.lora else write_carried(folder, self.carried.tensors, decoder.carried_tensors)
         finally:
             writing.result()
-        files = finish_folder(folder, [], self.carried.side_files, decoder.config.with_dtype("F32"))
+        if self.lora:  # with no config.json, nothing takes it for a whole model
+            files = finish_folder(folder, [], self.carried.side_files | self.lora.checkpoint_files)
+        else:
+            files = finish_folder(folder, [], self.carried.side_files, decoder.config.with_dtype("F32"))
         write_whole(folder / TRAIN_CONFIG, json_file(redact_json(self.config.model_dump(mode="json"))))
         write_whole(folder / RUN_STATE, json.dumps(run.to_json()).encode())
         write_manifest(folder, run.step, sums, tensors, carried, [*files, TRAIN_CONFIG, RUN_STATE])

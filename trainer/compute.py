@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from graft.models.params import Role
 from graft.trainer.topology import Chip
 
+CAST_ROLES = (Role.EMBEDDING, Role.HEAD, Role.PROJECTION)  # these are used in `precision`, and the others in float32
 LOSS_CHUNK = 512  # tokens whose logits exist at once
 QUERY_BLOCK = 512  # queries whose scores exist at once, in XLA attention
 PLAIN_SPLASH_BLOCK = 512  # fits the fast memory (VMEM) that a kernel gets with no compiler flag

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count, product
@@ -40,8 +41,10 @@ from graft.weights.writer import Writer
 PIECE_VALUES = 1 << 26  # of an embedding matrix, gathered at once
 
 
-def load_params(decoder: StoredDecoder, mesh: Mesh) -> Params:
-    """Loads the decoder's parameters in float32. Each host reads only the rows that its devices hold."""
+def load_params(
+    decoder: StoredDecoder, mesh: Mesh, abstract: Mapping[str, jax.ShapeDtypeStruct] | None = None
+) -> Params:
+    """Loads the parameters in `abstract`, or all in float32. Each host reads only the rows that its devices hold."""
     table, layout = param_table(decoder.architecture), decoder.layout
     names = {
         name: TensorNames(layout.tensor_name(param.local_name, "*"), (param.layers,))
@@ -49,7 +52,7 @@ def load_params(decoder: StoredDecoder, mesh: Mesh) -> Params:
         else TensorNames(layout.tensor_name(name))
         for name, param in table.items()
     }
-    return _load_arrays(decoder.weights, names, abstract_params(table, mesh))
+    return _load_arrays(decoder.weights, names, abstract_params(table, mesh) if abstract is None else abstract)
 
 
 def load_opt_state(tensors: Checkpoint, decoder: StoredDecoder, abstract: TrainState) -> optax.OptState:
@@ -66,19 +69,38 @@ class CarriedFiles:
     tensors: Checkpoint
 
 
-def copy_carried(decoder: StoredDecoder, folder: UPath) -> CarriedFiles:
-    """Takes a copy, so that the starting model may be moved or replaced during the run. Tensors go into `folder`."""
+def copy_carried(decoder: StoredDecoder, folder: UPath | None) -> CarriedFiles:
+    """Takes a copy, so that the starting model may be moved or replaced during the run. Tensors go into `folder`.
+
+    Without one they stay where they are, for a run that needs its starting model to the end.
+    """
     files = side_files(decoder.model)
     note_left_behind(decoder.model, files)
-    has_tensors = write_carried(folder, decoder.model.weights, decoder.carried_tensors)
-    tensors = Checkpoint([folder / CARRIED] if has_tensors else [])
+    tensors = decoder.model.weights
+    if folder:
+        tensors = Checkpoint([folder / CARRIED] if write_carried(folder, tensors, decoder.carried_tensors) else [])
     return CarriedFiles({name: content(file) for name, file in files.items()}, tensors)
 
 
 def write_model(
     params: Params, mesh: Mesh, source: StoredDecoder, carried: CarriedFiles, out: UPath, dtypes: Mapping[str, str]
 ) -> None:
-    """Writes a model folder in the source's layout. Every host calls this, and they take turns to write.
+    """Writes the parameters as a model folder. Every host calls this, and they take turns to write."""
+    gatherer = Gatherer(params, mesh)
+    sizes = {name: Tensor(name, dtypes[name], tensor.shape).nbytes for name, tensor in source.tensors.items()}
+    with writing_model(source, carried, out, dtypes) as writer, progress("export", sum(sizes.values()), "bytes") as bar:
+        for number, (name, tensor) in enumerate(source.tensors.items()):
+            for start, parts in gatherer.pieces(tensor):
+                if number % jax.process_count() == jax.process_index():
+                    writer.write(name, start, _stored_values(tensor, parts))
+            bar.advance(sizes[name])
+
+
+@contextmanager
+def writing_model(
+    source: StoredDecoder, carried: CarriedFiles, out: UPath, dtypes: Mapping[str, str]
+) -> Iterator[Writer]:
+    """Writes a model folder in the source's layout, around a block in which the hosts write the decoder's tensors.
 
     `dtypes` has the type of each of the decoder's tensors. Only the first host reads `carried`.
     """
@@ -86,17 +108,11 @@ def write_model(
     trained = {name: Tensor(name, dtypes[name], originals[name].shape) for name in source.tensors}
     writer = Writer(out, [*trained.values(), *(originals[name] for name in source.carried_tensors)])
     if is_first_host():
-        _move_finished_model_aside(out)
+        move_finished_aside(out, CONFIG_FILE)
         start_folder(out, [writer])
     wait_for_all_hosts()
 
-    gatherer = _Gatherer(params, mesh)
-    with progress("export", sum(tensor.nbytes for tensor in trained.values()), "bytes") as bar:
-        for number, (name, tensor) in enumerate(source.tensors.items()):
-            for start, parts in gatherer.pieces(tensor):
-                if number % jax.process_count() == jax.process_index():
-                    writer.write(name, start, _stored_values(tensor, parts))
-            bar.advance(trained[name].nbytes)
+    yield writer
     if is_first_host() and source.carried_tensors:
         copy_tensors(carried.tensors, source.carried_tensors, writer)
     writer.sync()
@@ -108,7 +124,7 @@ def write_model(
     wait_for_all_hosts()
 
 
-class _Gatherer:
+class Gatherer:
     """Brings stored tensors to every host. Experts and embeddings come in pieces, as one may not fit a device."""
 
     def __init__(self, params: Params, mesh: Mesh) -> None:
@@ -157,22 +173,21 @@ def _stored_values(tensor: StoredTensor, parts: list[np.ndarray]) -> np.ndarray:
     return fuse_rows(placed, range(tensor.shape[-2]), np.asarray) if placed else parts[0]
 
 
-def _move_finished_model_aside(folder: UPath) -> None:
-    if is_file(folder / CONFIG_FILE):
+def move_finished_aside(folder: UPath, config: str) -> None:
+    """Keeps an earlier model or adapter, which is finished if it has the file `config`."""
+    if is_file(folder / config):
         names = (folder.with_name(f"{folder.name}.old-{number}") for number in count(1))
         # The config moves last, so a move in a bucket that was cut short goes on into the same folder.
-        aside = next(
-            name for name in names if not is_file(name / CONFIG_FILE) and not (is_local(name) and name.exists())
-        )
-        move_tree(folder, aside, last=CONFIG_FILE)
-        note(f"The earlier model is kept in {aside}.")
+        aside = next(name for name in names if not is_file(name / config) and not (is_local(name) and name.exists()))
+        move_tree(folder, aside, last=config)
+        note(f"The earlier {folder.name} is kept in {aside}.")
 
 
 def _load_arrays(
     tensors: Checkpoint, names: Mapping[str, TensorNames], abstract: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
     arrays = {}
-    with progress("load", len(names), "arrays") as bar:
+    with progress("load", len(abstract), "arrays") as bar:
         for name, like in abstract.items():
             arrays[name] = _load_array(tensors, names[name], like)
             bar.advance()

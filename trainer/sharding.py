@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from graft.models.params import Axis, Param, Role
-from graft.trainer.compute import gathers_embedding
+from graft.trainer.compute import CAST_ROLES, gathers_embedding
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # those that need the fastest links come last
 FSDP_AXES = ("fsdp", "expert", "context")  # these shard a matrix at rest only
@@ -58,7 +58,7 @@ def param_spec(param: Param, mesh: Mesh | AbstractMesh) -> P:
     """Returns the sharding of a parameter at rest: its axes' rules, plus FSDP over each matrix's rows.
 
     Rows are contiguous in safetensors, so a host reads only its own. Rows that do not divide, as in an odd vocabulary,
-    pass their mesh axes to the columns. A matrix that cannot be sharded is an error: it is never replicated.
+    pass their mesh axes to the columns. A matrix that cannot be sharded is an error, unless it is an adapter's.
     """
     if param.role in REPLICATED_ROLES or len(param.tensor_shape) < 2:
         return P()
@@ -68,15 +68,19 @@ def param_spec(param: Param, mesh: Mesh | AbstractMesh) -> P:
         shards = [math.prod(mesh.shape[axis] for axis in axes) for axes in spec]
         if all(size % count == 0 for size, count in zip(param.shape, shards, strict=True)):
             return P(*(axes or None for axes in spec))
+    if param.axes[-2:] == (Axis.OTHER, Axis.OTHER):
+        return P()
     raise ValueError(f"{param.name} of shape {param.shape} cannot be sharded over the mesh {dict(mesh.shape)}")
 
 
-def abstract_params(table: dict[str, Param], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-    """Returns the shapes and shardings of the float32 master weights."""
-    return {
-        name: jax.ShapeDtypeStruct(param.shape, np.float32, sharding=NamedSharding(mesh, param_spec(param, mesh)))
-        for name, param in table.items()
-    }
+def abstract_params(table: dict[str, Param], mesh: Mesh, precision: str = "float32") -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shapes and shardings of weights. Frozen ones are held in the `precision` that they are used in."""
+
+    def abstract(param: Param) -> jax.ShapeDtypeStruct:
+        dtype = precision if param.role in CAST_ROLES else "float32"
+        return jax.ShapeDtypeStruct(param.shape, dtype, sharding=NamedSharding(mesh, param_spec(param, mesh)))
+
+    return {name: abstract(param) for name, param in table.items()}
 
 
 def mesh_axes() -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graft.core.errors import InputError
 from graft.models.architecture import Architecture
+from graft.models.lora_table import LoraTable
 from graft.models.params import Axis, Param, Role, embedding_names, head_name, param_table
 from graft.trainer.config import LayerRange, OptimizerConfig, Part, StageConfig, TrainConfig
 
@@ -14,6 +15,7 @@ from graft.trainer.config import LayerRange, OptimizerConfig, Part, StageConfig,
 TrainableParams = dict[str, Sequence[int] | None]
 
 MIN_REWARMUP_STEPS = 10
+PLANNED_NEW_TOKENS = 32768  # a recipe is planned before it expands the vocabulary, so plans allow for this many
 
 
 class StageUsage(NamedTuple):
@@ -95,9 +97,16 @@ def last_step(config: TrainConfig) -> int:
 
 
 def trainable_params(
-    parts: list[Part], arch: Architecture, new_ids: range | None, layers: Sequence[LayerRange] = ()
+    parts: list[Part],
+    arch: Architecture,
+    new_ids: range | None,
+    layers: Sequence[LayerRange] = (),
+    lora: LoraTable | None = None,
 ) -> TrainableParams:
-    """Returns what a stage trains. In a tied model the input and the head are one matrix, so either trains both."""
+    """Returns what a stage trains. In a tied model the input and the head are one matrix, so either trains both.
+
+    With `lora`, it returns those of the adapter's parameters that change these.
+    """
     table = {name: param for name, param in param_table(arch).items() if param.role is not Role.BUFFER}
     inputs, head = embedding_names(arch), [head_name(arch)]
     whole = {
@@ -117,7 +126,41 @@ def trainable_params(
         wanted = _layer_numbers(layers, arch.num_hidden_layers)
         stacks = (table[name] for name in list(chosen) if table[name].layers)
         chosen |= {stack.name: [i for i, layer in enumerate(stack.layers) if layer in wanted] for stack in stacks}
-    return {name: indices for name, indices in chosen.items() if indices != []}
+    chosen = {name: indices for name, indices in chosen.items() if indices != []}
+    return _in_adapter(chosen, lora) if lora else chosen
+
+
+def _in_adapter(chosen: TrainableParams, lora: LoraTable) -> TrainableParams:
+    changed = {name: lora.changed_by(name).name for name in lora.params}
+    own = {name: None if each in lora.extended else chosen[each] for name, each in changed.items() if each in chosen}
+    if not own:
+        raise InputError("A stage's `layers` have none of `lora.target_modules`.", "Choose other layers or modules.")
+    return own
+
+
+def lora_table(config: TrainConfig, arch: Architecture, new_ids: range | None) -> LoraTable | None:
+    """Returns the run's adapter, if it has one: the LoRAs, and the embeddings that `lora` or any stage names."""
+    if not (lora := config.lora):
+        return None
+    if lora.new_tokens and not new_ids:
+        cause = "`lora.new_tokens` is set, but the model has no new tokens."
+        raise InputError(cause, "Start from the output of `graft expand`, or remove that key.")
+    parts: list[Part] = [
+        part for stage in config.stages for part in stage.train if part not in ("everything", "layers")
+    ]
+    named = trainable_params([*parts, "new_rows"] if lora.new_tokens else parts, arch, new_ids)
+    if config.optimizer.new_token_lr_scale != 1 and not named:
+        cause = "`new_token_lr_scale` is set, but `lora` keeps the new tokens' embeddings frozen."
+        raise InputError(cause, "Set `lora.new_tokens: true`, or remove that key.")
+    whole, extended = (tuple(sorted(n for n, ids in named.items() if bool(ids) == some)) for some in (False, True))
+    return LoraTable(arch, lora.rank, lora.scale, tuple(lora.target_modules), whole, extended, new_ids or range(0))
+
+
+def check_stages(config: TrainConfig, arch: Architecture, new_ids: range | None) -> None:
+    """Refuses stages, and an adapter, that name what the model lacks."""
+    lora = lora_table(config, arch, new_ids)
+    for stage in config.stages or [StageConfig(steps=1)]:
+        trainable_params(stage.train, arch, new_ids, stage.layers, lora)
 
 
 def _layer_numbers(ranges: Sequence[LayerRange], count: int) -> set[int]:
@@ -130,10 +173,20 @@ def _layer_numbers(ranges: Sequence[LayerRange], count: int) -> set[int]:
     return numbers
 
 
+def planned_lora(config: TrainConfig, arch: Architecture) -> LoraTable | None:
+    return lora_table(config, arch, range(min(PLANNED_NEW_TOKENS, arch.vocab_size // 2)))
+
+
+def state_table(config: TrainConfig, arch: Architecture) -> dict[str, Param]:
+    """Returns the parameters that have float32 master weights and are saved: the adapter's, or else the decoder's."""
+    lora = planned_lora(config, arch)
+    return lora.params if lora else param_table(arch)
+
+
 def largest_trainable(config: TrainConfig, arch: Architecture) -> TrainableParams:
     """Returns what the stage with the largest gradients trains. Those of new tokens are as large as their matrix."""
-    table = param_table(arch)
-    by_stage = (trainable_params(stage.parts, arch, range(1), stage.layers) for stage in plan_stages(config))
+    table, lora = state_table(config, arch), planned_lora(config, arch)
+    by_stage = (trainable_params(stage.parts, arch, range(1), stage.layers, lora) for stage in plan_stages(config))
     return max(by_stage, key=lambda names: sum(table[name].size for name in names))
 
 

@@ -32,17 +32,19 @@ from graft.trainer.divergence import Diverged, DivergenceDetector
 from graft.trainer.evaluation.validation import Validate
 from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, catch_stop_signals
 from graft.trainer.job import TrainJob
+from graft.trainer.lora_run import LoraRun
 from graft.trainer.metrics import MetricsLog
-from graft.trainer.model_io import CarriedFiles, copy_carried, load_opt_state, load_params, write_model
+from graft.trainer.model import Params
+from graft.trainer.model_io import CarriedFiles, copy_carried, load_opt_state, load_params, write_model, writing_model
 from graft.trainer.planning.estimates import StepPlan, flops_per_token
 from graft.trainer.resume import RunHistory
 from graft.trainer.run_state import RunState
 from graft.trainer.self_check import Request, SelfCheck
 from graft.trainer.sharding import global_batch
-from graft.trainer.stages import TrainStage, stage_at, trainable_params
+from graft.trainer.stages import TrainStage, lora_table, stage_at, trainable_params
 from graft.trainer.step_queue import MaxOverHosts, StepQueue
 from graft.trainer.topology import Topology
-from graft.trainer.train_step import TrainState, TrainStep, all_finite, eval_step
+from graft.trainer.train_step import StepMetrics, TrainState, TrainStep, all_finite, eval_step
 from graft.weights.dtypes import parse_dtype
 from graft.weights.reader import Checkpoint
 from graft.weights.training import CARRIED, saved_steps
@@ -60,6 +62,7 @@ def train_on_host(job: TrainJob, host: Host) -> Json:
             trainer.write_model()
         run = trainer.run
         return {
+            **({"adapter": str(job.out / "adapter")} if trainer.lora else {}),
             "steps": run.step,
             "tokens": run.tokens,
             "skipped_steps": run.skipped_steps,
@@ -83,7 +86,7 @@ def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
         return decoder.with_rope(job.config.rope, job.config.sequence_length), True
     except InputError:
         for folder, run in RunHistory(job.out).intact_checkpoints():
-            if run.dtypes:  # version 1 does not record the types to write
+            if run.dtypes:  # a checkpoint of version 1, or of an adapter, does not record the types to write
                 return open_decoder(open_model(folder), job.architecture), False
         raise
 
@@ -127,12 +130,15 @@ class Trainer:
         self.microbatch_size = self.config.batch_size // plan.grad_accum_steps
         begin("loading")
         self.new_token_ids = read_new_token_ids(self.decoder.model)
+        self.lora = self._load_base()
         self.carried = CarriedFiles({}, Checkpoint([]))
         if is_first_host():
-            self.carried = copy_carried(self.decoder, job.out / PRIVATE)
+            self.carried = copy_carried(self.decoder, None if self.lora else job.out / PRIVATE)
         if has_model:
             self._require_same_model()
-        self.checkpoints = CheckpointManager(job.out / "checkpoints", self.config, self.decoder, self.carried)
+        self.checkpoints = CheckpointManager(
+            job.out / "checkpoints", self.config, self.decoder, self.carried, self.lora
+        )
         self._resume_or_start()
 
     def train(self) -> None:
@@ -146,7 +152,12 @@ class Trainer:
                 [data_wait] = longest_wait(step.data_wait, wait=step.is_newest)
                 enter_phase("step", data_wait)
                 for hook in hooks:
-                    hook(self.run.step, self.state, step.metrics)
+                    state = (
+                        self.state._replace(params=self._model_params)
+                        if hook.needs_state(self.run.step)
+                        else self.state
+                    )
+                    hook(self.run.step, state, step.metrics)
                 self._check_health()
                 save(self.run, self.state if step.is_newest else None, step.seconds)
             with spending("save"):
@@ -180,12 +191,29 @@ class Trainer:
         if not all_finite(self.state.params):  # of a last checkpoint that was copied in
             cause = f"The weights of step {self.run.step} are not finite, so no model was written."
             raise JobError(cause, "Use an earlier checkpoint, or start a new run with a lower learning rate.")
-        dtypes, chosen = self.run.dtypes, self.config.out_dtype
+        dtypes, chosen, out = self._dtypes(self.run), self.config.out_dtype, self.job.out
         if chosen:
             dtypes = dict.fromkeys(dtypes, parse_dtype(chosen))
-        write_model(self.state.params, self.mesh, self.decoder, self.carried, self.job.out / "model", dtypes)
+        if self.lora:
+            self._require_same_model()
+            self.lora.write_adapter(self.state.params, out / "adapter", self.carried.side_files)
+            with writing_model(self.decoder, self.carried, out / "model", dtypes) as writer:
+                self.lora.write_merged(out / "adapter", writer, dtypes)
+                self._require_same_model()
+        else:
+            write_model(self.state.params, self.mesh, self.decoder, self.carried, out / "model", dtypes)
         if is_first_host():
-            remove_tree(self.job.out / PRIVATE / CARRIED)
+            remove_tree(out / PRIVATE / CARRIED)
+
+    @property
+    def _model_params(self) -> Params:
+        """The parameters that the decoder runs on. With LoRA, the state has only the adapter's."""
+        return self.lora.model_params(self.state.params) if self.lora else self.state.params
+
+    def _dtypes(self, run: RunState) -> dict[str, str]:
+        """Returns the type of each tensor in the model that training began with."""
+        known = self.job.start.dtypes if self.lora and self.job.start else run.dtypes
+        return {name: known.get(name, self.decoder.model.weights.tensors[name].dtype) for name in self.decoder.tensors}
 
     def _steps(
         self, last: int, needs_state: Callable[[int], bool] = lambda step: False
@@ -239,13 +267,14 @@ class Trainer:
     @spending("eval")
     def _batch_loss(self, first_sequence: int) -> float:
         shape, sums = (self.microbatch_size, self.config.sequence_length), np.zeros(2)
+        params = self._model_params
         for first in range(first_sequence, first_sequence + self.config.batch_size, self.microbatch_size):
             begin("evaluating")
-            sums += self.eval_step(self.state.params, global_batch(self.mixture.batch, first, shape, self.mesh))
+            sums += self.eval_step(params, global_batch(self.mixture.batch, first, shape, self.mesh))
         return float(sums[0] / max(1, sums[1]))
 
     @spending("compile")
-    def _start_stage(self, stage: TrainStage) -> jax.stages.Compiled:
+    def _start_stage(self, stage: TrainStage) -> Callable[..., tuple[TrainState, StepMetrics]]:
         """Gives a stage fresh optimizer state, unless it is being resumed, and compiles its step."""
         begin("compiling")
         train_step = self._train_step(stage)
@@ -256,15 +285,16 @@ class Trainer:
                 note("A new stage starts with fresh optimizer state and its own warm-up.")
         note(f"Compiling steps {stage.steps[0]} to {stage.steps[-1]}, which train: {', '.join(stage.parts)}.")
         begin("compiling")
-        return train_step.lower(self.plan.batch_shape(self.config)).compile()
+        compiled = train_step.lower(self.plan.batch_shape(self.config)).compile()
+        base = [self.lora.frozen] if self.lora else []
+        return lambda *inputs: compiled(*inputs, *base)
 
     def _resume_or_start(self) -> None:
         begin("loading")
         if restored := self.checkpoints.restore(self._abstract_state):
             note(f"Resuming after step {restored[0].step}, with its optimizer state.")
         run, self.state = restored or self._load_model()
-        tensors = self.decoder.model.weights.tensors
-        dtypes = {name: run.dtypes.get(name, tensors[name].dtype) for name in self.decoder.tensors}
+        dtypes = {} if self.lora else self._dtypes(run)  # without them, a checkpoint never stands in for the model
         self.run = replace(run.with_schedule_of(self.config), data=self.job.data, dtypes=dtypes)
         self.stages, self.last_step = self.run.plan(self.config), self.run.last_step(self.config)
         if self.run.rewarmup != run.rewarmup:
@@ -274,18 +304,36 @@ class Trainer:
         start, model = self.job.start, self.decoder.model
         if not start:
             raise InputError(f"{self.job.out} has lost its checkpoints and its starting model.", "Put one back.")
-        if jax.process_count() == 1:  # on several hosts, each reads only its own part from the Hub
-            model.download()
+        if self.lora:
+            return start, TrainState(self.lora.initial_params(self.config.seed), None)
+        self._download()
         params, opt_state = load_params(self.decoder, self.mesh), None
         if start.step:
             opt_state = load_opt_state(open_optimizer_state(model).tensors, self.decoder, self._abstract_state(start))
             note(f"Continuing after step {start.step}, with the optimizer state that came with the model.")
         self._require_same_model()
-        if not all_finite(params):
-            raise InputError(
-                f"{model.name} has non-finite weights.", "Find them with `graft inspect`, and `graft heal`."
-            )
+        self._require_finite(params)
         return start, TrainState(params, opt_state)
+
+    def _load_base(self) -> LoraRun | None:
+        """Loads the frozen weights of a LoRA run. No checkpoint holds them, so every attempt reads the model."""
+        if not (table := lora_table(self.config, self.decoder.architecture, self.new_token_ids)):
+            return None
+        self._download()
+        lora = LoraRun(table, self.decoder, self.mesh, self.plan.options.precision)
+        self._require_finite(lora.frozen)
+        if self.new_token_ids and not (table.whole or table.extended):
+            note("The embeddings of the model's new tokens stay frozen. `lora.new_tokens: true` trains them too.")
+        return lora
+
+    def _download(self) -> None:
+        if jax.process_count() == 1:  # on several hosts, each reads only its own part from the Hub
+            self.decoder.model.download()
+
+    def _require_finite(self, params: Params) -> None:
+        if not all_finite(params):
+            fix = "Find them with `graft inspect`, and `graft heal`."
+            raise InputError(f"{self.decoder.model.name} has non-finite weights.", fix)
 
     def _require_same_model(self) -> None:
         """Refuses a model that was replaced while it was read, or that differs between hosts."""
@@ -294,9 +342,9 @@ class Trainer:
             raise InputError(cause, "Give every host the same files, let any writing to them end, and run again.")
 
     def _train_step(self, stage: TrainStage) -> TrainStep:
-        arch = self.decoder.architecture
-        trainable = trainable_params(stage.parts, arch, self.new_token_ids, stage.layers)
-        return TrainStep(arch, self.plan.options, self.config.optimizer, trainable, self.mesh, self.new_token_ids)
+        arch, new_ids, lora = self.decoder.architecture, self.new_token_ids, self.lora.table if self.lora else None
+        trainable = trainable_params(stage.parts, arch, new_ids, stage.layers, lora)
+        return TrainStep(arch, self.plan.options, self.config.optimizer, trainable, self.mesh, new_ids, lora)
 
     def _abstract_state(self, run: RunState) -> TrainState:
         return self._train_step(stage_at(run.plan(self.config), run.step)).abstract_state()
@@ -311,7 +359,7 @@ class Trainer:
         signals = stack.enter_context(catch_stop_signals())
         log = stack.enter_context(MetricsLog(out, step, config.logging.wandb_project)) if is_first_host() else None
         bar = stack.enter_context(progress("train", self.last_step, "steps", step))
-        flops = flops_per_token(self.decoder.architecture, config.sequence_length)
+        flops = flops_per_token(self.decoder.architecture, config.sequence_length, frozen=bool(self.lora))
         hooks: list[Hook] = [
             Validate(config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step),
             LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None),

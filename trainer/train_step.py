@@ -14,12 +14,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from graft.models.architecture import Architecture
-from graft.models.params import Param, Role, head_name, param_table
+from graft.models.lora_table import LoraTable
+from graft.models.params import Axis, Param, Role, head_name, param_table
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import OptimizerConfig
 from graft.trainer.data import Batch
 from graft.trainer.loss import summed_loss
 from graft.trainer.model import Params, forward_with_stats
+from graft.trainer.model.lora import with_adapter
 from graft.trainer.model.moe import load_metrics, summed_balance_loss
 from graft.trainer.sharding import STACK_AXES, abstract_params, batch_sharding, constrain_like
 from graft.trainer.stages import TrainableParams, uses_muon
@@ -28,7 +30,7 @@ DECAYED_ROLES = (Role.EMBEDDING, Role.HEAD, Role.PROJECTION, Role.ROUTER)
 
 
 class TrainState(NamedTuple):
-    params: Params
+    params: Params  # the decoder's, or with LoRA only the adapter's
     opt_state: optax.OptState
 
 
@@ -94,10 +96,16 @@ class TrainStep:
     trainable: TrainableParams
     mesh: Mesh
     new_token_ids: range | None = None
+    lora: LoraTable | None = None
+
+    @property
+    def table(self) -> dict[str, Param]:
+        """The parameters in the state."""
+        return self.lora.params if self.lora else param_table(self.arch)
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
-        return build_optimizer(self.config, {name: param_table(self.arch)[name] for name in self.trainable})
+        return build_optimizer(self.config, {name: self.table[name] for name in self.trainable})
 
     @property
     def balance_coefficient(self) -> float:
@@ -106,12 +114,15 @@ class TrainStep:
         return self.arch.router_aux_loss_coef
 
     def train_step(
-        self, state: TrainState, microbatches: Batch, learning_rate: Array
+        self, state: TrainState, microbatches: Batch, learning_rate: Array, base: Params | None = None
     ) -> tuple[TrainState, StepMetrics]:
-        """Takes a step on [microbatch, batch, sequence]. If the loss or gradient is not finite, nothing changes."""
+        """Takes a step on [microbatch, batch, sequence]. If the loss or gradient is not finite, nothing changes.
+
+        `base` is the frozen decoder that an adapter is trained on.
+        """
         params = self._trainable_params(state.params)
         num_targets = jnp.maximum(1, jnp.sum(microbatches.targets >= 0))
-        sums, grads = self._sum_over_replicas(state.params, microbatches, num_targets)
+        sums, grads = self._sum_over_replicas((base or {}) | state.params, microbatches, num_targets)
         grads = self._keep_frozen(grads, jax.tree.map(jnp.zeros_like, grads))
         grad_norm = optax.tree.norm(grads)
         if self.config.clip_norm:
@@ -130,7 +141,7 @@ class TrainStep:
 
     def abstract_state(self) -> TrainState:
         """Returns the state's shapes, types and shardings."""
-        params: Any = abstract_params(param_table(self.arch), self.mesh)
+        params: Any = abstract_params(self.table, self.mesh)
 
         def shard_like_its_param(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             param = params.get(getattr(path[-1], "key", None))
@@ -152,8 +163,9 @@ class TrainStep:
         learning_rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
         out_shardings = (jax.tree.map(lambda leaf: leaf.sharding, state), replicated)
         step = jax.jit(lambda *inputs: self.train_step(*inputs), donate_argnums=0, out_shardings=out_shardings)
+        base = [abstract_params(self.lora.frozen, self.mesh, self.options.precision)] if self.lora else []
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return step.lower(state, Batch(tokens, tokens, tokens, tokens), learning_rate)
+            return step.lower(state, Batch(tokens, tokens, tokens, tokens), learning_rate, *base)
 
     def _trainable_params(self, params: Params) -> Params:
         return {name: params[name] for name in self.trainable}
@@ -173,11 +185,12 @@ class TrainStep:
 
     def _accumulate(self, params: Params, microbatches: Batch, num_targets: Array) -> tuple[LossSums, Params]:
         """Returns the losses and the mean's gradient. Every token counts the same, whichever microbatch holds it."""
-        trainable, table = self._trainable_params(params), param_table(self.arch)
+        trainable, table = self._trainable_params(params), self.table
         coefficients = (self.config.z_loss, self.balance_coefficient)
 
         def microbatch_loss(trainable: Params, batch: Batch) -> tuple[Array, LossSums]:
-            sums = loss_fn(self.arch, self.options, params | trainable, batch, *coefficients)
+            joined = with_adapter(self.lora, params | trainable) if self.lora else params | trainable
+            sums = loss_fn(self.arch, self.options, joined, batch, *coefficients)
             return sums.objective / num_targets, sums
 
         def microbatch_grads(batch: Batch) -> tuple[LossSums, Params]:
@@ -195,13 +208,14 @@ class TrainStep:
 
     def _scale_new_tokens(self, updates: Params, params: Params) -> Params:
         """Applies `new_token_lr_scale`: after the optimizer, which would undo it, and not to the weight decay."""
-        scale, ids, table = self.config.new_token_lr_scale, self.new_token_ids, param_table(self.arch)
+        scale, ids, table = self.config.new_token_lr_scale, self.new_token_ids, self.table
         if scale == 1 or not ids:
             return updates
 
         def scaled(name: str) -> Array:
             decay = self.config.weight_decay * params[name]
-            return jnp.where(_among(ids, decay), scale * (updates[name] - decay) + decay, updates[name])
+            is_new = _among(ids, decay) if Axis.VOCAB in table[name].axes else True  # an adapter may hold no others
+            return jnp.where(is_new, scale * (updates[name] - decay) + decay, updates[name])
 
         return updates | {name: scaled(name) for name in updates if table[name].role in (Role.EMBEDDING, Role.HEAD)}
 

@@ -17,9 +17,9 @@ from graft.models.params import EMBEDDING, PER_LAYER_EMBEDDING, embedding_names,
 from graft.models.stacks import Pattern, Stack, layer_patterns, layer_stacks
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.model.layer import Mixing, SharedKV, decoder_layer, packed_mixing
+from graft.trainer.model.lora import look_up
 from graft.trainer.model.moe import RouterStats, router_stats
 from graft.trainer.model.weights import Params, Weights
-from graft.trainer.sharding import embed
 
 _REMAT_POLICIES = {
     "light": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
@@ -68,7 +68,7 @@ def forward_with_stats(
     counted_BS: Array | None = None,
 ) -> tuple[Array, RouterStats | None]:
     """Returns the last hidden states, and how each layer with experts routed the counted tokens, by default all."""
-    embeddings = {name: embed(params[name], tokens_BS, options.precision) for name in embedding_names(arch)}
+    embeddings = {name: look_up(params, name, tokens_BS, options.precision) for name in embedding_names(arch)}
     x_BSD, per_layer_BSLP, _ = first_activations(arch, params, embeddings)
     sequences = _Sequences(segments_BS, positions_BS, counted_BS)
     carry, stats = (x_BSD, _no_kv_yet(arch, x_BSD)), []
@@ -113,13 +113,13 @@ def _variants(arch: Architecture, stack: Stack) -> list[Layer]:
 
 def _layer_inputs(arch: Architecture, stack: Stack, params: Params, per_layer_BSLP: Array | None) -> _LayerInputs:
     """Returns the inputs of all the layers in a stack, along a first axis."""
-    own = (param for param in param_table(arch).values() if param.layers == stack.layers)
+    own = {name.removeprefix(stack.prefix): array for name, array in params.items() if name.startswith(stack.prefix)}
     variants = _variants(arch, stack)
     variant_L = jnp.array([variants.index(arch.layers[index]) for index in stack.layers])
     per_layer_LBSP = None
     if per_layer_BSLP is not None:
         per_layer_LBSP = jnp.moveaxis(per_layer_BSLP, 2, 0)[np.array(stack.layers)]
-    return {param.local_name: params[param.name] for param in own}, variant_L, per_layer_LBSP
+    return own, variant_L, per_layer_LBSP
 
 
 def _layer_fn(arch: Architecture, options: ComputeOptions, stack: Stack, sequences: _Sequences) -> _ScanFn:

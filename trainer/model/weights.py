@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from graft.models.architecture import Architecture
 from graft.models.params import Param
+from graft.trainer.model.lora import add_lora
 from graft.trainer.model.matmul import matmul
 from graft.trainer.sharding import constrain, gather_weight
 
@@ -29,6 +30,7 @@ class Weights:
     def linear(self, name: str, x_BSI: Array) -> Array:
         param = self.table[f"{name}.weight"]
         y_BSO = matmul(x_BSI, gather_weight(self.params[param.name].astype(x_BSI.dtype), param))
+        y_BSO = add_lora(self.params, param, x_BSI, y_BSO)
         y_BSO = checkpoint_name(constrain(y_BSO, "batch", "sequence", param.axes[0]), "projection")
         bias_O = self.params.get(f"{name}.bias")
         return y_BSO if bias_O is None else y_BSO + bias_O.astype(y_BSO.dtype)

@@ -19,7 +19,7 @@ from graft.trainer.devices import build_mesh, jax_settings, matmul_precision
 from graft.trainer.hardware import temporary_env
 from graft.trainer.planning.estimates import StepPlan
 from graft.trainer.planning.gpu_target import absent_gpus, without_cudnn
-from graft.trainer.stages import largest_trainable
+from graft.trainer.stages import largest_trainable, planned_lora
 from graft.trainer.topology import Topology
 from graft.trainer.train_step import TrainStep
 
@@ -46,7 +46,8 @@ def compile_step(config: TrainConfig, arch: Architecture, plan: StepPlan, topolo
     with temporary_env(variables), jax_settings({"jax_platforms": "cpu"}), without_cudnn():
         devices = _absent_tpus(topology) if topology.chip.platform == "tpu" else absent_gpus(topology)
         mesh = build_mesh(plan.mesh, devices, topology.slices)
-        step = TrainStep(arch, plan.options, config.optimizer, largest_trainable(config, arch), mesh)
+        trainable, lora = largest_trainable(config, arch), planned_lora(config, arch)
+        step = TrainStep(arch, plan.options, config.optimizer, trainable, mesh, lora=lora)
         with matmul_precision(plan.options.precision, topology.chip):
             return step.lower(plan.batch_shape(config)).compile()
 

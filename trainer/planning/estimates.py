@@ -5,10 +5,17 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from graft.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer
-from graft.models.params import Axis, Role, active_size, head_name, layer_params, param_table, parameter_count
-from graft.trainer.compute import LOSS_CHUNK, QUERY_BLOCK, ComputeOptions, gathers_embedding, max_packed_documents
+from graft.models.params import Axis, Role, active_size, head_name, layer_params, param_table
+from graft.trainer.compute import (
+    CAST_ROLES,
+    LOSS_CHUNK,
+    QUERY_BLOCK,
+    ComputeOptions,
+    gathers_embedding,
+    max_packed_documents,
+)
 from graft.trainer.config import TrainConfig
-from graft.trainer.stages import largest_trainable, uses_muon
+from graft.trainer.stages import largest_trainable, planned_lora, state_table, uses_muon
 
 DELTA_NET_CHUNK = 64
 _KEPT_ROWS = {"batched": 2.35}  # for each choice of an expert: its first product has spare rows, and its overflow too
@@ -58,14 +65,16 @@ class MemoryEstimator:
     """Counts a run's parameters once, to estimate many plans for it."""
 
     def __init__(self, config: TrainConfig, arch: Architecture) -> None:
-        table = param_table(arch)
+        table, in_state, lora = param_table(arch), state_table(config, arch), planned_lora(config, arch)
+        trainable_sizes = [in_state[name].size for name in largest_trainable(config, arch)]
         self.config, self.arch = config, arch
-        self.state_size = parameter_count(arch) + opt_state_size(config, arch)
-        self.trainable_size = sum(table[name].size for name in largest_trainable(config, arch))
-        self.stacked_size = sum(param.size for param in table.values() if param.layers)
-        self.largest_trainable_size = max(table[name].size for name in largest_trainable(config, arch))
+        self.state_size = state_size(config, arch)
+        self.frozen = list(lora.frozen.values()) if lora else []
+        self.trainable_size, self.largest_trainable_size = sum(trainable_sizes), max(trainable_sizes)
+        self.stacked_size = sum(param.size for param in in_state.values() if param.layers)
         self.embedding_sizes = [param.size for param in table.values() if param.role is Role.EMBEDDING]
         self.head_size = table[head_name(arch)].size
+        self.trains_head = not lora or head_name(arch) in (*lora.whole, *lora.extended)
         self.layer_counts = Counter(arch.layers)
         self.layer_sizes = {layer: _layer_sizes(arch, layer) for layer in self.layer_counts}
 
@@ -73,9 +82,11 @@ class MemoryEstimator:
         config, arch, shards = self.config, self.arch, plan.state_shards
         activations = _Activations(config, arch, plan)
         itemsize, tokens = activations.itemsize, plan.microbatch_tokens(config)
-        grads = 4 * self.trainable_size / shards
+        trained_shards = shards / plan.size("tensor") if config.lora else shards  # `tensor` does not shard an adapter
+        grads = 4 * self.trainable_size / trained_shards
 
-        held = 4 * self.state_size / shards
+        held = 4 * self.state_size / trained_shards
+        held += sum(param.size * (itemsize if param.role in CAST_ROLES else 4) for param in self.frozen) / shards
         saved = tokens * sum(count * activations.saved(layer) for layer, count in self.layer_counts.items())
         held += saved
         if plan.options.remat == "none" and shards > 1:  # every layer keeps its gathered weights
@@ -84,6 +95,8 @@ class MemoryEstimator:
         # The peak comes in the loss, in the backward pass through one layer, or in the embedding's gradient.
         logits_size = arch.vocab_size * min(LOSS_CHUNK, tokens)
         in_loss: float = (4 + itemsize) * (self.head_size + logits_size) + 3 * itemsize * tokens * arch.hidden_size
+        if not self.trains_head:  # it has no gradient, and one device need not gather it
+            in_loss -= (4 if shards > 1 else 4 + itemsize) * self.head_size
         if plan.grad_accum_steps > 1:
             held += grads  # their running sum
         if plan.platform == "gpu":
@@ -205,17 +218,26 @@ class _Activations:
         return 4 * net.num_value_heads * per_head / self.plan.size("tensor")
 
 
+def state_size(config: TrainConfig, arch: Architecture) -> int:
+    """Counts the float32 values that a checkpoint holds."""
+    return sum(param.size for param in state_table(config, arch).values()) + opt_state_size(config, arch)
+
+
 def opt_state_size(config: TrainConfig, arch: Architecture) -> int:
     """Counts the values of the largest stage's optimizer state. Adafactor's vectors are too few to count."""
-    if config.optimizer.name == "adafactor":
+    if config.optimizer.name == "adafactor" and not config.lora:  # it does not factor an adapter's thin matrices
         return 0
-    table = param_table(arch)
+    table = state_table(config, arch)
     params = [table[name] for name in largest_trainable(config, arch)]
-    return sum(p.size if config.optimizer.name == "muon" and uses_muon(p) else 2 * p.size for p in params)
+    name = config.optimizer.name
+    return sum(p.size if name == "adafactor" or (name == "muon" and uses_muon(p)) else 2 * p.size for p in params)
 
 
-def flops_per_token(arch: Architecture, sequence_length: int) -> float:
-    """Counts six for each weight that a token uses, plus attention as PaLM does (arXiv:2204.02311, appendix B)."""
+def flops_per_token(arch: Architecture, sequence_length: int, frozen: bool = False) -> float:
+    """Counts six for each weight that a token uses, plus attention as PaLM does (arXiv:2204.02311, appendix B).
+
+    A weight that is `frozen` under an adapter has no gradient, and counts four.
+    """
     multiplied = [p for p in param_table(arch).values() if p.role is not Role.EMBEDDING or p.name == head_name(arch)]
     weights = sum(active_size(arch, param) for param in multiplied)
     attention = sum(
@@ -223,7 +245,7 @@ def flops_per_token(arch: Architecture, sequence_length: int) -> float:
         for each in arch.attentions
     )
     delta_rule = sum(3 * net.num_value_heads * net.key_head_dim * net.value_head_dim for net in arch.delta_nets)
-    return 6 * (weights + attention + delta_rule)
+    return (4 if frozen else 6) * weights + 6 * (attention + delta_rule)
 
 
 def _layer_sizes(arch: Architecture, layer: Layer) -> tuple[int, int]:

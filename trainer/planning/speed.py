@@ -1,11 +1,11 @@
 """Estimates of a training step's time: its arithmetic, and its traffic between devices."""
 
 from graft.models.architecture import Architecture
-from graft.models.params import param_table, parameter_count
+from graft.models.params import parameter_count
 from graft.trainer.config import TrainConfig
 from graft.trainer.planning.estimates import StepPlan, flops_per_token
 from graft.trainer.planning.meshes import crosses_nodes
-from graft.trainer.stages import largest_trainable
+from graft.trainer.stages import largest_trainable, state_table
 from graft.trainer.topology import Topology
 
 ASSUMED_MFU = 0.45
@@ -38,7 +38,7 @@ def relative_time(config: TrainConfig, arch: Architecture, plan: StepPlan, topol
 
 def _seconds_at_peak(config: TrainConfig, arch: Architecture, topology: Topology) -> float:
     assert topology.chip.flops
-    flops = config.tokens_per_step * flops_per_token(arch, config.sequence_length)
+    flops = config.tokens_per_step * flops_per_token(arch, config.sequence_length, frozen=bool(config.lora))
     return flops / (topology.chip.flops * topology.devices)
 
 
@@ -59,5 +59,6 @@ def _sum_seconds(config: TrainConfig, arch: Architecture, plan: StepPlan, topolo
     """Returns the time to sum the float32 gradients over the slow links, once a step."""
     if topology.islands == 1 or plan.mesh["data"] == 1:
         return 0
-    shard = 4 * sum(param_table(arch)[name].size for name in largest_trainable(config, arch)) / plan.state_shards
+    table = state_table(config, arch)
+    shard = 4 * sum(table[name].size for name in largest_trainable(config, arch)) / plan.state_shards
     return 2 * shard * (1 - 1 / topology.islands) / SLOW_LINK_BYTES[topology.chip.platform]

@@ -1,0 +1,61 @@
+"""An adapter in the decoder. LoRAs run beside the frozen matrices, so no gradient is as large as one of those.
+
+B batch, S sequence, I inputs, O outputs, R rank, L layers, V vocabulary, N new tokens, D hidden size.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from graft.models.lora_table import A, B, LoraTable, new_rows_name
+from graft.models.params import Param, head_name
+from graft.trainer.model.matmul import matmul
+from graft.trainer.sharding import constrain, embed
+
+_Params = dict[str, Array]
+_FIRST_NEW_ID = "first_new_id"
+
+
+def with_adapter(lora: LoraTable, params: _Params) -> _Params:
+    """Turns the frozen parameters and the adapter's into those that the decoder runs on."""
+    joined = {name: params[name] for name in (*lora.frozen, *lora.whole)}
+    for module, parts in lora.modules.items():
+        b_LOR, first = lora.scale * params[f"{module}.{B}"], 0
+        for part in parts:
+            projection, last = part.name.removesuffix(".weight"), first + part.shape[-2]
+            joined |= {f"{projection}.{A}": params[f"{module}.{A}"], f"{projection}.{B}": b_LOR[:, first:last]}
+            first = last
+    for name in lora.extended:
+        rows_ND = joined[new_rows_name(name)] = params[new_rows_name(name)]
+        joined[_FIRST_NEW_ID] = np.int32(lora.new_ids.start)  # type: ignore[assignment]
+        if name == head_name(lora.arch):
+            table_VD = params[name]
+            joined[name] = jax.lax.dynamic_update_slice(
+                table_VD, rows_ND.astype(table_VD.dtype), (lora.new_ids.start, 0)
+            )
+    return joined
+
+
+def add_lora(params: _Params, param: Param, x_BSI: Array, y_BSO: Array) -> Array:
+    """Adds to a projection's output that of its LoRA, if it has one."""
+    name = param.name.removesuffix(".weight")
+    if f"{name}.{A}" not in params:
+        return y_BSO
+    outputs, inputs = param.axes
+    a_RI = constrain(params[f"{name}.{A}"].astype(x_BSI.dtype), None, inputs)
+    b_OR = constrain(params[f"{name}.{B}"].astype(x_BSI.dtype), outputs, None)
+    low_BSR = checkpoint_name(constrain(matmul(x_BSI, a_RI), "batch", "sequence", None), "projection")
+    return y_BSO + matmul(low_BSR, b_OR)
+
+
+def look_up(params: _Params, name: str, tokens_BS: Array, dtype: DTypeLike) -> Array:
+    """Returns the tokens' embeddings in a table. Those of new tokens come from the adapter, if it has them."""
+    if new_rows_name(name) not in params:
+        return embed(params[name], tokens_BS, dtype)
+    rows_ND, row_BS = params[new_rows_name(name)], tokens_BS - params[_FIRST_NEW_ID]
+    is_new_BS = (row_BS >= 0) & (row_BS < len(rows_ND))
+    new_BSD = embed(rows_ND, jnp.where(is_new_BS, row_BS, 0), dtype)
+    return jnp.where(is_new_BS[..., None], new_BSD, embed(jax.lax.stop_gradient(params[name]), tokens_BS, dtype))
