@@ -9,8 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from graft.models.card import CARD
 from graft.models.shards import PIPELINE_INDEX
-from graft.models.writing.side_files import CARD, Files, content, json_file
+from graft.models.writing.side_files import Files, content, json_file
 
 # A whole setting that is a path. One part alone, as in "/think", is not.
 _PATH = re.compile(r"(/[^/\n]+/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|(gs|gcs|s3|file)://)[^\n]*")
@@ -21,7 +22,7 @@ _USUAL_ROOT = re.compile(
 _SYSTEM_ROOTS = ("bin", "dev", "etc", "lib", "lib64", "proc", "sbin", "sys", "usr")  # as in a card's shell commands
 _ORIGIN_KEY = re.compile(r"_?name_or_path|(tokenizer|special_tokens_map|added_tokens|vocab|merges)_file")
 _TEXT_KEY = re.compile(r"\w*_tokens?|added_tokens_decoder|chat_template|prompts|id2label")
-_MERGED_MODEL = re.compile(r"^- (`+) ?(.+?) ?\1: `", re.M)  # in the card of a merge
+_MERGED_MODEL = re.compile(r"^- (`+) ?(.+?) ?\1: `", re.M)  # in the card of a merge by graft 0.1.0
 _HUB_MODEL = re.compile(r"^- `(.+?)`: `[\w.-]+/[\w.-]+@[0-9a-f]{40}`", re.M)
 _LOCAL_BASE_MODEL = re.compile(rf"^(base_model:| *-) +['\"]?{_PATH.pattern}\n", re.M)
 

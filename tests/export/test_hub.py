@@ -50,7 +50,8 @@ def refused(model, out=OUT, **settings):
 def test_a_model_goes_to_a_private_repository_in_one_commit_and_reads_back(tiny, hub, tmp_path):
     assert f"Wrote {OUT}" in graft("export", tiny, OUT, "--format", "hf").stdout
     assert hub.repositories["org/korean"].tokens and len(steps(hub, "/commit/")) == 1
-    assert files(hub).keys() == {".gitattributes", "graft_export.json", *(file.name for file in tiny.iterdir())}
+    added = {".gitattributes", "graft_export.json", "README.md", "graft_card.json"}
+    assert files(hub).keys() == added | {file.name for file in tiny.iterdir()}
     assert str(tmp_path).encode() not in files(hub)["graft_export.json"]
     weights = open_model("org/korean").weights
     assert all(weights.read(name).tobytes() == values.tobytes() for name, values in load_tensors(tiny).items())

@@ -4,7 +4,7 @@ import hashlib
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -84,6 +84,11 @@ class GgufFile:
     keys: Json
     tensors: list[GgufTensor]
     encoding: Encoding
+    card_keys: Json = field(default_factory=dict)  # they describe the model, and change nothing that it computes
+
+    def variants(self) -> list["GgufFile"]:
+        """Returns the files that count as this export: itself, and one that was written without a card's keys."""
+        return [self, replace(self, card_keys={})] if self.card_keys else [self]
 
     @property
     def tensor_bytes(self) -> int:
@@ -121,7 +126,7 @@ class GgufFile:
         general = {"general.file_type": self.encoding.file_type, "general.quantization_version": 2}
         with tempfile.TemporaryDirectory() as folder:
             writer = gguf.GGUFWriter(path := Path(folder, "header"), self.architecture)
-            for key, value in (general | self.keys).items():
+            for key, value in (general | self.keys | self.card_keys).items():
                 writer.add_key_value(key, value, _VALUE_KINDS[type(value)])
             for tensor in self.tensors:
                 encoding = self.encoding.of(tensor)

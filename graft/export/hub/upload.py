@@ -32,7 +32,7 @@ from graft.export.hub.repository import (
 )
 from graft.export.local_paths import cleaned_files
 from graft.export.plan import ExportPlan, Uploaded
-from graft.models.writing.side_files import CARD
+from graft.models.card import CARD, CARD_RECORD
 
 MAX_FILE_BYTES = 500_000_000_000
 
@@ -118,7 +118,7 @@ class Upload:
         recorded = {key: result[key] for key in _RECORDED_KEYS}
         entry = {"job": self.job, "source": plan.source, **recorded}
         weights = {name for name in result["files"] if name.endswith(_WEIGHT_SUFFIXES)}
-        names = list_tree(folder).keys() & {*weights, *plan.side_files, CARD}
+        names = list_tree(folder).keys() & {*weights, *plan.side_files, CARD, CARD_RECORD}
         with translate_hub_errors(self.repository):
             try:
                 sent = with_retries(lambda: self._commit(folder, names, entry))
@@ -156,10 +156,10 @@ class Upload:
         if not contents.private:
             raise public_refusal(self.repository)
         taken = contents.by_graft.keys() & set(names) - set(self._own(contents))
-        if clashes := sorted(taken - STARTING_FILES):
+        if clashes := sorted(taken - STARTING_FILES - {CARD_RECORD}):  # formats of one model share its card
             cause = f"{clashes[0]} in hf://{self.repository} is not as this export left it."
             raise InputError(cause, "Delete it there, or choose a new repository.")
-        if CARD in taken:
+        if CARD in taken and not contents.by_graft[CARD]:
             warn(f"hf://{self.repository} keeps its own README.md.")
         return [name for name in names if name not in taken]
 

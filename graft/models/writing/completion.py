@@ -11,6 +11,7 @@ from upath import UPath
 from graft.core.errors import InputError
 from graft.core.output import Output, read_record
 from graft.core.storage import Json, list_tree, read_json, read_small_file
+from graft.models.card import CARD_RECORD
 from graft.models.config import CONFIG_FILE
 from graft.models.shards import INDEX, SINGLE, is_one_of_several
 from graft.models.tokenizer.files import (
@@ -65,6 +66,8 @@ def _model_files(folder: UPath, result: Json) -> dict[str, int]:
 
 
 def _is_model_file(name: str) -> bool:
+    if name == CARD_RECORD:
+        return False
     return name.endswith(_MODEL_SUFFIXES) or is_tokenizer_file(name) or is_licence(name)
 
 

@@ -25,12 +25,15 @@ from graft.core.storage import (
     require_room,
     translate_storage_errors,
 )
+from graft.models.adapted import WithAdapter
+from graft.models.card import CARD, CARD_RECORD, Card
 from graft.models.fingerprint import fingerprint_model
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.output import ModelOutput
 from graft.models.shards import joined_name
 from graft.models.writing import version_1
+from graft.models.writing.cards import card_of_copy
 from graft.models.writing.completion import is_complete, mark_complete
 from graft.models.writing.copying import blocks, copy_weights
 from graft.models.writing.folder import file_digest, finish_folder, shard_sizes
@@ -120,7 +123,8 @@ def write_folder(output: Output, folder: FolderPlan, pins: Json, details: Json |
         if folder.cleaned:
             note(f"Local paths are removed from {', '.join(folder.cleaned)}.")
         copy_weights(output.path, folder.plans, writers, output.private / PROGRESS_FILE)
-        files = finish_folder(output.path, writers, folder.files | folder.cleaned, check=not folder.may_mismatch)
+        card, check = _missing_card(folder, output.command), not folder.may_mismatch
+        files = finish_folder(output.path, writers, folder.files | folder.cleaned, card=card, check=check)
         return mark_complete(output, _result(output.path, folder.plans, shards, files) | (details or {}))
 
 
@@ -203,6 +207,14 @@ def undone_by_overflow(output: Output, writers: Sequence[Writer] = ()) -> Iterat
                 with suppress(OSError):
                     os.rmdir(folder.path)
         raise
+
+
+def _missing_card(folder: FolderPlan, command: str) -> Card | None:
+    """Returns a card for a model that brings no README.md along. `reshard` adds none to a model that had none."""
+    if folder.source is None or "" not in folder.configs or CARD in folder.files:
+        return None
+    is_mere_copy = command == "reshard" and not isinstance(folder.source, WithAdapter)
+    return None if is_mere_copy and CARD_RECORD not in folder.files else card_of_copy(folder.source, command)
 
 
 def _check_absent(out: UPath) -> None:

@@ -1,8 +1,8 @@
 """The start and the end of every model folder that graft writes, whichever command computes the weights.
 
-start_folder(out, [writer])                    # one host
-writer.write(...); writer.sync()               # any host
-finish_folder(out, [writer], files, config)    # one host
+start_folder(out, [writer])                             # one host
+writer.write(...); writer.sync()                        # any host
+finish_folder(out, [writer], files, config, card=card)  # one host
 """
 
 import hashlib
@@ -10,9 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from upath import UPath
 
-from graft.core.storage import is_local, remove_tree, write_whole
+from graft.core.storage import is_local, remove_tree
+from graft.models.card import Card
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.shards import PIPELINE_INDEX
+from graft.models.writing.cards import card_files, fitted_to, write_side_file
 from graft.models.writing.self_check import check_output, model_in
 from graft.models.writing.side_files import Files, content, json_file, with_portable_tokenizer
 from graft.weights.remote.parts import BucketFiles
@@ -31,19 +33,27 @@ def start_folder(out: UPath, writers: Sequence[Writer]) -> None:
 
 
 def finish_folder(
-    out: UPath, writers: Sequence[Writer], files: Files, config: ModelConfig | None = None, *, check: bool = True
+    out: UPath,
+    writers: Sequence[Writer],
+    files: Files,
+    config: ModelConfig | None = None,
+    *,
+    card: Card | None = None,
+    check: bool = True,
 ) -> list[str]:
     """Completes a model folder: checks it, gives the shards their names, writes `files`, and writes config.json last.
 
     Loaders know a model by its config.json and a pipeline by its index, so nothing loads until all else is in place.
     Without `config`, `files` may hold a config.json, which is written as it is. Only a caller that reports the model's
-    mismatches itself may turn `check` off.
+    mismatches itself may turn `check` off. `card` is for a new model: a copy has its source's among `files`.
 
     Returns the paths, within `out`, of all the files of the model.
     """
     if config is not None:
         files = files | {CONFIG_FILE: json_file(config.to_json())}
     files = with_portable_tokenizer(files)
+    if card:
+        files = files | card_files(fitted_to(card, files))
     if check:
         for writer in writers:
             tensors = [tensor for _, header in writer.shards.values() for tensor in header.tensors.values()]
@@ -101,7 +111,7 @@ def _blocks(file: UPath | bytes) -> Iterator[bytes]:
 
 def _write_file(path: UPath, file: UPath | bytes) -> None:
     if isinstance(file, bytes) or not _is_weights(file):
-        write_whole(path, content(file))
+        write_side_file(path, content(file))
         return
     partial = open_partial(path, open_source(file).size)
     for number, block in enumerate(_blocks(file)):

@@ -16,7 +16,8 @@ from upath import UPath
 from graft.core.errors import InputError, JobError
 from graft.core.progress import note
 from graft.core.storage import Json, is_file, read_small_file
-from graft.models.adapted import WithAdapter
+from graft.models.card import CARD, CARD_RECORD
+from graft.models.card.names import parts_of
 from graft.models.config import CONFIG_FILE
 from graft.models.folder import Model
 from graft.models.shards import PIPELINE_INDEX, is_usual, joined_name
@@ -25,7 +26,7 @@ from graft.models.tokenizer.portable import portable_files
 
 Files = dict[str, UPath | bytes]  # a file to copy or its contents, by its path in the output
 
-CARD, MODULES = "README.md", "modules.json"
+MODULES = "modules.json"
 NAMES_SHOWN = 12
 
 _QUANTIZATION = re.compile(r"(quant|quantize|quantization|hf_quant)_config\.json")
@@ -43,7 +44,7 @@ _LICENCE = re.compile(
     re.IGNORECASE,
 )
 # These describe one particular model, and would be wrong for another. params.json is Mistral's own config.
-_DESCRIPTIONS = (CARD, "params.json")
+_DESCRIPTIONS = (CARD, CARD_RECORD, "params.json")
 _VOCAB_FILES = re.compile(r"vocab_files_names[^=\n]*=\s*\{([^}]*)\}", re.IGNORECASE)
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*\)|.*)|import\s+(\.)([\w.]+))", re.M)
 
@@ -91,7 +92,9 @@ def note_left_behind(model: Model, copied: Collection[str]) -> None:
         return
     weights = {(folder, joined_name(file.name)) for folder, part in model.parts().items() for file in part.stored.files}
     rest = set()
-    for path in model.tree().keys() - {*copied, CONFIG_FILE}:
+    tree = model.tree().keys()
+    passed_on = {CARD, CARD_RECORD} if CARD_RECORD in tree else set()  # as the facts in the next model's card
+    for path in tree - {*copied, *passed_on, CONFIG_FILE}:
         folder, _, name = path.rpartition("/")
         if (folder, joined_name(name)) not in weights:
             rest.add(path)
@@ -103,7 +106,7 @@ def note_left_behind(model: Model, copied: Collection[str]) -> None:
 def licence_files(models: Iterable[Model]) -> Files:
     """Returns the licences and notices of several models. Each text is kept once; a second LICENSE is LICENSE-2."""
     files: dict[str, bytes] = {}
-    for model in chain.from_iterable(map(_base_and_adapters, models)):
+    for model in chain.from_iterable(map(parts_of, models)):
         names = filter(is_licence, model.tree()) if model.owns_folder else ()
         for name, file in sorted(_required(model, list(names)).items()):
             if (text := content(file)) not in files.values():
@@ -126,7 +129,7 @@ def is_licence(path: str) -> bool:
 def is_for_readers(path: str) -> bool:
     """Tells whether a side file is a text for people, which no loader reads."""
     name = path.rpartition("/")[2]
-    return name == CARD or is_licence(name) or is_licence(path)
+    return name in (CARD, CARD_RECORD) or is_licence(name) or is_licence(path)
 
 
 def content(file: UPath | bytes) -> bytes:
@@ -135,10 +138,6 @@ def content(file: UPath | bytes) -> bytes:
 
 def json_file(settings: Json) -> bytes:
     return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
-
-
-def _base_and_adapters(model: Model) -> list[Model]:
-    return [*_base_and_adapters(model.base), model.adapter] if isinstance(model, WithAdapter) else [model]
 
 
 def _loader_files(model: Model, tree: Collection[str], prefix: str = "") -> set[str]:
