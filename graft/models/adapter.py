@@ -21,16 +21,17 @@ from graft.models.layout import Layout, Parts
 from graft.models.modules import is_in_decoder
 from graft.models.params import HEAD
 from graft.models.tensor_names import is_embedding, shapes_agree
-from graft.models.tying import may_be_tied
+from graft.models.tying import is_tied, may_be_tied
 from graft.weights.dtypes import is_float
 from graft.weights.header import Tensor
 from graft.weights.lora import Lora
-from graft.weights.reader import Checkpoint, Derived
+from graft.weights.reader import Checkpoint, Derived, float_rows
 
 Factors = dict[str, Tensor]  # the tensors of one LoRA, by their kind, such as "A"
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 _WRAPPED = ".base_layer"  # when several parameters of one module have a LoRA, each wraps the one before
+_TOKENS = ".token_adapter.trainable_tokens_delta"  # it holds the tokens' embeddings, and not a difference
 _CHECK_THE_BASE = "Check that it was trained on this base model."
 
 
@@ -56,12 +57,14 @@ class Adapted(Derived):
         self.origins: dict[str, tuple[Checkpoint, str]] = {}
         self.patches: dict[str, list[Patch]] = defaultdict(list)
         self.fused: set[str] = set()  # the patched tensors that hold several experts
+        self.tokens: dict[str, tuple[str, np.ndarray]] = {}  # the key of a matrix's replaced rows, and their numbers
 
         layout = Layout(base.tensors, config)
         # Not T5's `shared`: untying it would also change how its head is scaled.
         embeddings = (name for name in base.tensors if is_embedding(name) and not name.endswith("shared.weight"))
         embedding = next((name for name in embeddings if is_in_decoder(name, config)), None)
         whole, loras = _sort_tensors(adapter)
+        tokens = {name.removesuffix(_TOKENS): whole.pop(name) for name in list(whole) if name.endswith(_TOKENS)}
         saved = {self._stored_name(name, layout): key for name, key in whole.items()}
         on_experts = self._add_expert_loras(loras, layout)
         modules = {module: self._stored_name(f"{module}.weight", layout) for module in loras.keys() - on_experts}
@@ -77,7 +80,11 @@ class Adapted(Derived):
             tensor = self.tensors[name]
             lora = self._module_lora(module, loras[module], tensor)
             self._patch(name, Patch(range(tensor.shape[0]), lora))
-        self.computed = {*self.origins, *self.patches}
+        for module, key in tokens.items():
+            self._replace_tokens(self._stored_name(f"{module}.weight", layout), key, settings.token_ids(module))
+        if embedding and layout.head in self.tensors and not self.unties_head:
+            self._keep_tied(layout, embedding)
+        self.computed = {*self.origins, *self.patches, *self.tokens}
         if embedding in saved:
             self._resize_vocabulary(embedding, layout.head)
 
@@ -97,7 +104,10 @@ class Adapted(Derived):
 
         def stored(wanted: range) -> np.ndarray:
             values = weights.read_flat(key, wanted.start * width, wanted.stop * width, ahead=ahead)
-            return values.astype(np.float32, copy=False).reshape(len(wanted), width)
+            values = values.astype(np.float32, copy=False).reshape(len(wanted), width)
+            if name in self.tokens:
+                self._put_tokens(values, wanted, *self.tokens[name])
+            return values
 
         def patched(patch: Patch, wanted: range) -> np.ndarray:
             shift = patch.rows.start - patch.first_row
@@ -150,6 +160,26 @@ class Adapted(Derived):
             found = f"{key} is {new.dtype} {list(new.shape)}, and the base's {old.dtype} {list(old.shape)}"
             raise InputError(f"{self.name}: {found}.", _CHECK_THE_BASE)
         self.tensors[name], self.origins[name] = replace(old, shape=new.shape), (self.adapter, key)
+
+    def _replace_tokens(self, name: str, key: str, ids: list[int]) -> None:
+        matrix, rows = self.tensors.get(name), self.adapter.tensors[key]
+        if not matrix or rows.shape != (len(ids), *matrix.shape[1:]) or not all(0 <= i < matrix.shape[0] for i in ids):
+            raise InputError(f"{self.name}: the tokens in {key} do not fit the base's {name}.", _CHECK_THE_BASE)
+        self.tokens[name] = key, np.array(ids, int)
+
+    def _put_tokens(self, values: np.ndarray, rows: range, key: str, ids: np.ndarray) -> None:
+        [held] = np.nonzero((ids >= rows.start) & (ids < rows.stop))
+        if len(held):
+            values[ids[held] - rows.start] = float_rows(self.adapter, key, range(held[0], held[-1] + 1))[held - held[0]]
+
+    def _keep_tied(self, layout: Layout, embedding: str) -> None:
+        """Gives a stored copy of a tied embedding the same replacements."""
+        is_replaced = embedding in self.tokens or embedding in self.origins
+        if is_replaced and layout.head not in self.tokens and is_tied(layout.config, self.base):
+            if embedding in self.origins:
+                self._replace(layout.head, self.origins[embedding][1])
+            if embedding in self.tokens:
+                self.tokens[layout.head] = self.tokens[embedding]
 
     def _resize_vocabulary(self, embedding: str, head: str) -> None:
         size = self.vocab_size = self.tensors[embedding].shape[0]

@@ -11,7 +11,7 @@ MERGE_WITH_PEFT = "Merge it into its base with peft, and name the result."
 
 _APPLIED = frozenset(
     {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"}
-    | {"target_parameters", "ensure_weight_tying", "init_lora_weights"}
+    | {"target_parameters", "ensure_weight_tying", "init_lora_weights", "trainable_token_indices"}
 )
 # These say where the adapter came from, how it was trained, or which tensors it has, as its file does too.
 _HARMLESS = frozenset(
@@ -51,6 +51,16 @@ class AdapterSettings:
         """Whether `target_parameters` names it. Such a LoRA is saved under the name of the parameter's module."""
         targets = self.values.get("target_parameters")
         return isinstance(targets, list) and any(f".{parameter}".endswith(f".{target}") for target in targets)
+
+    def token_ids(self, module: str) -> list[int]:
+        """Returns the tokens whose embeddings the adapter replaces in a module, in the order in which it holds them."""
+        ids = self.values.get("trainable_token_indices")
+        if isinstance(ids, dict):
+            ids = next((each for name, each in ids.items() if module.endswith(name)), None)
+        if not isinstance(ids, list) or not all(type(each) is int for each in ids):
+            cause = f"{self.name} holds embeddings for {module}, but `trainable_token_indices` does not list their ids."
+            raise InputError(cause, "Use the adapter_config.json that was saved with these weights.")
+        return ids
 
     def rank(self, target: str) -> float:
         return self._for_target(target, "r", "rank_pattern")
