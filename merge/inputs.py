@@ -1,12 +1,14 @@
 """Opens the models that a merge reads, and shows each in the first one's layout."""
 
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from graft.core.errors import Problems
 from graft.core.fingerprint import digest
@@ -24,6 +26,8 @@ from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
 
 OPENED_AT_ONCE = 8  # reading remote headers is mostly waiting
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,12 @@ class Inputs:
     def weights(self) -> list[Checkpoint]:
         """Each model's weights, under the names and shapes that they have in the first model's layout."""
         first, *others = self.models
-        return [first.weights, *(in_layout_of(model, first) for model in others)]
+        weights, tables = [first.weights], [first.weights.tensors]
+        for model in others:
+            weights.append(in_layout_of(model, first))
+            if weights[-1] is not model.weights:
+                weights[-1].share_tables(tables)
+        return weights
 
     @cached_property
     def tensors(self) -> list[Mapping[str, Tensor]]:
@@ -54,14 +63,23 @@ class Inputs:
         """What follows the vocabulary in each model. Fine-tunes share the first one's, as there may be hundreds."""
         first = VocabularyLayout(self.configs[0], self.tensors[0])
         return [
-            first if tensors == self.tensors[0] else VocabularyLayout(config, tensors)
+            first if tensors is self.tensors[0] or tensors == self.tensors[0] else VocabularyLayout(config, tensors)
             for config, tensors in zip(self.configs, self.tensors, strict=True)
         ]
 
     @cached_property
     def drafts(self) -> list[set[str]]:
         """The tensors of each model's draft (MTP) layers."""
-        return list(map(draft_tensors, self.configs, self.tensors))
+        return self._for_each(draft_tensors)
+
+    def _for_each(self, find: Callable[[ModelConfig, Mapping[str, Tensor]], T]) -> list[T]:
+        """Calls `find` for each model, but only once for those that have the same config and tensors."""
+        found: list[T] = []
+        for i, (config, tensors) in enumerate(zip(self.configs, self.tensors, strict=True)):
+            alike = (k for k in range(i) if self.tensors[k] is tensors and self.configs[k].values == config.values)
+            twin = next(alike, None)
+            found.append(find(config, tensors) if twin is None else found[twin])
+        return found
 
     @cached_property
     def output_drafts(self) -> set[str]:
@@ -73,7 +91,7 @@ class Inputs:
     @property
     def have_one_depth(self) -> bool:
         """Whether the merged models' decoders have the same number of layers."""
-        models = list(map(find_stacks, self.configs, self.tensors[: self.num_merged]))
+        models = self._for_each(find_stacks)[: self.num_merged]
         return len({stack.depth for stacks in models for stack in stacks.values() if stack.is_decoder}) < 2
 
     @cached_property
@@ -100,10 +118,14 @@ class Inputs:
 
 def open_inputs(config: MergekitConfig, pins: Mapping[str, str]) -> Inputs:
     """Reads each model's config and headers. `pins` maps a reference to the model to open in its place."""
+    tables: list[Any] = []
+    one_at_a_time = threading.Lock()
 
     def open_with_headers(reference: str) -> Model:
         model = open_model(pins.get(reference, reference))
-        _ = model.weights
+        _ = model.stored
+        with one_at_a_time:  # each holds its own tables until it shares them
+            model.weights.share_tables(tables)
         if model.owns_folder:
             model.config.check_spellings()
         return model

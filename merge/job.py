@@ -62,7 +62,7 @@ def _write_tensors(
         seed=config.seed,
         absurd_ratio=config.absurd_ratio,
         skip_bad=config.on_bad_donor == "skip",
-        memory=config.memory,
+        memory=config.memory - plan.bytes_held,
         cores=config.threads or hosts.cores,
     )
     with spending("step"):

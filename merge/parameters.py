@@ -102,15 +102,20 @@ def key_changes_nothing(config: MergekitConfig, key: str, value: Any) -> bool:
     return bool(getattr(config, key, None) == value)
 
 
-def check_filters(config: MergekitConfig, tensors: Collection[str]) -> None:
-    """Refuses a filter that matches none of the tensors' names, if it resembles a part of one."""
-    filters = {
+def filters_of(config: MergekitConfig) -> set[str]:
+    """Returns the texts that the parameters' filters look for in a tensor's name."""
+    return {
         entry["filter"]
         for _, level in config.levels()
         for setting in level.parameters.values()
         for entry in _entries(setting)
         if entry.get("filter") not in (None, "*")
     }
+
+
+def check_filters(config: MergekitConfig, tensors: Collection[str]) -> None:
+    """Refuses a filter that matches none of the tensors' names, if it resembles a part of one."""
+    filters = filters_of(config)
     names = [*tensors, "lm_head.weight"]  # a tied head is not stored, and a filter for it is no slip
     with Problems() as problems:
         for text in sorted(text for text in filters if not any(text in name for name in names)):

@@ -35,6 +35,8 @@ from graft.models.writing.self_check import check_output
 from graft.models.writing.side_files import Files, content, licence_files, side_files
 from graft.weights.remote.scratch import scratch_bytes
 
+PLAN_BYTES = 3000  # for each tensor
+
 
 @dataclass(frozen=True)
 class MergePlan:
@@ -45,6 +47,11 @@ class MergePlan:
     tensors: list[TensorPlan]
     config: ModelConfig  # empty when the first input is a bare file
     files: Files
+
+    @property
+    def bytes_held(self) -> int:
+        """Estimates the memory that the plan takes, with the inputs' headers and the record of the work."""
+        return PLAN_BYTES * len(self.tensors)
 
 
 def plan_merge(config: MergeConfig, pins: Mapping[str, str]) -> MergePlan:
@@ -190,13 +197,14 @@ def check_before_earlier_merges(merge: MergeConfig, merges: Sequence[MergeConfig
 def estimate_merge(plan: MergePlan, config: MergeConfig, out: UPath, cores: int) -> Json:
     """Returns what the merge will read, hold in memory and write, on one host."""
     tensors, inputs = plan.tensors, plan.inputs
-    memory = max(choose_resources(tensor, config.memory, cores, out).bytes for tensor in tensors)
+    held = plan.bytes_held
+    memory = held + max(choose_resources(tensor, config.memory - held, cores, out).bytes for tensor in tensors)
     is_remote = [bool(model.weights.remote_bytes) for model in inputs.models]
     page_cache, scratch = psutil.virtual_memory().available - memory, scratch_bytes()
 
     def bytes_to_read(tensor: TensorPlan) -> int:
         """A tensor's passes run back to back, so they share one read if its copies fit a cache."""
-        remote = sum(source.tensor.nbytes for source in tensor.sources if is_remote[source.model])
+        remote = sum(s.tensor.nbytes for s in tensor.sources if is_remote[s.model]) if any(is_remote) else 0
         caches = [(tensor.input_bytes - remote, page_cache), (remote, scratch)]
         return sum(size if size <= room else size * max_passes(tensor) for size, room in caches)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,11 @@ import numpy as np
 from graft.core.errors import InputError, Problems
 from graft.core.progress import note
 from graft.merge.config import MergeConfig
-from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
+from graft.merge.engine.tensor_plan import InputTensor, PackedSources, Roles, TensorPlan
 from graft.merge.inputs import Inputs
 from graft.merge.methods import Method, find_method
 from graft.merge.methods.linear import Passthrough
-from graft.merge.parameters import configure
+from graft.merge.parameters import configure, filters_of
 from graft.merge.slices import OutputTensor
 from graft.merge.structure import find_gap, find_misfit
 from graft.merge.vocabulary import Vocabulary
@@ -43,6 +44,10 @@ class TensorPlanner:
         self._wrong_shapes: dict[int, list[str]] = defaultdict(list)
         self._grouped: set[int] = set()  # the models that are listed beside another
         self._merged: set[int] = set()  # those that share a tensor with it
+        # What tensors have in common is held once, or the plan would grow with tensors times models.
+        self._filters = sorted(filters_of(config))
+        self._methods: dict[Hashable, Method] = {}
+        self._roles: dict[Roles, Roles] = {}
 
     def plan(self, tensors: list[OutputTensor]) -> list[TensorPlan]:
         """Returns a plan for each of these tensors that is to be written."""
@@ -70,10 +75,11 @@ class TensorPlanner:
     def _sources(self, tensor: OutputTensor) -> list[InputTensor]:
         """Finds the tensor in each input that holds it. Returns nothing if it is not to be written."""
         inputs, models, is_head = self.inputs, tensor.group.models, tensor_names.is_head(tensor.name)
-        is_draft = tensor.input_names[0] in inputs.output_drafts
+        input_names = tensor.input_names
+        is_draft = input_names[0] in inputs.output_drafts
         found = [
             inputs.tensors[model].get(name) if is_draft or name not in inputs.drafts[model] else None
-            for model, name in zip(models, tensor.input_names, strict=True)
+            for model, name in zip(models, input_names, strict=True)
         ]
         is_other_module = not is_in_decoder(tensor.name, inputs.configs[0])
         if not any(found) and not (is_head and self._embedding_is_untied):
@@ -89,7 +95,7 @@ class TensorPlanner:
             self._merged.update(source.model for source in sources)
         lacking = [
             (model, name)
-            for model, name, stored in zip(models, tensor.input_names, found, strict=True)
+            for model, name, stored in zip(models, input_names, found, strict=True)
             if not stored and not (is_other_module and inputs.is_text_only[model])
         ]
         if lacking and tensor_names.is_recomputed(tensor.name):
@@ -156,7 +162,7 @@ class TensorPlanner:
         self._check_shapes(output, sources, first_axis=1 if indexed_by_token else 0)
         plan = TensorPlan(
             output,
-            tuple(sources),
+            PackedSources(sources, self._roles),
             method,
             has_base,
             self.load_dtype,
@@ -184,8 +190,8 @@ class TensorPlanner:
         listed = [i for i in range(len(group.models)) if not (has_base and i == group.base)]  # beside the base
         self._check_model_count(len(listed), has_base)
 
-        base = [source for source in sources if source.position not in listed]
-        others = [source for source in sources if source.position in listed]
+        base = [source for source in sources if has_base and source.is_base]
+        others = [source for source in sources if not (has_base and source.is_base)]
         if len(others) < self.method.models[0] or (has_base and not base):
             is_other_module = not is_in_decoder(tensor.name, self.inputs.configs[0])
             if is_other_module and listed and tensor.name not in self._unshared:  # the other models are text-only
@@ -194,14 +200,23 @@ class TensorPlanner:
                 cause = f"Too few models hold some tensors for {self.config.merge_method}."
                 raise InputError(cause, "List more models that hold them.")
             return _COPY, sources, False
-        models = [(self.inputs.names[group.models[i]], tensor.input_names[i], group.parameters[i]) for i in listed]
-        method = configure(self.method, tensor.name, tensor.position, group.levels, models)
+        method = self._configured(tensor, listed)
         if len(others) < len(listed):
             try:
                 method = method.among([listed.index(source.position) for source in others])
             except ValueError as error:
                 raise InputError(f"{tensor.name}: {error}.", "Change the weights.") from None
         return method, base + others, has_base
+
+    def _configured(self, tensor: OutputTensor, listed: list[int]) -> Method:
+        """Returns the method with the parameters of the group's models at these positions."""
+        group, names = tensor.group, tensor.input_names
+        matches = tuple(tuple(text in name for text in self._filters) for name in dict.fromkeys([tensor.name, *names]))
+        key = id(group), tensor.position, tensor.layers, matches
+        if key not in self._methods:
+            models = [(self.inputs.names[group.models[i]], names[i], group.parameters[i]) for i in listed]
+            self._methods[key] = configure(self.method, tensor.name, tensor.position, group.levels, models)
+        return self._methods[key]
 
     def _check_model_count(self, count: int, has_base: bool) -> None:
         name = self.config.merge_method

@@ -131,7 +131,7 @@ def _plan_digest(plan: MergePlan, writer: Writer) -> str:
     digest = xxhash.xxh3_128(b"".join(header for header, _ in writer.shards.values()))
     for tensor in plan.tensors:
         digest.update(_overrides_as_stored(tensor).encode())
-        for source in tensor.sources:
+        for source in tensor.sources if tensor.indexed_by_token else ():
             if source.token_ids is not None:
                 digest.update(source.token_ids.tobytes())
     return digest.hexdigest()

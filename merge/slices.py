@@ -31,14 +31,22 @@ class ModelGroup:
 _FIRST_MODEL_ALONE = ModelGroup([0], [{}], None, [], is_copied=True)  # for the modules that text models lack
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class OutputTensor:
     """An output tensor's name, and where its values come from."""
 
     name: str
     group: ModelGroup
-    input_names: list[str]  # the tensor's name in each of the group's models
     position: float  # of its layer in the slice, from 0 to 1, for gradients
+    layers: tuple[int, ...] = ()  # in a slice, the layer that each of the group's models gives
+
+    @property
+    def input_names(self) -> list[str]:
+        """The tensor's name in each of the group's models."""
+        if not self.layers or not (place := tensor_names.place_of(self.name)):
+            return [self.name] * len(self.group.models)
+        names = {layer: f"{place.stack}.{layer}.{place.rest}" for layer in set(self.layers)}
+        return [names[layer] for layer in self.layers]
 
 
 class LayerOrigin(NamedTuple):
@@ -113,9 +121,9 @@ def _unsliced(names: list[str], group: ModelGroup, inputs: Inputs) -> Iterator[O
         place = tensor_names.place_of(name)
         position = min(1, _position(place.layer, depths[place.stack])) if place else 0
         if is_text_only and not is_in_decoder(name, inputs.configs[0]):
-            yield OutputTensor(name, _FIRST_MODEL_ALONE, [name], position)
+            yield OutputTensor(name, _FIRST_MODEL_ALONE, position)
         else:
-            yield OutputTensor(name, group, [name] * len(group.models), position)
+            yield OutputTensor(name, group, position)
 
 
 def _add_slices(
@@ -138,14 +146,17 @@ def _add_slices(
     if len(stacks) != 1:
         raise InputError(f"`slices` needs one stack of layers, but the models have {stacks or 'none'}.", _NAME_MODULES)
     [stack] = stacks
-    layers = [_names_by_layer(inputs.tensors[i].keys() - inputs.drafts[i], stack) for i in range(inputs.num_merged)]
+    layers: list[list[list[str]]] = []
+    for model in range(inputs.num_merged):
+        own = _names_by_layer(inputs.tensors[model].keys() - inputs.drafts[model], stack)
+        layers.append(layers[layers.index(own)] if own in layers else own)
     _check_ranges(slices, layers, inputs)
     groups = [_group(each.sources, each.base_model or base, [each.parameters, *levels], inputs) for each in slices]
 
     def outside_layers(group: ModelGroup, before: bool) -> Iterator[OutputTensor]:
         for name in names:
             if not tensor_names.place_of(name) and tensor_names.comes_before_layers(name) == before:
-                yield OutputTensor(name, group, [name] * len(group.models), 0)
+                yield OutputTensor(name, group, 0)
 
     assembly.tensors += outside_layers(groups[0], before=True)
     origins = assembly.origins[stack] = []
@@ -154,10 +165,10 @@ def _add_slices(
         for step in range(stop - first):
             taken = [LayerOrigin(inputs.index[each.model], each.layer_range[0] + step) for each in piece.sources]
             suffixes = {suffix for model, layer in taken for suffix in layers[model][layer]}
+            numbers = tuple(layer for _, layer in taken)
             for suffix in sorted(suffixes, key=tensor_names.natural_order):
                 name = f"{stack}.{len(origins)}.{suffix}"
-                input_names = [f"{stack}.{layer}.{suffix}" for _, layer in taken]
-                assembly.tensors.append(OutputTensor(name, group, input_names, _position(step, stop - first)))
+                assembly.tensors.append(OutputTensor(name, group, _position(step, stop - first), numbers))
             origins.append(taken[group.base or 0])
     assembly.tensors += outside_layers(groups[-1], before=False)
     assembly.tensors += _unsliced(others, groups[0], inputs)
@@ -193,7 +204,7 @@ def _names_by_layer(names: Collection[str], stack: str) -> list[list[str]]:
     for place in map(tensor_names.place_of, names):
         if place and place.stack == stack:
             layers[place.layer].append(place.rest)
-    return layers
+    return list(map(sorted, layers))
 
 
 def _position(layer: int, num_layers: int) -> float:

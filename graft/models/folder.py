@@ -1,6 +1,8 @@
 """A model's folder: its configs, its other files, and its weights, which open when they are first asked for."""
 
+import threading
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +10,7 @@ from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
-from graft.core.storage import Json, is_bucket, is_file, list_names, list_tree, read_json
+from graft.core.storage import Json, is_bucket, is_file, is_local, list_names, list_tree, read_json
 from graft.models.config import CONFIG_FILE, ModelConfig
 from graft.models.mxfp4 import Mxfp4Weights
 from graft.models.quantized import Quantized, dequantized, promises_codes
@@ -28,6 +30,9 @@ from graft.weights.sources import RemoteFile
 from graft.weights.training import is_training_checkpoint, model_files
 
 SAMPLE_VALUES = 4096
+
+# Opening a model of 90,000 tensors holds 50 MB for a moment. Only remote models gain from being opened together.
+_opening_local = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,10 @@ class Model:
             from graft.weights.training.saved import SavedState, SavedTensors
 
             return SavedTensors(SavedState(self.folder), "weights")
+        with _opening_local if is_local(self.folder) and not self.snapshot else nullcontext():
+            return self._open_shards()
+
+    def _open_shards(self) -> Checkpoint:
         shards = self._shards(self.config_as_stored.weights_file)
         stored = self._open_files(shards.names)
         # On the Hub, the model is what its library reads, and the other files cannot be named.

@@ -78,7 +78,7 @@ def in_layout_of(model: Model, target: Model) -> Checkpoint:
     """
     weights, theirs = model.weights, target.weights.tensors
     has_types = all(each.owns_folder and each.config.model_type for each in (model, target))
-    if not has_types or _shapes(weights.tensors) == _shapes(theirs):
+    if not has_types or weights.tensors is theirs or _shapes(weights.tensors) == _shapes(theirs):
         return weights
     source, layout = Layout(weights.tensors, model.config), Layout(theirs, target.config)
     views: dict[str, View] = {}

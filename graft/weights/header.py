@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from graft.core.errors import InputError
@@ -13,7 +12,6 @@ from graft.weights.dtypes import BITS
 from graft.weights.sources import Source
 
 MAX_HEADER_BYTES = 100_000_000
-_MAX_SHARED_HEADER_BYTES = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +42,7 @@ class Header:
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the tensors that are not row-major
 
 
-def read_header(file: Source) -> Header:
+def header_text(file: Source) -> bytes:
     size = file.size
     start = file.read_bytes(0, min(size, 64))
     refuse_lfs_pointer(file, start)
@@ -55,22 +53,19 @@ def read_header(file: Source) -> Header:
         raise _damaged(file, "it does not start with a header of at most 100 MB")
     if 8 + length > size:
         raise _damaged(file, f"it is cut short inside its header, at {size:,} bytes")
-    text = file.read_bytes(8, 8 + length)
+    return file.read_bytes(8, 8 + length)
+
+
+def parse_header(file: Source, text: bytes) -> Header:
     try:
-        header = _parse_shared(text) if length <= _MAX_SHARED_HEADER_BYTES else _parse(text)
+        header = _parse(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(file, str(error)) from None
     except MemoryError:
         raise _damaged(file, "its header does not fit in memory") from None
-    if header.file_size != size:
-        raise _damaged(file, f"it should have {header.file_size:,} bytes but has {size:,}")
+    if header.file_size != file.size:
+        raise _damaged(file, f"it should have {header.file_size:,} bytes but has {file.size:,}")
     return header
-
-
-@lru_cache(32)
-def _parse_shared(text: bytes) -> Header:
-    """Parses each distinct header once. Fine-tunes of one base have the same headers, and a job reopens its inputs."""
-    return _parse(text)
 
 
 def _parse(text: bytes) -> Header:

@@ -1,17 +1,19 @@
 """Reads any range of any tensor, stored or derived, without loading the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, ClassVar
 
 import numpy as np
 from upath import UPath
 
-from graft.core.errors import InputError, Problems
+from graft.core.errors import InputError
 from graft.core.fingerprint import digest
 from graft.weights.dtypes import BITS, NUMPY, cast
-from graft.weights.header import Header, Tensor, read_header
-from graft.weights.sources import RemoteFile, Source, open_source
+from graft.weights.header import Header, Tensor, header_text, parse_header
+from graft.weights.index import ByteRanges, TensorIndex, build_index, read_index
+from graft.weights.sources import LocalFile, RemoteFile, Source, open_source
 
 BLOCK_VALUES = 1 << 22
 PICKLED_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -24,48 +26,61 @@ class Checkpoint:
     `graft.models.fingerprint` compares models by content.
     """
 
+    tables: ClassVar[tuple[str, ...]] = ("tensors",)  # the attributes that have an entry for each tensor
+
     def __init__(self, files: Iterable[UPath | Source], origin: str = "") -> None:
         self.files = [file if isinstance(file, Source) else open_source(file) for file in files]
-        self.tensors: dict[str, Tensor] = {}
-        self.metadata: dict[str, str] = {}
         self.fingerprint = digest(*(f"{file.size} {origin or file.version}" for file in self.files))
         self.remote_bytes = sum(file.size for file in self.files if isinstance(file, RemoteFile))
-        self._locations: dict[str, tuple[Source, range, int, np.dtype | None]] = {}
-        self._strides: dict[str, tuple[int, ...]] = {}
-        with ThreadPoolExecutor(8) as pool, Problems() as problems:
-            early = {file: pool.submit(_read_any_header, file) for file in self.files if isinstance(file, RemoteFile)}
-            for file in self.files:
-                with problems.checking():
-                    self._add(file, early[file].result() if file in early else _read_any_header(file))
+        self._index = _read_any_index(self.files)
+        in_order = chain.from_iterable(map(self._index.in_file, range(len(self.files))))
+        self.tensors: dict[str, Tensor] = {tensor.name: tensor for tensor in in_order}
+        self.metadata = dict(self._index.metadata)
 
-    def _add(self, file: Source, header: Header) -> None:
-        if repeated := sorted(self.tensors.keys() & header.tensors.keys()):
-            cause = f"{repeated[0]} is in both {self._locations[repeated[0]][0]} and {file}."
-            raise InputError(cause, "Keep the shards of one model in the folder.")
-        self.tensors |= header.tensors
-        self.metadata |= header.metadata
-        self._strides |= header.strides
-        for name, tensor in header.tensors.items():
-            span = range(header.offsets[name], header.offsets[name] + tensor.nbytes)
-            self._locations[name] = file, span, tensor.size, NUMPY.get(tensor.dtype)
+    def share_tables(self, known: list[Any]) -> None:
+        """Replaces each of its `tables` by an equal one of `known`, or adds it there. Their order may change."""
+        for key in self.tables:
+            own = getattr(self, key)
+            setattr(self, key, equal := next((table for table in known if table == own), own))
+            if equal is own:
+                known.append(own)
+        if base := getattr(self, "base", None):
+            base.share_tables(known)
+
+    def _location(self, name: str) -> tuple[Source, range, Tensor]:
+        """Returns a stored tensor's file, its bytes there, and the tensor."""
+        index = self._index
+        slot = index.slots[name]
+        tensor, start = index.tensors[slot], index.offsets[slot]
+        return self.files[index.file_numbers[slot]], range(start, start + tensor.nbytes), tensor
+
+    def _is_stored_plainly(self, name: str) -> bool:
+        """Whether `read_flat` only reads a run of bytes. A subclass may not even store the tensor."""
+        return type(self).read_flat is Checkpoint.read_flat and name not in self._index.strides
+
+    def on_disk(self, name: str) -> tuple[LocalFile, int] | None:
+        """Returns the local file and the offset at which a tensor lies just as `read_flat` gives it, if it does."""
+        if not self._is_stored_plainly(name):
+            return None
+        slot = self._index.slots[name]
+        file = self.files[self._index.file_numbers[slot]]
+        return (file, self._index.offsets[slot]) if isinstance(file, LocalFile) else None
 
     def weight_map(self) -> dict[str, str]:
         """Returns the name of each tensor's file."""
-        return {tensor: file.name for tensor, (file, *_) in self._locations.items()}
+        names = [file.name for file in self.files]
+        return {tensor.name: name for number, name in enumerate(names) for tensor in self._index.in_file(number)}
 
-    def byte_ranges(self) -> dict[Source, list[range]]:
+    def byte_ranges(self) -> dict[Source, Sequence[range]]:
         """Returns, for each file, where its tensors lie."""
-        ranges: dict[Source, list[range]] = {file: [] for file in self.files}
-        for file, span, *_ in self._locations.values():
-            ranges[file].append(span)
-        return ranges
+        return {file: ByteRanges(self._index, number) for number, file in enumerate(self.files)}
 
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         """Reads the bytes of what `read_flat` gives. It also reads the packed types, in runs of whole bytes."""
         dtype = self.tensors[name].dtype
         if dtype in NUMPY:
             return self.read_flat(name, start, stop).view(np.uint8)
-        file, span, *_ = self._locations[name]
+        file, span, _ = self._location(name)
         data = np.empty((stop - start) * BITS[dtype] // 8, np.uint8)
         file.read(span.start + start * BITS[dtype] // 8, data, span)
         return data
@@ -77,16 +92,17 @@ class Checkpoint:
 
         With `ahead`, a remote tensor comes in large blocks, which are kept for the reads that follow.
         """
-        file, span, size, kind = self._locations[name]
-        if not 0 <= start <= stop <= size:
+        file, span, tensor = self._location(name)
+        kind = NUMPY.get(tensor.dtype)
+        if not 0 <= start <= stop <= tensor.size:
             raise IndexError(f"{name} has no values {start} to {stop}")
         if kind is None:
-            raise InputError(f"{name} in {file} is packed as {self.tensors[name].dtype}.", "Use the unquantized model.")
+            raise InputError(f"{name} in {file} is packed as {tensor.dtype}.", "Use the unquantized model.")
         if out is None:
             out = np.empty(stop - start, kind)
         elif out.nbytes != (stop - start) * kind.itemsize:
             raise ValueError(f"`out` does not have the size of {stop - start} values of {name}")
-        if name in self._strides:
+        if name in self._index.strides:
             out.view(kind).flat[:] = self._gather(name, start, stop)
         else:
             file.read(span.start + start * kind.itemsize, out, span if ahead else None)
@@ -94,15 +110,15 @@ class Checkpoint:
 
     def prefetch(self, name: str, start: int, stop: int) -> None:
         """Says that these values, and no others of the tensor, will soon be read. Remote ones start to arrive."""
-        if type(self).read_flat is Checkpoint.read_flat and name not in self._strides:  # a subclass may not store them
-            file, span, _, kind = self._locations[name]
-            if kind is not None:
+        if self._is_stored_plainly(name):
+            file, span, tensor = self._location(name)
+            if (kind := NUMPY.get(tensor.dtype)) is not None:
                 file.prefetch(span, span[start * kind.itemsize : stop * kind.itemsize])
 
     def _gather(self, name: str, start: int, stop: int) -> np.ndarray:
         """Reads values of a strided tensor. Torch stores a transposed tensor as it was in memory."""
-        file, span, _, kind = self._locations[name]
-        tensor, strides = self.tensors[name], self._strides[name]
+        file, span, tensor = self._location(name)
+        kind, strides = NUMPY[tensor.dtype], self._index.strides[name]
         places = np.dot(strides, np.unravel_index(np.arange(start, stop), tensor.shape))
         values = np.empty(stop - start, kind)
         end = span.start + values.itemsize * (1 + int(np.dot(strides, np.subtract(tensor.shape, 1))))
@@ -138,6 +154,8 @@ class Derived(Checkpoint, ABC):
     Subclasses edit `tensors`, and list in `computed` those that do not pass through from `base`.
     """
 
+    tables: ClassVar[tuple[str, ...]] = ("tensors", "computed")
+
     def __init__(self, base: Checkpoint) -> None:
         self.base = base
         self.files, self.metadata = base.files, base.metadata
@@ -156,6 +174,9 @@ class Derived(Checkpoint, ABC):
     def prefetch(self, name: str, start: int, stop: int) -> None:
         if name not in self.computed:
             self.base.prefetch(name, start, stop)
+
+    def on_disk(self, name: str) -> tuple[LocalFile, int] | None:
+        return None if name in self.computed else self.base.on_disk(name)
 
     def read_bytes(self, name: str, start: int, stop: int) -> np.ndarray:
         read = super().read_bytes if name in self.computed else self.base.read_bytes
@@ -191,9 +212,13 @@ def float_rows(weights: Checkpoint, name: str, rows: range | None = None, ahead:
     return values.astype(np.float32, copy=False).reshape(len(rows), tensor.row_size)
 
 
-def _read_any_header(file: Source) -> Header:
-    if not file.location.endswith(PICKLED_SUFFIXES):
-        return read_header(file)
+def _read_any_index(files: Sequence[Source]) -> TensorIndex:
+    if not any(file.location.endswith(PICKLED_SUFFIXES) for file in files):
+        return read_index(files)
     from graft.weights.pickled import read_pickled_header
 
-    return read_pickled_header(file)
+    def read_header(file: Source) -> Header:
+        is_pickled = file.location.endswith(PICKLED_SUFFIXES)
+        return read_pickled_header(file) if is_pickled else parse_header(file, header_text(file))
+
+    return build_index(files, read_header)

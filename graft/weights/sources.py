@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from io import FileIO
 from socket import gethostname
+from weakref import WeakValueDictionary
 
 import numpy as np
 from upath import UPath
@@ -54,35 +55,44 @@ class LocalFile(Source):
         if _preadv:
             file = _open(self)  # while this name holds it, the cache cannot close it
             if _preadv(file.fileno(), (out,), offset) == out.nbytes:
-                if os.fstat(file.fileno()).st_mtime_ns != file.opened_mtime_ns:  # saved anew in place, as by `cp`
-                    raise self.changed()
+                file.require_unchanged()
                 return
         read_into(self.path, offset, out.view(np.uint8).data)
 
+    def held_open(self) -> "OpenFile | None":
+        """Returns the file, which stays open while the caller holds it. Returns None if too many are held."""
+        if (file := _held.get(self)) is None and len(_held) < _MAX_HELD:
+            file = _held[self] = _open(self)
+        return file
 
-class _CachedHandle(FileIO):
+
+class OpenFile(FileIO):
+    source: LocalFile
     opened_mtime_ns = 0
+
+    def require_unchanged(self) -> None:
+        if os.fstat(self.fileno()).st_mtime_ns != self.opened_mtime_ns:  # saved anew in place, as by `cp`
+            raise self.source.changed()
 
     def __del__(self) -> None:
         self.close()
 
 
-def _open_file_limit() -> int:
-    """Returns how many files stay open: one shard each of a hundred models, unless the system allows fewer."""
-    allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return 128 if allowed < 0 else min(128, allowed // 2 - 16)
-
-
+_ALLOWED_FILES = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+# One shard each of a hundred models stays open between reads, unless the system allows fewer.
+_MAX_CACHED = 128 if _ALLOWED_FILES < 0 else min(128, _ALLOWED_FILES // 2 - 16)
+_MAX_HELD = 256 if _ALLOWED_FILES < 0 else _ALLOWED_FILES // 4
+_held: WeakValueDictionary[LocalFile, OpenFile] = WeakValueDictionary()
 _preadv = getattr(os, "preadv", None)  # Windows has none
 
 
-@lru_cache(_open_file_limit())
-def _open(source: LocalFile) -> _CachedHandle:
-    file = _CachedHandle(source.location)
+@lru_cache(_MAX_CACHED)
+def _open(source: LocalFile) -> OpenFile:
+    file = OpenFile(source.location)
     status = os.fstat(file.fileno())
     if status.st_size != source.size or (_version(status) != source.version and source.machine == gethostname()):
         raise source.changed()
-    file.opened_mtime_ns = status.st_mtime_ns
+    file.source, file.opened_mtime_ns = source, status.st_mtime_ns
     return file
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, uint16, uint32
 
-from graft.merge.methods.jit import bits_of, float_of, kernel
+from graft.merge.methods.jit import bits_of, float_of, kernel, prefer_wide_vectors
 
 BF16, F16, F32 = range(3)
 KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
@@ -17,27 +17,32 @@ def widen(block: np.ndarray, kinds: np.ndarray, start: int, x: np.ndarray, peaks
 
     Peaks are kept as bits, which order like the magnitudes and put NaN above infinity.
     """
-    count = x.shape[1]
     for i in range(len(x)):
-        row, peak = x[i], peaks[i]
-        if kinds[i] == BF16:
-            halves = block[i, start : start + count]
-            for j in range(count):
-                row[j] = float_of(uint32(halves[j] << 16))
-                peak = max(peak, uint32(uint32(halves[j] << 16) & 0x7FFFFFFF))
-        elif kinds[i] == F16:
-            halves = block[i, start : start + count]
-            for j in range(count):
-                size = bits_of(float_of(uint32((halves[j] & 0x7FFF) << 13)) * float32(2.0**112))
-                size = uint32(size | 0x7F800000) if size >= 0x47800000 else size
-                row[j] = float_of(uint32(size | uint32((halves[j] & 0x8000) << 16)))
-                peak = max(peak, size)
-        else:
-            words = block[i, 2 * start : 2 * (start + count)].view(uint32)
-            for j in range(count):
-                row[j] = float_of(words[j])
-                peak = max(peak, uint32(words[j] & 0x7FFFFFFF))
-        peaks[i] = peak
+        first = 2 * start if kinds[i] == F32 else start
+        peaks[i] = max(peaks[i], widen_row(block[i, first:], kinds[i], x[i]))
+
+
+@kernel
+def widen_row(halves: np.ndarray, kind: int, row: np.ndarray) -> uint32:
+    """Fills `row` from the start of `halves` (uint16), and returns the bits of its largest magnitude."""
+    prefer_wide_vectors()
+    peak = uint32(0)
+    if kind == BF16:
+        for j in range(len(row)):
+            row[j] = float_of(uint32(halves[j] << 16))
+            peak = max(peak, uint32(uint32(halves[j] << 16) & 0x7FFFFFFF))
+    elif kind == F16:
+        for j in range(len(row)):
+            size = bits_of(float_of(uint32((halves[j] & 0x7FFF) << 13)) * float32(2.0**112))
+            size = uint32(size | 0x7F800000) if size >= 0x47800000 else size
+            row[j] = float_of(uint32(size | uint32((halves[j] & 0x8000) << 16)))
+            peak = max(peak, size)
+    else:
+        words = halves[: 2 * len(row)].view(uint32)
+        for j in range(len(row)):
+            row[j] = float_of(words[j])
+            peak = max(peak, uint32(words[j] & 0x7FFFFFFF))
+    return peak
 
 
 @kernel

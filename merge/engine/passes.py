@@ -5,23 +5,34 @@ with those totals and stops it where it asks for one more. So no host keeps stat
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Protocol
 
 import numpy as np
 import xxhash
 
 from graft.core.errors import InputError
+from graft.merge.engine.disk import DiskInputs
 from graft.merge.engine.embeddings import EmbeddingFiller
 from graft.merge.engine.floats import F32, KINDS, OVERFLOW, narrow
+from graft.merge.engine.fused import FusedPart, ReadFailed
 from graft.merge.engine.health import InputStats
 from graft.merge.engine.reader import TileReader, buffer
 from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Combine, Tile
+from graft.merge.methods.algebra import GramSum, WeightedSum
 from graft.models.health import sample_stride
 from graft.weights.dtypes import NUMPY
 from graft.weights.reader import Checkpoint
-from graft.weights.writer import Writer
+
+
+class Sink(Protocol):
+    """Takes the last pass's output, as a `Writer` does. `values` is reused afterwards."""
+
+    def write(self, name: str, start: int, values: np.ndarray) -> None: ...
 
 
 @dataclass
@@ -67,9 +78,12 @@ class _Replay:
     def __init__(self, plan: TensorPlan, totals: Sequence[np.ndarray], seed: int) -> None:
         self.shape, self.size, self.parts = plan.output.shape, plan.output.size, tiling(plan).parts
         self.inputs, self.has_base = len(plan.sources), plan.has_base
-        names = [f"{seed} {plan.output.name} {source.position}".encode() for source in plan.sources]
-        self.keys = np.array([xxhash.xxh3_64_intdigest(name) for name in names], np.uint64)
-        self._totals = iter(totals)
+        self._plan, self._seed, self._totals = plan, seed, iter(totals)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        names = [f"{self._seed} {self._plan.output.name} {source.position}" for source in self._plan.sources]
+        return np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
 
     def total(self, add: Callable[[Tile, np.ndarray], None], shape: tuple[int, ...], dtype: type = float) -> np.ndarray:
         for known in self._totals:
@@ -90,7 +104,7 @@ class Pass:
         plan: TensorPlan,
         totals: Sequence[np.ndarray],
         checkpoints: Sequence[Checkpoint],
-        writer: Writer,
+        writer: Sink,
         seed: int,
         block: int,
     ) -> None:
@@ -118,6 +132,10 @@ class Pass:
 
     def over(self, part: int) -> PassResult:
         """Runs the pass on one part of the tensor."""
+        if self.reader.disk and not self.reader.rounds:
+            with suppress(ReadFailed):  # the pass over tiles meets the same error, and explains it
+                if result := self._fused(self.reader.disk, part):
+                    return result
         result = PassResult()
         tiles = self._tiles(part, result)
         with np.errstate(all="ignore"):  # the health check names the input that holds a NaN
@@ -126,7 +144,28 @@ class Pass:
                 for tile in tiles:
                     self.step.add(tile, result.sums[0])
             else:
-                result.peak = self._write(tiles, self.step, *self.reader.tiling.span(part))
+                result.peak = self._write(part, self.reader.block, partial(_combine_tiles, tiles, self.step))
+                next(tiles, None)  # it adds its statistics as it ends
+        return result
+
+    def require_unchanged_inputs(self) -> None:
+        """Call it before using what the pass has found. The kernels do not check the files that they read."""
+        if self.reader.disk:
+            self.reader.disk.require_unchanged()
+
+    def _fused(self, disk: DiskInputs, part: int) -> PassResult | None:
+        step = self.step.add if isinstance(self.step, _Gather) else self.step
+        if not isinstance(step, GramSum | WeightedSum):
+            return None
+        result, inputs = PassResult(), len(disk.files)
+        fused = FusedPart(disk, *self.reader.tiling.span(part), sample_stride(self.output) if self.is_first else 0)
+        if isinstance(step, GramSum):
+            result.sums.append(np.zeros((inputs - step.from_base,) * 2))
+            fused.add_gram(step, self.reader.tiling.tile, result.sums[0])
+        else:  # the output takes the room that the inputs' blocks would
+            result.peak = self._write(part, self.reader.block * min(inputs, 8), partial(fused.sum, step))
+        if self.is_first:
+            result.stats.append(fused.stats())
         return result
 
     def _tiles(self, part: int, result: PassResult) -> Iterator[Tile]:
@@ -141,19 +180,29 @@ class Pass:
         if self.is_first:
             result.stats.append(InputStats(peaks.view(np.float32), np.hstack(samples)))
 
-    def _write(self, tiles: Iterator[Tile], combine: Combine, start: int, end: int) -> float:
-        """Writes a block at a time, and nothing more once a value is not finite in the output's type."""
+    def _write(self, part: int, length: int, fill: Callable[[int, int, int, np.ndarray], int]) -> float:
+        """Writes `length` values at a time, and nothing more once a value is not finite in the output's type.
+
+        `fill` takes a start, a count, a kind of float and the block, and returns the bits of the largest magnitude.
+        """
+        begin, end = self.reader.tiling.span(part)
         kind = KINDS.get(self.output.dtype, F32)
-        halves = 2 if kind == F32 else 1
-        block = buffer("output", (min(self.reader.block, end - start) * halves,), np.uint16)
+        block = buffer("output", (min(length, end - begin) * (2 if kind == F32 else 1),), np.uint16)
         values = block.view(np.float32 if kind == F32 else NUMPY[self.output.dtype])
-        peak, filled = np.zeros(1, np.uint32), 0
-        for tile in tiles:
-            merged = np.ascontiguousarray(combine(tile), np.float32).reshape(tile.x.shape[1])
-            peak[0] = max(peak[0], narrow(merged, kind, block[filled * halves :]))
-            filled += len(merged)
-            if filled == len(values) or start + filled == end:
-                if fits(float(peak.view(np.float32)[0]), self.output.dtype):
-                    self.writer.write(self.output.name, start, values[:filled])
-                start, filled = start + filled, 0
+        peak = np.zeros(1, np.uint32)
+        for start in range(begin, end, length):
+            count = min(length, end - start)
+            peak[0] = max(peak[0], fill(start, count, kind, block))
+            if fits(float(peak.view(np.float32)[0]), self.output.dtype):
+                self.writer.write(self.output.name, start, values[:count])
         return float(peak.view(np.float32)[0])
+
+
+def _combine_tiles(tiles: Iterator[Tile], combine: Combine, start: int, count: int, kind: int, out: np.ndarray) -> int:
+    peak, filled = 0, 0
+    while filled < count:
+        tile = next(tiles)
+        merged = np.ascontiguousarray(combine(tile), np.float32).reshape(tile.x.shape[1])
+        peak = max(peak, narrow(merged, kind, out[filled * (2 if kind == F32 else 1) :]))
+        filled += len(merged)
+    return peak

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from graft.merge.engine.disk import DiskInputs, read_rows
 from graft.merge.engine.floats import F32, KINDS, round_to, widen
 from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
 from graft.merge.engine.tiling import tiling
@@ -55,6 +56,7 @@ class TileReader:
         stored = [source.tensor.dtype for source in plan.sources]
         self.kinds = np.array([KINDS.get(dtype, F32) for dtype in stored])
         self.rounds = plan.load_dtype in ("BF16", "F16") and set(stored) != {plan.load_dtype}
+        self.disk = DiskInputs.of(plan, checkpoints)
 
     def tiles(self, part: int, peaks: np.ndarray) -> Iterator[Tile]:
         """Yields the tiles of one part, with zeros for the tokens that an input lacks.
@@ -66,23 +68,24 @@ class TileReader:
         halves_per_value = 2 if F32 in self.kinds else 1
         block = buffer("block", (inputs, min(self.block, end - begin) * halves_per_value), np.uint16)
         whole_tile = buffer("tile", (inputs, length), np.float32)
-        slots = [
-            row.view(NUMPY[source.tensor.dtype if source.tensor.dtype in KINDS else "F32"])
-            for row, source in zip(block, self.plan.sources, strict=True)
-        ]
         for start in range(begin, end, self.block):
             count = min(self.block, end - start)
-            for source, slot in zip(self.plan.sources, slots, strict=True):
-                if source.token_ids is None:
-                    self._read_run(source, start, slot[:count])
-                else:
-                    self._read_embeddings(source, source.token_ids, start, slot[:count])
+            if not (self.disk and read_rows(self.disk.places, start, count, block)):
+                self._read_block(start, count, block)
             for offset in range(0, count, length):
                 x = whole_tile if count - offset >= length else buffer("tile", (inputs, count - offset), np.float32)
                 widen(block, self.kinds, offset, x, peaks)
                 if self.rounds:
                     round_to(x.ravel(), KINDS[str(self.plan.load_dtype)])
                 yield Tile(x, start + offset, part, start + offset == begin)
+
+    def _read_block(self, start: int, count: int, block: np.ndarray) -> None:
+        for source, row in zip(self.plan.sources, block, strict=True):
+            out = row.view(NUMPY[source.tensor.dtype if source.tensor.dtype in KINDS else "F32"])[:count]
+            if source.token_ids is None:
+                self._read_run(source, start, out)
+            else:
+                self._read_embeddings(source, source.token_ids, start, out)
 
     def _read_embeddings(self, source: InputTensor, token_ids: np.ndarray, start: int, out: np.ndarray) -> None:
         """Reads embeddings in the output's token order, one run of consecutive ids at a time."""

@@ -19,7 +19,7 @@ MIN_PART_VALUES = 1 << 20  # of each input
 MAX_PARTS = 512
 BLOCK_VALUES = 1 << 17  # of each input
 HISTOGRAM_BYTES = 4 << 16
-PROGRAM_BYTES = 300 << 20  # Python, its libraries, and the plan
+PROGRAM_BYTES = 300 << 20  # Python and its libraries
 UPLOAD_BYTES = 200 << 20  # what writing to a bucket holds
 
 

@@ -81,7 +81,7 @@ class MergeWorker:
         if any(checkpoint.remote_bytes for checkpoint in self.checkpoints):
             for soon in plans[index : index + 1 + TENSORS_AHEAD]:
                 prefetch(soon, self.checkpoints, 0, soon.output.size)
-        plan = plans[index]
+        plan = plans[index].unpacked()
         if plan.is_copied:
             return copy_tensor(plan, self.checkpoints, self.writer)
         return merge_tensor(plan, partial(self._run, pool, resources), self.absurd_ratio, self.skip_bad)
@@ -95,7 +95,10 @@ class MergeWorker:
         parts: range | None = None,
     ) -> PassResult:
         this = Pass(plan, totals, self.checkpoints, self.writer, self.seed, resources.block)
-        return PassResult.joined(_in_order(pool, this.over, parts or range(tiling(plan).parts), resources.threads + 1))
+        parts = parts or range(this.reader.tiling.parts)
+        result = PassResult.joined(_in_order(pool, this.over, parts, resources.threads + 1))
+        this.require_unchanged_inputs()
+        return result
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """The sums and products that several methods share."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from graft.merge.methods.jit import kernel, summing_kernel
+from graft.merge.methods.jit import STRIP, kernel
 from graft.merge.methods.method import Combine, Tile, Tiles
-
-STRIP = 1024  # values that a kernel's running arrays hold, so that they stay in the first-level cache
+from graft.merge.methods.products import add_products, add_products_wide, may_use_wide
 
 
 @kernel
@@ -26,19 +26,38 @@ def vectors(tile: Tile, from_base: bool) -> np.ndarray:
     return deltas(tile.x) if from_base else tile.x
 
 
+@dataclass(frozen=True)
+class GramSum:
+    """Adds a tile to the lower triangle of a Gram matrix. The engine has a faster way to do the same."""
+
+    from_base: bool
+
+    def __call__(self, tile: Tile, gram: np.ndarray) -> None:
+        (add_products_wide if may_use_wide() else add_products)(vectors(tile, self.from_base), gram)
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    """Combines a tile's inputs with fixed weights. The engine has a faster way to do the same."""
+
+    weights: np.ndarray
+    from_base: bool
+
+    def __call__(self, tile: Tile) -> np.ndarray:
+        total = weighted_sum(vectors(tile, self.from_base), self.weights)
+        return total + tile.x[0] if self.from_base else total
+
+
 def gram_matrix(tiles: Tiles, from_base: bool = False) -> np.ndarray:
     """One pass for the dot products of all pairs of inputs, or of their differences from the base."""
     count = tiles.inputs - 1 if from_base else tiles.inputs
-    lower = tiles.total(lambda tile, gram: _add_products(vectors(tile, from_base), gram), (count, count))
+    lower = tiles.total(GramSum(from_base), (count, count))
     return np.tril(lower) + np.tril(lower, -1).T
 
 
 def linear_combination(weights: Sequence[float] | np.ndarray, from_base: bool = False) -> Combine:
     """Σ w_i x_i, or b + Σ w_i (x_i - b)."""
-    w = np.asarray(weights, np.float32)
-    if from_base:
-        return lambda tile: weighted_sum(deltas(tile.x), w) + tile.x[0]
-    return lambda tile: weighted_sum(tile.x, w)
+    return WeightedSum(np.asarray(weights, np.float32), from_base)
 
 
 @kernel
@@ -54,32 +73,6 @@ def weighted_sum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
             for j in range(len(total)):
                 total[j] += weight * row[j]
     return out
-
-
-@summing_kernel
-def _add_products(x: np.ndarray, gram: np.ndarray) -> None:
-    """Fills the lower triangle, three rows by three at a time so that each load serves three products.
-
-    Strips are summed in float32 and added up in float64.
-    """
-    last = len(x) - 1
-    sums = np.empty(9, np.float32)
-    for start in range(0, x.shape[1], STRIP):
-        stop = start + STRIP
-        for i in range(0, len(x), 3):
-            a, b, c = x[i, start:stop], x[min(i + 1, last), start:stop], x[min(i + 2, last), start:stop]
-            for k in range(0, i + 1, 3):
-                p, q, r = x[k, start:stop], x[min(k + 1, last), start:stop], x[min(k + 2, last), start:stop]
-                ap = aq = ar = bp = bq = br = cp = cq = cr = np.float32(0)
-                for j in range(len(a)):
-                    ap, aq, ar = ap + a[j] * p[j], aq + a[j] * q[j], ar + a[j] * r[j]
-                    bp, bq, br = bp + b[j] * p[j], bq + b[j] * q[j], br + b[j] * r[j]
-                    cp, cq, cr = cp + c[j] * p[j], cq + c[j] * q[j], cr + c[j] * r[j]
-                sums[0], sums[1], sums[2], sums[3], sums[4] = ap, aq, ar, bp, bq
-                sums[5], sums[6], sums[7], sums[8] = br, cp, cq, cr
-                for row in range(min(3, len(x) - i)):
-                    for column in range(min(3, len(x) - k)):
-                        gram[i + row, k + column] += sums[3 * row + column]
 
 
 def last_axis(shape: tuple[int, ...]) -> int:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from graft.merge.methods.algebra import STRIP
 from graft.merge.methods.draws import fill_draws
-from graft.merge.methods.jit import kernel
+from graft.merge.methods.jit import STRIP, kernel
 from graft.merge.methods.method import Tiles
 from graft.merge.methods.task_arithmetic import Prune, PrunedTaskArithmetic
 

@@ -14,6 +14,8 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+STRIP = 1024  # values that a kernel's running arrays hold, so that they stay in the first-level cache
+
 
 def kernel(function: Function) -> Function:
     """Compiles a function whose arithmetic is done exactly as written."""
@@ -46,6 +48,16 @@ class _QuickCache(FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):  # a full disk must not stop a merge that writes elsewhere
             super().save_overload(sig, data)
+
+
+@intrinsic
+def prefer_wide_vectors(context: Any) -> Any:
+    """Lets the calling kernel use 512-bit vectors, which LLVM avoids on Intel. It would regroup a `summing_kernel`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` lacks this one
+
+    return numba.void(), generate
 
 
 def _bitcast(source: Any, target: Any) -> Any:

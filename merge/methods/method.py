@@ -29,7 +29,10 @@ class Tiles(Protocol):
     inputs: int  # the base included
     has_base: bool
     parts: int
-    keys: np.ndarray  # a uint64 for each input, to key random draws
+
+    @property
+    def keys(self) -> np.ndarray:
+        """A uint64 for each input, to key random draws."""
 
     def total(self, add: Callable[[Tile, np.ndarray], None], shape: tuple[int, ...], dtype: type = float) -> np.ndarray:
         """One pass: `add` adds each tile's statistics to an array that starts as zeros."""

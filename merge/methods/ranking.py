@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint32
 
-from graft.merge.methods.algebra import STRIP
-from graft.merge.methods.jit import bits_of, float_of, kernel
+from graft.merge.methods.jit import STRIP, bits_of, float_of, kernel
 from graft.merge.methods.method import Tile, Tiles
 
 BINS = 1 << 16

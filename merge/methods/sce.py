@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graft.merge.methods.algebra import STRIP, deltas
-from graft.merge.methods.jit import kernel, summing_kernel
+from graft.merge.methods.algebra import deltas
+from graft.merge.methods.jit import STRIP, kernel, summing_kernel
 from graft.merge.methods.method import Combine, Method, Tile, Tiles
 from graft.merge.methods.ranking import Cut, Ranking
 from graft.merge.methods.task_arithmetic import vote

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from graft.merge.methods.algebra import STRIP, deltas, weighted_sum
-from graft.merge.methods.jit import kernel, summing_kernel
+from graft.merge.methods.algebra import deltas, linear_combination, weighted_sum
+from graft.merge.methods.jit import STRIP, kernel, summing_kernel
 from graft.merge.methods.method import Combine, Limits, Method, Tile, Tiles, per_model
 
 Prune = Callable[[Tile, np.ndarray], None]  # zeroes entries of the tile's task vectors
@@ -25,8 +25,7 @@ class TaskArithmetic(Method):
     int8_mask: bool = False  # saves memory in mergekit, and changes no value
 
     def merge(self, tiles: Tiles) -> Combine:
-        w = self._shares().astype(np.float32)
-        return lambda tile: tile.x[0] + weighted_sum(deltas(tile.x), w)
+        return linear_combination(self._shares(), from_base=True)
 
     def _shares(self) -> np.ndarray:
         total = self.weight.sum()

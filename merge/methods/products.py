@@ -1,0 +1,128 @@
+"""The dot products of all pairs of rows, which is most of the work in a Karcher mean of many models.
+
+The order of the additions decides the last bit of a merge, so there is one order for each CPU type: that of
+`add_products`. On Intel's AVX-512 the compiler gives it half-width vectors. `add_products_wide` then has the same order
+at twice the speed.
+"""
+
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from graft.merge.methods.jit import STRIP, kernel, summing_kernel
+
+LANES, ROWS = 16, 4
+
+
+@summing_kernel
+def add_products(x: np.ndarray, gram: np.ndarray) -> None:
+    """Fills the lower triangle, three rows by three at a time so that each load serves three products.
+
+    Strips are summed in float32 and added up in float64.
+    """
+    last = len(x) - 1
+    sums = np.empty(9, np.float32)
+    for start in range(0, x.shape[1], STRIP):
+        stop = start + STRIP
+        for i in range(0, len(x), 3):
+            a, b, c = x[i, start:stop], x[min(i + 1, last), start:stop], x[min(i + 2, last), start:stop]
+            for k in range(0, i + 1, 3):
+                p, q, r = x[k, start:stop], x[min(k + 1, last), start:stop], x[min(k + 2, last), start:stop]
+                ap = aq = ar = bp = bq = br = cp = cq = cr = np.float32(0)
+                for j in range(len(a)):
+                    ap, aq, ar = ap + a[j] * p[j], aq + a[j] * q[j], ar + a[j] * r[j]
+                    bp, bq, br = bp + b[j] * p[j], bq + b[j] * q[j], br + b[j] * r[j]
+                    cp, cq, cr = cp + c[j] * p[j], cq + c[j] * q[j], cr + c[j] * r[j]
+                sums[0], sums[1], sums[2], sums[3], sums[4] = ap, aq, ar, bp, bq
+                sums[5], sums[6], sums[7], sums[8] = br, cp, cq, cr
+                for row in range(min(3, len(x) - i)):
+                    for column in range(min(3, len(x) - k)):
+                        gram[i + row, k + column] += sums[3 * row + column]
+
+
+@cache
+def may_use_wide() -> bool:
+    """Whether this CPU has 512-bit vectors, and `add_products_wide` gives the same bits as `add_products` on it."""
+    if not binding.get_host_cpu_features().get("avx512f"):
+        return False
+    x = np.sin(np.arange(6 * (STRIP + LANES), dtype=np.float32) ** 2).reshape(6, -1)
+    grams = np.zeros((2, 6, 6))
+    add_products(x, grams[0])
+    add_products_wide(x, grams[1])
+    return np.array_equal(*np.tril(grams))
+
+
+@kernel
+def add_products_wide(x: np.ndarray, gram: np.ndarray) -> None:
+    """Does what `add_products` does, four rows by four at a time."""
+    if x.shape[1] % LANES:
+        add_products(x, gram)
+        return
+    sums = np.empty(ROWS * ROWS, np.float32)
+    for start in range(0, x.shape[1], STRIP):
+        stop = min(start + STRIP, x.shape[1])
+        for i in range(0, len(x), ROWS):
+            for k in range(0, i + 1, ROWS):
+                if k < i:
+                    _block(x, i, k, start, stop, sums)
+                else:
+                    _diagonal_block(x, i, k, start, stop, sums)
+                for row in range(min(ROWS, len(x) - i)):
+                    for column in range(min(ROWS, len(x) - k)):
+                        gram[i + row, k + column] += sums[ROWS * row + column]
+
+
+def _block_products(is_diagonal: bool) -> Any:
+    """Generates `sums = x[i : i + 4, start:stop] @ x[k : k + 4, start:stop].T`. The last row stands for any past it.
+
+    It is LLVM IR, since numba has no vector type.
+    """
+    vector = ir.VectorType(ir.FloatType(), LANES)
+    pairs = [(min(r, c), max(r, c)) if is_diagonal else (r, c) for r in range(ROWS) for c in range(ROWS)]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, i, k, start, stop, _ = arguments
+        x, sums = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, -1))
+        height, width = cgutils.unpack_tuple(builder, x.shape)
+        last = builder.sub(height, height.type(1))
+        multiply_add = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{LANES}f32"
+        )
+
+        def load(first: Any, row: int, column: Any) -> Any:
+            index = builder.add(first, first.type(row))
+            index = builder.select(builder.icmp_signed("<", index, last), index, last)
+            place = builder.gep(x.data, [builder.add(builder.mul(index, width), column)])
+            return builder.load(builder.bitcast(place, vector.as_pointer()), align=4)
+
+        totals = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in dict.fromkeys(pairs)}
+        with cgutils.for_range_slice(builder, start, stop, start.type(LANES)) as (column, _):
+            left = [load(i, row, column) for row in range(ROWS)]
+            right = left if is_diagonal else [load(k, row, column) for row in range(ROWS)]
+            for (r, c), total in totals.items():
+                builder.store(builder.call(multiply_add, [left[r], right[c], builder.load(total)]), total)
+        lane_sums = _sums_of_lanes(builder, [builder.load(totals[pair]) for pair in pairs])
+        builder.store(lane_sums, builder.bitcast(sums.data, vector.as_pointer()), align=4)
+
+    return intrinsic(lambda _, x, i, k, start, stop, sums: (numba.void(x, *[numba.intp] * 4, sums), generate))
+
+
+def _sums_of_lanes(builder: Any, vectors: list[Any]) -> Any:
+    """Returns a vector of each vector's sum. Halves are added to each other, until one lane is left of each."""
+    while len(vectors) > 1:
+        half = len(vectors) // 2
+        lower = [lane for lane in range(2 * LANES) if not lane & half]
+        masks = [ir.VectorType(ir.IntType(32), LANES)([lane + shift for lane in lower]) for shift in (0, half)]
+        vectors = [
+            builder.fadd(*(builder.shuffle_vector(one, other, mask) for mask in masks))
+            for one, other in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
+
+
+_block, _diagonal_block = _block_products(False), _block_products(True)
