@@ -9,7 +9,7 @@ from upath import UPath
 from graft.core.privacy import ANYONE, restrict
 from graft.core.progress import note
 from graft.core.storage import is_file, is_local, read_small_file, write_whole
-from graft.models.adapted import ADAPTER_CONFIG, WithAdapter
+from graft.models.adapted import WithAdapter
 from graft.models.card import CARD, CARD_RECORD, Card, Score, new_card, read_card
 from graft.models.card.facts import read_facts
 from graft.models.card.readme import is_unedited, render
@@ -23,6 +23,10 @@ def card_files(card: Card) -> dict[str, bytes]:
     return {CARD: render(card)} | record_file(card)
 
 
+def adapter_card_files(card: Card) -> dict[str, bytes]:
+    return card_files(card.updated(library="peft", pipeline_tag=None))
+
+
 def record_file(card: Card) -> dict[str, bytes]:
     """Returns the facts without a README.md. That suits a checkpoint, in which no file may be edited."""
     return {CARD_RECORD: json_file(card.to_json())}
@@ -32,8 +36,6 @@ def fitted_to(card: Card, files: Files) -> Card:
     """Adds what the model's other files show: which library loads it, and whether it has kept an input's new tokens."""
     if card.steps and card.steps[-1].command == "merge" and NEW_TOKENS_RECORD not in files:
         card = card.updated(new_tokens=0)
-    if ADAPTER_CONFIG in files:
-        return card.updated(library="peft")
     config = json.loads(content(files.get(CONFIG_FILE, b"{}")))
     if "model_type" not in config:
         return card
