@@ -26,7 +26,7 @@ from graft.weights.training import TRAIN_CONFIG, is_training_checkpoint, saved_s
 from graft.weights.training.manifest import Damaged, read_manifest
 
 _START_AT_0 = "set `restart: false` to train these weights from step 0"
-_RUN_FOLDERS = ("checkpoints", "model", "tokens", "tensorboard", "profile", "wandb", "unfinished")
+_RUN_FOLDERS = ("checkpoints", "model", "adapter", "tokens", "tensorboard", "profile", "wandb", "unfinished")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class RunHistory:
         """The names of what a run writes, if the folder holds a checkpoint. A copy may have lost the job record."""
         if not self.newest_checkpoint:
             return []
-        return [*_RUN_FOLDERS, "metrics.jsonl", *(n for n in list_names(self.path) if n.startswith("model.old-"))]
+        earlier = (name for name in list_names(self.path) if name.startswith(("model.old-", "adapter.old-")))
+        return [*_RUN_FOLDERS, "metrics.jsonl", *earlier]
 
     def intact_checkpoints(self) -> Iterator[tuple[UPath, RunState]]:
         for folder in self._checkpoints():
@@ -123,10 +124,11 @@ def is_same_decoder(record: Json, decoder: StoredDecoder, config: TrainConfig) -
 
 def starting_state(config: TrainConfig, model: Model, pinned_data: Callable[[], list[Json]]) -> RunState:
     """Returns where a run with no checkpoint of its own starts: at step 0, or after the state that its model brings."""
-    if config.restart is False and model.is_training_checkpoint:
+    is_fresh = config.restart is False or config.lora is not None  # a model's optimizer state is not an adapter's
+    if is_fresh and model.is_training_checkpoint:
         saved = open_optimizer_state(model)
         return RunState(dtypes=RunState.from_json(saved.run_state, saved.step, saved.settings).dtypes)
-    if config.restart is False or not (config.restart or has_optimizer_state(model)):
+    if is_fresh or not (config.restart or has_optimizer_state(model)):
         return RunState()
     saved = open_optimizer_state(model)
     run, old = RunState.from_json(saved.run_state, saved.step, saved.settings), saved_config(saved.settings)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +35,7 @@ class _StartedStep:
 class StepQueue:
     """The steps of one stage that have started, and whose results have not been taken yet."""
 
-    def __init__(self, train_step: jax.stages.Compiled, batches: Iterator[Batch]) -> None:
+    def __init__(self, train_step: Callable[..., tuple[TrainState, StepMetrics]], batches: Iterator[Batch]) -> None:
         self._train_step, self._batches = train_step, batches
         self._started: deque[_StartedStep] = deque()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="metrics")

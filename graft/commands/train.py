@@ -14,6 +14,7 @@ from graft.core.hosts import THIS_PROCESS, Host, Hosts
 from graft.core.output import ALL_KEYS, read_record
 from graft.core.progress import note, warn
 from graft.core.storage import Json, Location, is_file, is_folder, list_names, locate, write_whole
+from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES
 from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.families import check_trainable, read_architecture
@@ -56,7 +57,7 @@ from graft.trainer.resume import (
     starting_state,
 )
 from graft.trainer.run_state import RunState, saved_config
-from graft.trainer.stages import trainable_params
+from graft.trainer.stages import check_stages
 from graft.trainer.topology import Topology
 
 __all__ = ["TrainConfig", "train"]
@@ -85,7 +86,7 @@ def train(config: TrainConfig, out: Location, hosts: Hosts = THIS_PROCESS, profi
 
     Returns:
         `model` (the folder `out/model`), `steps`, `skipped_steps` (how many of those changed nothing), `tokens` (of the
-        others), the last `loss`, and `device`.
+        others), the last `loss`, and `device`. With `lora`, also `adapter` (the folder `out/adapter`).
 
     Raises:
         InputError: The config, the model or the data is wrong, or does not match the run in `out`.
@@ -180,8 +181,7 @@ def check_settings(config: TrainConfig, model: Model, arch: Architecture, new_to
         if config.optimizer.new_token_lr_scale != 1 and not new_ids:
             cause = f"`new_token_lr_scale` is set, but {model.name} has no new tokens."
             problems.add(cause, "Start from the output of `graft expand`, or remove that key.")
-        for stage in config.stages:
-            trainable_params(stage.train, arch, new_ids, stage.layers)
+        check_stages(config, arch, new_ids)
 
 
 def check_hosts(run: PlannedRun, hosts: Hosts) -> None:
@@ -222,6 +222,8 @@ def _finished_result(config: TrainConfig, job: ModelOutput, history: RunHistory)
     run, old = history.run_state or RunState(), saved_config(job.record["settings"])
     asks_for_the_same = (run.last_step(config), config.out_dtype) == (run.last_step(old), old.out_dtype)
     if not asks_for_the_same or first_trained_skip(config, history) or not is_complete(job.path):
+        return None
+    if config.lora and not all(is_file(job.path / "adapter" / name) for name in (ADAPTER_CONFIG, ADAPTER_FILES[0])):
         return None
     job.check_inputs()
     if "data" in job.remembered:
@@ -304,7 +306,7 @@ def _open_decoder(model: Model, history: RunHistory) -> StoredDecoder:
 def _check_same_model(config: TrainConfig, decoder: StoredDecoder, remembered: Json, history: RunHistory) -> None:
     """Refuses another starting model than that of the run, or of a checkpoint that was copied into the folder."""
     record = remembered.get("decoder")
-    if not record and history.run_state:
+    if not record and history.run_state and not config.lora:  # with LoRA, the trainer compares all the weights
         checkpoint, _ = next(history.intact_checkpoints())
         record = decoder_record(open_decoder(open_model(checkpoint)))
     # A new date alone is no change here: a run under way takes its weights from its checkpoints.

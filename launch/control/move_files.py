@@ -65,7 +65,8 @@ def needed_by(folder: UPath) -> Callable[[str], bool]:
         stages = {name: needed_by(folder / name) for name in started if ".old-" not in name}
         names = {"report.html"}
     elif record.get("command") == "train":
-        names = {"metrics.jsonl", "tensorboard", "model" if "result" in record else "tokens", *_checkpoints(folder)}
+        outputs = ("model", "adapter") if "result" in record else ("tokens",)
+        names = {"metrics.jsonl", "tensorboard", *outputs, *_checkpoints(folder)}
 
     def is_needed(name: str) -> bool:
         first, _, rest = name.partition("/")

@@ -9,16 +9,16 @@ from graft.core.progress import warn
 from graft.core.sizes import format_size
 from graft.core.storage import free_bytes, require_room
 from graft.models.params import parameter_count
-from graft.trainer.planning.estimates import opt_state_size
+from graft.trainer.planning.estimates import state_size
 from graft.trainer.planning.run import PlannedRun
-from graft.trainer.stages import last_step
+from graft.trainer.stages import last_step, state_table
 
 BUFFER_FACTOR = 1.1  # a save needs this many times the state, for the buffers of its writes
 
 
 def checkpoint_bytes(run: PlannedRun) -> int:
     """Estimates one checkpoint's size."""
-    return _state_bytes(run) + run.carried_bytes
+    return _state_bytes(run) + (0 if run.config.lora else run.carried_bytes)
 
 
 def max_output_bytes(run: PlannedRun) -> int:
@@ -45,7 +45,7 @@ def check_host_memory(run: PlannedRun, hosts: int, memory: int) -> None:
 
 
 def _state_bytes(run: PlannedRun) -> int:
-    return 4 * (parameter_count(run.arch) + opt_state_size(run.config, run.arch))
+    return 4 * state_size(run.config, run.arch)
 
 
 def _scheduled_saves(run: PlannedRun) -> int:
@@ -57,4 +57,5 @@ def _output_bytes(run: PlannedRun, saves: int) -> int:
     config = run.config
     checkpoints = min(saves, config.checkpoint.keep + 1)  # the oldest is removed only once the newest is complete
     final_model = parameter_count(run.arch) * (4 if config.out_dtype == "float32" else 2) + run.carried_bytes
-    return checkpoints * checkpoint_bytes(run) + final_model
+    adapter = 4 * sum(param.size for param in state_table(config, run.arch).values()) if config.lora else 0
+    return checkpoints * checkpoint_bytes(run) + final_model + adapter
