@@ -64,7 +64,7 @@ def _scores(last: Json, first: Json, start: str) -> Iterator[Score]:
     for key, value in last.items():
         metric, _, name = key.partition("/")
         if metric in ("bits_per_byte", "accuracy") and _is_finite(value):
-            score = Score(name=name, metric=metric, value=value)
+            score = Score.model_validate({"name": name, "metric": metric, "value": value})
             if metric == "accuracy":
                 score = score.updated(standard_error=last.get(f"standard_error/{name}"))
             yield score.updated(baseline=start, baseline_value=first[key]) if _is_finite(first.get(key)) else score
