@@ -96,6 +96,27 @@ def in_layout_of(model: Model, target: Model) -> Checkpoint:
     return weights if is_unchanged else Rearranged(weights, views)
 
 
+def as_loaded(weights: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """Returns the weights in the shapes that the running model has. Fused experts keep the name of their first tensor.
+
+    A tensor of the form OTHER stays as it is stored.
+    """
+    layout, views = Layout(weights.tensors, config), []
+    for parts in layout.parameters.values():
+        for name, loaded in parts.items():
+            tensor = weights.tensors[name]
+            if loaded.form is Form.EXPERT:
+                views.append(
+                    _fused(parts, layout, min(parts, key=lambda part: (parts[part].expert, parts[part].piece)))
+                )
+                break
+            is_turned = loaded.form is Form.TRANSPOSED
+            if loaded.form is Form.EITHER_WAY:
+                is_turned = tensor.shape[-2 if "down" in name else -1] != config.hidden_size
+            views.append(_transposed(tensor, name) if is_turned else _renamed(tensor, name))
+    return Rearranged(weights, {view.tensor.name: view for view in views})
+
+
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 

@@ -8,6 +8,7 @@ from graft.core.errors import InputError
 from graft.core.storage import Location, is_file, is_folder, list_names, locate
 from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, WithAdapter
 from graft.models.folder import Model
+from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD, sample_digest
 from graft.models.shards import has_weights
 from graft.models.tokenizer.files import TOKENIZER_JSON
 from graft.weights.hub import snapshot as hub
@@ -18,7 +19,9 @@ def open_model(reference: Location) -> Model:
     first, *adapters = _split(str(reference))
     model = _find(Model, first)
     names = model.file_names()
-    if ADAPTER_CONFIG in names and (model.entry.name in ADAPTER_FILES if model.entry else not has_weights(names)):
+    if BASE_RECORD in names and model.is_training_checkpoint:
+        model = _with_its_base(_open_adapter(first))
+    elif ADAPTER_CONFIG in names and (model.entry.name in ADAPTER_FILES if model.entry else not has_weights(names)):
         base = model.json(ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE"
         raise InputError(f"{first} is an adapter, not a whole model.", f"Name its base too, as in {base}+{first}.")
     for adapter in map(_open_adapter, adapters):
@@ -31,6 +34,22 @@ def open_model(reference: Location) -> Model:
 def open_adapters(reference: str) -> list[Model]:
     """Finds the adapters in `a` or `a+b`, for a base model that does not exist yet."""
     return [_open_adapter(name) for name in _split(reference)]
+
+
+def _with_its_base(checkpoint: Model) -> Model:
+    """Applies a LoRA run's checkpoint to the model that it was trained on."""
+    record = BASE_FORMAT.read(checkpoint.file(BASE_RECORD))
+    cause = f"{checkpoint.name} holds only an adapter, and its base {record.get('model')}"
+    fix = f"Name the base too, as in BASE+{checkpoint.name}."
+    try:
+        base = open_model(str(record.get("model")))
+        samples = sample_digest(base.weights)
+    except InputError as error:
+        raise InputError(f"{cause} does not open. {error.cause}", fix) from None
+    if samples != record.get("samples"):
+        raise InputError(f"{cause} has changed since it was trained.", fix)
+    folder = checkpoint.folder if TOKENIZER_JSON in checkpoint.file_names() else base.folder
+    return WithAdapter(checkpoint.name, f"{base.pinned}+{checkpoint.pinned}", folder, base=base, adapter=checkpoint)
 
 
 def _open_adapter(name: str) -> Model:
