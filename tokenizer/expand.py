@@ -10,6 +10,7 @@ from upath import UPath
 from graft.core.errors import InputError, Problems
 from graft.core.progress import warn
 from graft.core.storage import Json
+from graft.models.card import Card
 from graft.models.config import ModelConfig
 from graft.models.folder import Model
 from graft.models.tokenizer.files import NEW_TOKENS_RECORD, TokenizerFiles
@@ -172,7 +173,7 @@ def transplant(model: Model, donor: Model, keys: VocabularyKeys, texts: Expansio
     return Expansion(mapping, files, config, report)
 
 
-def write(model: Model, out: UPath, expansion: Expansion, init: Init, untie: bool) -> ModelConfig:
+def write(model: Model, out: UPath, expansion: Expansion, init: Init, untie: bool, card: Card) -> ModelConfig:
     """Writes the whole folder, and returns its config."""
     mapping = expansion.mapping
     files = side_files(model, tokenizer=False) | expansion.files
@@ -183,7 +184,7 @@ def write(model: Model, out: UPath, expansion: Expansion, init: Init, untie: boo
     note_left_behind(model, files)
     model.download()
     writer, config = write_weights(model, out, mapping, init, untie, expansion.config.without_paths())
-    finish_folder(out, [writer], files, config)
+    finish_folder(out, [writer], files, config, card=card)
     return config
 
 

@@ -8,6 +8,7 @@ from upath import UPath
 
 from graft.core.config import ModelRef
 from graft.core.corpus import check_corpus, find_files, format_of
+from graft.core.corpus_files import Split
 from graft.core.corpus_formats import read_plain_text
 from graft.core.errors import InputError, Problems
 from graft.core.fingerprint import Change, digest, require_unchanged
@@ -19,6 +20,7 @@ from graft.tokenizer.config import InitKeys, VocabularyKeys
 
 # The functions import what they need, so that reading a config stays fast.
 if TYPE_CHECKING:
+    from graft.models.card import Card
     from graft.models.decoder import StoredDecoder
     from graft.models.folder import Model
     from graft.models.output import ModelOutput
@@ -93,9 +95,12 @@ def check(config: ExpandConfig) -> None:
         for source in config.corpus:
             with problems.checking():
                 _check_text(source.path, source.text_field or config.text_field, sampled=config.sample < 1)
-        for pattern in config.replay if config.valid is None else [*config.replay, config.valid]:
+        for pattern in config.replay:
             with problems.checking():
-                check_corpus(pattern, config.text_field)
+                check_corpus(pattern, config.text_field, "train")
+        if config.valid is not None:
+            with problems.checking():
+                check_corpus(config.valid, config.text_field, "held_out")
         if config.words is not None:
             with problems.checking():
                 read_word_list(config.words)
@@ -133,8 +138,8 @@ def planned_vocab_size(config: ExpandConfig, vocab_size: int | None = None) -> i
 
 def _check_text(pattern: str, text_field: str, sampled: bool) -> None:
     """Checks a corpus. A sample reads a text file by lines, so that file may be longer than a document."""
-    if not sampled or not all(format_of(file)[0] is read_plain_text for file in find_files(pattern)):
-        check_corpus(pattern, text_field)
+    if not sampled or not all(format_of(file)[0] is read_plain_text for file in find_files(pattern, "train")):
+        check_corpus(pattern, text_field, "train")
 
 
 def _find_texts(config: ExpandConfig) -> "ExpansionTexts":
@@ -142,8 +147,10 @@ def _find_texts(config: ExpandConfig) -> "ExpansionTexts":
     from graft.tokenizer.learn.listed import read_word_list
     from graft.tokenizer.learn.words import CorpusFiles
 
-    def source(patterns: list[str], text_field: str = config.text_field, weight: float | None = None) -> CorpusFiles:
-        files = dict.fromkeys(file for pattern in patterns for file in find_files(pattern))
+    def source(
+        patterns: list[str], text_field: str = config.text_field, weight: float | None = None, split: Split = "train"
+    ) -> CorpusFiles:
+        files = dict.fromkeys(file for pattern in patterns for file in find_files(pattern, split))
         return CorpusFiles(list(files), text_field, weight)
 
     entries = [(entry.path, entry.text_field or config.text_field, entry.weight) for entry in config.corpus]
@@ -154,7 +161,7 @@ def _find_texts(config: ExpandConfig) -> "ExpansionTexts":
         corpus = [source([path for path, own, _ in entries if own == field], field) for field in fields]
     return ExpansionTexts(
         corpus,
-        valid=source([config.valid]) if config.valid else None,
+        valid=source([config.valid], split="held_out") if config.valid else None,
         replay=source(config.replay) if config.replay else None,
         words=read_word_list(config.words) if config.words else [],
     )
@@ -200,7 +207,26 @@ def _write(out: UPath, expansion: "Expansion", config: ExpandConfig) -> Json:
 
     model = open_model(config.model)
     name, init = _choose_init(config, model)
-    return {"vocab_size": write(model, out, expansion, init, config.untie).vocab_size, "init": name}
+    card = _card(config, model, expansion, name)
+    return {"vocab_size": write(model, out, expansion, init, config.untie, card).vocab_size, "init": name}
+
+
+def _card(config: ExpandConfig, model: "Model", expansion: "Expansion", init: str) -> "Card":
+    from graft.models.card import new_card, public_settings
+    from graft.models.lookup import open_model
+
+    models = [model, open_model(config.donor)] if config.donor else [model]
+    added, pruned = len(expansion.mapping.new_ids), expansion.report["pruned"]
+    note = f"It added {added:,} tokens, with embeddings from the init `{init}`."
+    if pruned:
+        note += f" It removed {pruned:,} tokens."
+    rates = expansion.report["tokens_per_kilobyte"]
+    if rate := rates.get("valid") or rates.get("corpus"):
+        text = "held-out text" if "valid" in rates else "the corpus"
+        note += f" A kilobyte of {text} takes {rate['after']:.0f} tokens, and took {rate['before']:.0f}."
+    corpus = [source.path for source in config.corpus]
+    card = new_card("expand", public_settings(config, models), models, [note], data=corpus, new_tokens=added)
+    return card.updated(new_tokens=added) if config.transplant else card
 
 
 def _wanted_init(config: ExpandConfig) -> str:

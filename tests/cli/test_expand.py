@@ -19,8 +19,8 @@ def contents(folder):
 
 def test_corpora_may_follow_one_flag_or_one_each(tiny, tmp_path):
     a, b, valid = KOREAN, SAMPLE / "en.train.jsonl", SAMPLE / "ko.valid.jsonl"
-    options = ["--add", 1000, "--init", "mean"]
-    result = graft_json("expand", tiny, tmp_path / "one", "--corpus", a, b, *options, "--valid", valid)
+    options = ["--add", 1000, "--init", "mean", "--valid", valid]
+    result = graft_json("expand", tiny, tmp_path / "one", "--corpus", a, b, *options)
     printed = graft("expand", "--corpus", a, f"--corpus={b}", *options, tiny, tmp_path / "each").stdout
     assert contents(tmp_path / "one") == contents(tmp_path / "each")
     assert "Added 1000 tokens from id 384; vocab_size is 1408." in printed
@@ -112,7 +112,7 @@ class Elsewhere(ThisProcess):
 
 
 def test_a_stopped_run_looks_unfinished_and_a_finished_one_is_not_redone(tiny, tmp_path, monkeypatch):
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise OSError("No space left on device")
 
     config, out, hosts = (

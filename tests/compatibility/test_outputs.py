@@ -106,6 +106,6 @@ def test_a_hub_export_is_recognized_and_updated(release, writable_hub, tmp_path)
     (model / "notes.txt").unlink()
     amend(model / "config.json", max_position_embeddings=512)
     current(tmp_path, commands["hf"])
-    assert repository.files.keys() == files.keys() - {"notes.txt"}
+    assert repository.files.keys() == files.keys() - {"notes.txt"} | {"README.md", "graft_card.json"}
     assert json.loads(repository.files["config.json"])["max_position_embeddings"] == 512
     assert repository.files["korean-Q8_0.gguf"] == files["korean-Q8_0.gguf"]
