@@ -11,8 +11,9 @@ from graft.merge.engine.schedule import run_plan
 from graft.merge.engine.state import MergeState
 from graft.merge.engine.worker import MergeWorker
 from graft.merge.plan import MergePlan
-from graft.merge.report import UNRELATED, config_text, model_card, public_names, ranking, report_page
+from graft.merge.report import UNRELATED, config_text, model_card, ranking, report_page
 from graft.merge.resume import check_unchanged_while_merging, start_or_resume
+from graft.models.card import public_names
 from graft.models.config import CONFIG_FILE
 from graft.models.writing.folder import finish_folder, start_folder
 from graft.models.writing.side_files import note_left_behind
@@ -38,14 +39,13 @@ def run_merge(config: MergeConfig, plan: MergePlan, estimate: Json, output: Outp
     result["files"] = [*writer.shards, CONFIG_FILE] if plan.config else list(writer.shards)
     texts = {
         "mergekit_config.yml": config_text(config, plan.inputs),
-        "report.html": report_page(config.merge_method, estimate, public_names(plan.inputs), state),
+        "report.html": report_page(config.merge_method, estimate, public_names(plan.inputs.models), state),
     }
-    if config.write_model_card:
-        texts["README.md"] = model_card(config, plan.inputs, state.skipped)
+    card = model_card(config, plan.inputs, state.skipped) if config.write_model_card else None
     files = plan.files | {name: text.encode(errors="replace") for name, text in texts.items()}
     if plan.config:
         note_left_behind(plan.inputs.models[0], files)
-    finish_folder(out, [writer], files, plan.config or None)
+    finish_folder(out, [writer], files, plan.config or None, card=card)
     return result
 
 

@@ -4,22 +4,20 @@ People publish them, so they name a model on a disk or in a bucket only by the l
 """
 
 import json
-import re
 from html import escape
-from itertools import chain, count
 
 import numpy as np
 
-from graft import __version__
 from graft.core.config import map_refs
 from graft.core.sizes import format_size
-from graft.core.storage import Json, locate
+from graft.core.storage import Json
 from graft.core.yaml_files import dump_yaml
 from graft.merge.config import MergeConfig, MergekitConfig
 from graft.merge.engine.health import BadTensor
 from graft.merge.engine.state import MergeState
 from graft.merge.inputs import Inputs
-from graft.models.adapted import WithAdapter
+from graft.models.card import Card, code, new_card, public_names
+from graft.models.card.names import parts_of
 from graft.models.folder import Model
 
 OUTLIER_RATIO = 3  # times the median model's distance
@@ -64,28 +62,6 @@ def ranking(names: list[str], distances: np.ndarray) -> list[Json]:
         {"model": names[i], "distance": round(typical[i], 6), "outlier": bool(typical[i] > limit)}
         for i in sorted(typical, key=lambda i: -typical[i])
     ]
-
-
-def public_names(inputs: Inputs) -> list[str]:
-    """Names each model without its local path. Folders of one name are numbered."""
-    short: dict[str, str] = {}
-
-    def public(model: Model) -> str:
-        if model.snapshot:
-            return model.name
-        if model.pinned not in short:
-            name = locate(model.pinned).name
-            if name in ("base", "union") and name != model.name:  # as `tokenizer.source`, these would be keywords
-                name = f"./{name}"
-            numbered = (f"{name}-{number}" for number in count(2))
-            short[model.pinned] = next(each for each in chain([name], numbered) if each not in short.values())
-        return short[model.pinned]
-
-    return ["+".join(map(public, _parts(model))) for model in inputs.models]
-
-
-def _parts(model: Model) -> list[Model]:
-    return [*_parts(model.base), model.adapter] if isinstance(model, WithAdapter) else [model]
 
 
 def report_page(method: str, sizes: Json, names: list[str], state: MergeState) -> str:
@@ -149,54 +125,33 @@ def _heat_map(order: list[int], names: list[str], distances: np.ndarray) -> str:
 
 def config_text(config: MergeConfig, inputs: Inputs) -> str:
     """Returns mergekit_config.yml, which repeats the merge. Comments say which version of each model was read."""
-    keys = {*MergekitConfig.model_fields, *_RECORDED_KEYS}
-    names = public_names(inputs)
-    public = map_refs(config, "model", lambda reference: names[inputs.index[reference]])
-    settings = public.model_dump(mode="json", include=keys, exclude_unset=True)
-    settings = {"merge_method": config.merge_method} | settings
     revisions = [
         f"# {json.dumps(name, ensure_ascii=False)}: {_revision(model)}\n"
-        for name, model in zip(names, inputs.models, strict=True)
+        for name, model in zip(public_names(inputs.models), inputs.models, strict=True)
     ]
-    return dump_yaml(settings) + "\n" + "".join(revisions)
+    return dump_yaml(_public_settings(config, inputs)) + "\n" + "".join(revisions)
 
 
-def model_card(config: MergeConfig, inputs: Inputs, skipped: list[BadTensor]) -> str:
-    """Returns README.md, with the metadata that the Hub reads."""
-    names = public_names(inputs)
-    pairs = list(zip(names, inputs.models, strict=True))
-    on_hub = [model.pinned.partition("@")[0] for model in inputs.models[: inputs.num_merged] if model.snapshot]
-    front: Json = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
-    if inputs.configs[0]:
-        front["library_name"] = "transformers"
-    settings = config_text(config, inputs)
-    lines = [
-        f"---\n{dump_yaml(front | {'tags': ['merge', 'graft']})}---\n",
-        f"# {_code(config.name) if config.name else 'A merged model'}\n",
-        f"Made by graft {__version__} with the {_code(config.merge_method)} method, from these models:\n",
-        *(f"- {_code(name)}: {_code(_revision(model))}" for name, model in pairs),
-    ]
+def model_card(config: MergeConfig, inputs: Inputs, skipped: list[BadTensor]) -> Card:
+    names, notes = public_names(inputs.models), [f"It merged them by the {code(config.merge_method)} method."]
     if skipped:
-        lines.append("\nThese tensors were damaged, and were left out:\n")
-        lines += [f"- {_code(bad.tensor)} of {_code(names[bad.model])} holds {bad.problem}" for bad in skipped]
-    fence = "``" + _longer_backticks(settings)
-    return "\n".join([*lines, f"\n## Recipe\n\n{fence}yaml\n{settings}{fence}\n"])
+        lines = (f"- {code(bad.tensor)} of {code(names[bad.model])} holds {bad.problem}" for bad in skipped)
+        notes += ["These tensors were damaged, and were left out:", "\n".join(lines)]
+    return new_card("merge", _public_settings(config, inputs), inputs.models, notes, title=config.name)
+
+
+def _public_settings(config: MergeConfig, inputs: Inputs) -> Json:
+    names = public_names(inputs.models)
+    public = map_refs(config, "model", lambda reference: names[inputs.index[reference]])
+    settings = public.model_dump(
+        mode="json", include={*MergekitConfig.model_fields, *_RECORDED_KEYS}, exclude_unset=True
+    )
+    return {"merge_method": config.merge_method} | settings
 
 
 def _revision(model: Model) -> str:
     if not model.on_hub:
         return f"fingerprint {model.weights.fingerprint}"
     return "+".join(
-        part.pinned if part.snapshot else f"fingerprint {part.weights.fingerprint}" for part in _parts(model)
+        part.pinned if part.snapshot else f"fingerprint {part.weights.fingerprint}" for part in parts_of(model)
     )
-
-
-def _code(text: str) -> str:
-    """Wraps text in a Markdown code span, inside which no character has a special meaning."""
-    ticks = _longer_backticks(text)
-    gap = " " if len(ticks) > 1 else ""
-    return f"{ticks}{gap}{' '.join(text.splitlines())}{gap}{ticks}"
-
-
-def _longer_backticks(text: str) -> str:
-    return "`" + max(re.findall("`+", text), default="")

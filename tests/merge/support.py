@@ -141,5 +141,6 @@ def merged_values(folder, method, *inputs, **settings):
 
 def model_bytes(folder):
     """The files that must not depend on how the work was done."""
-    names = [f.name for f in folder.iterdir() if f.name.endswith((".safetensors", ".json", ".jinja"))]
+    names = {f.name for f in folder.iterdir() if f.name.endswith((".safetensors", ".json", ".jinja"))}
+    names.discard("graft_card.json")  # which names the inputs
     return {name: (folder / name).read_bytes() for name in names}
