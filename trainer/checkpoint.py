@@ -27,9 +27,11 @@ from graft.core.storage import (
     write_whole,
 )
 from graft.models.decoder import StoredDecoder
+from graft.models.writing.cards import record_file
 from graft.models.writing.folder import finish_folder
 from graft.models.writing.side_files import json_file
 from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
+from graft.trainer.card import card_at
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.lora_run import LoraRun
@@ -158,10 +160,11 @@ class CheckpointManager:
             carried = {} if self.lora else write_carried(folder, self.carried.tensors, decoder.carried_tensors)
         finally:
             writing.result()
+        side_files = self.carried.side_files | record_file(card_at(self.carried.card, run))
         if self.lora:  # with no config.json, nothing takes it for a whole model
-            files = finish_folder(folder, [], self.carried.side_files | self.lora.checkpoint_files)
+            files = finish_folder(folder, [], side_files | self.lora.checkpoint_files)
         else:
-            files = finish_folder(folder, [], self.carried.side_files, decoder.config.with_dtype("F32"))
+            files = finish_folder(folder, [], side_files, decoder.config.with_dtype("F32"))
         write_whole(folder / TRAIN_CONFIG, json_file(redact_json(self.config.model_dump(mode="json"))))
         write_whole(folder / RUN_STATE, json.dumps(run.to_json()).encode())
         write_manifest(folder, run.step, sums, tensors, carried, [*files, TRAIN_CONFIG, RUN_STATE])

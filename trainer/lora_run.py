@@ -21,12 +21,13 @@ from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD, base_record
 from graft.models.lora_table import NEW_ROWS, A, LoraTable
 from graft.models.params import EMBEDDING, HEAD, Param, parameter_count
 from graft.models.stored_layout import ParamTensor, StoredTensor
+from graft.models.writing.cards import adapter_card_files
 from graft.models.writing.copying import copy_tensors
 from graft.models.writing.side_files import Files, json_file
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
 from graft.trainer.model import Params
 from graft.trainer.model.lora import with_adapter
-from graft.trainer.model_io import Gatherer, load_params, move_finished_aside
+from graft.trainer.model_io import CarriedFiles, Gatherer, load_params, move_finished_aside
 from graft.trainer.orbax_arrays import checksums
 from graft.trainer.sharding import abstract_params
 from graft.weights.reader import Checkpoint
@@ -74,7 +75,7 @@ class LoraRun:
             cause = f"{self.decoder.model.name} is not the base that {folder} was trained on: {changed[0]} differs."
             raise InputError(cause, "Put the original model back to resume, or choose another output folder.")
 
-    def write_adapter(self, adapter: Params, out: UPath, side_files: Files) -> None:
+    def write_adapter(self, adapter: Params, out: UPath, carried: CarriedFiles) -> None:
         """Writes the PEFT adapter, in float32."""
         writer = None
         if is_first_host():
@@ -85,7 +86,7 @@ class LoraRun:
                 self._write_param(name, adapter, writer)
                 bar.advance()
         if writer:
-            self.plan.finish(out, writer, side_files)
+            self.plan.finish(out, writer, carried.side_files | adapter_card_files(carried.card))
         wait_for_all_hosts()
 
     def write_merged(self, adapter: UPath, writer: Writer, dtypes: dict[str, str]) -> None:

@@ -18,6 +18,7 @@ from upath import UPath
 from graft.core.errors import InputError
 from graft.core.progress import note, progress
 from graft.core.storage import is_file, is_local, move_tree
+from graft.models.card import Card
 from graft.models.config import CONFIG_FILE
 from graft.models.decoder import StoredDecoder
 from graft.models.params import EMBEDDING, Axis, Role, param_table
@@ -67,9 +68,10 @@ class CarriedFiles:
 
     side_files: Files
     tensors: Checkpoint
+    card: Card
 
 
-def copy_carried(decoder: StoredDecoder, folder: UPath | None) -> CarriedFiles:
+def copy_carried(decoder: StoredDecoder, folder: UPath | None, card: Card) -> CarriedFiles:
     """Takes a copy, so that the starting model may be moved or replaced during the run. Tensors go into `folder`.
 
     Without one they stay where they are, for a run that needs its starting model to the end.
@@ -79,7 +81,7 @@ def copy_carried(decoder: StoredDecoder, folder: UPath | None) -> CarriedFiles:
     tensors = decoder.model.weights
     if folder:
         tensors = Checkpoint([folder / CARRIED] if write_carried(folder, tensors, decoder.carried_tensors) else [])
-    return CarriedFiles({name: content(file) for name, file in files.items()}, tensors)
+    return CarriedFiles({name: content(file) for name, file in files.items()}, tensors, card)
 
 
 def write_model(
@@ -120,7 +122,7 @@ def writing_model(
 
     if is_first_host():
         config = source.config.with_dtype(trained[source.layout.tensor_name(EMBEDDING)].dtype)
-        finish_folder(out, [writer], carried.side_files, config)
+        finish_folder(out, [writer], carried.side_files, config, card=carried.card)
     wait_for_all_hosts()
 
 

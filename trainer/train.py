@@ -14,11 +14,13 @@ from graft.core.hosts import Host
 from graft.core.output import PRIVATE
 from graft.core.progress import begin, enter_phase, note, progress, spending, warn
 from graft.core.storage import Json, is_local, remove_tree
+from graft.models.card import Card
 from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
 from graft.models.optimizer_state import open_optimizer_state
 from graft.models.tokenizer.new_tokens import read_new_token_ids
+from graft.trainer.card import final_card, starting_card
 from graft.trainer.checkpoint import CheckpointManager
 from graft.trainer.data import Batch, Mixture, prefetch
 from graft.trainer.devices import (
@@ -131,9 +133,10 @@ class Trainer:
         begin("loading")
         self.new_token_ids = read_new_token_ids(self.decoder.model)
         self.lora = self._load_base()
-        self.carried = CarriedFiles({}, Checkpoint([]))
+        self.carried = CarriedFiles({}, Checkpoint([]), Card())
         if is_first_host():
-            self.carried = copy_carried(self.decoder, None if self.lora else job.out / PRIVATE)
+            card = starting_card(self.job, self.decoder.model)
+            self.carried = copy_carried(self.decoder, None if self.lora else job.out / PRIVATE, card)
         if has_model:
             self._require_same_model()
         self.checkpoints = CheckpointManager(
@@ -194,9 +197,11 @@ class Trainer:
         dtypes, chosen, out = self._dtypes(self.run), self.config.out_dtype, self.job.out
         if chosen:
             dtypes = dict.fromkeys(dtypes, parse_dtype(chosen))
+        if is_first_host():
+            self.carried = replace(self.carried, card=final_card(self.carried.card, self.run, out))
         if self.lora:
             self._require_same_model()
-            self.lora.write_adapter(self.state.params, out / "adapter", self.carried.side_files)
+            self.lora.write_adapter(self.state.params, out / "adapter", self.carried)
             with writing_model(self.decoder, self.carried, out / "model", dtypes) as writer:
                 self.lora.write_merged(out / "adapter", writer, dtypes)
                 self._require_same_model()

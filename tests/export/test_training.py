@@ -64,7 +64,8 @@ def test_a_checkpoints_export_has_the_side_files_of_its_base_and_no_others(tiny,
     train_here(tiny, tmp_path / "run", steps=2)
     exported(tmp_path / "run" / "checkpoints" / "2", tmp_path / "hf", "hf")
     written = contents(tmp_path / "hf")
-    assert written.keys() == contents(tmp_path / "run" / "model").keys() == contents(tiny).keys() - {"secrets.env"}
+    expected = contents(tiny).keys() - {"secrets.env"} | {"README.md", "graft_card.json"}
+    assert written.keys() == contents(tmp_path / "run" / "model").keys() == expected
     assert {name: written[name] for name in carried} == carried
 
 

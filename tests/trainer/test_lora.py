@@ -14,14 +14,14 @@ from graft.commands.plan import plan
 from graft.commands.train import preflight
 from graft.core.errors import InputError
 from graft.core.storage import locate
+from graft.models.card import Card
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.models.tokenizer.new_tokens import new_tokens_record
-from graft.models.writing.side_files import side_files
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture
 from graft.trainer.lora_run import LoraRun
-from graft.trainer.model_io import CarriedFiles, writing_model
+from graft.trainer.model_io import copy_carried, writing_model
 from graft.trainer.stages import lora_table, trainable_params
 from graft.weights.training.saved import SavedState
 from tests.support.exhaustive import EXHAUSTIVE
@@ -94,10 +94,10 @@ def open_run(base, changes, precision="float32"):
 
 
 def write_outputs(run, adapter, folder, dtype="F32"):
-    out, model = locate(folder), run.decoder.model
-    dtypes, files = dict.fromkeys(run.decoder.tensors, dtype), side_files(model)
-    run.write_adapter(adapter, out / "adapter", files)
-    with writing_model(run.decoder, CarriedFiles(files, model.weights), out / "model", dtypes) as writer:
+    out = locate(folder)
+    dtypes, carried = dict.fromkeys(run.decoder.tensors, dtype), copy_carried(run.decoder, None, Card())
+    run.write_adapter(adapter, out / "adapter", carried)
+    with writing_model(run.decoder, carried, out / "model", dtypes) as writer:
         run.write_merged(out / "adapter", writer, dtypes)
 
 

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 from upath import UPath
 
 from graft.commands.eval import EvalConfig, evaluate
+from graft.models.card import Card
 from graft.trainer.model_io import copy_carried, write_model
 from tests.support.outside import SMOL_INSTRUCT, cached_model, run_oracle
 from tests.support.training import decoder_logits, load_decoder, one_device, single_documents
@@ -23,7 +24,7 @@ def test_logits_export_score_and_answer_match_transformers(tmp_path):
     ids = [decoder.tokenizer.start, *decoder.tokenizer.encode([TEXT])[0]]
     logits = decoder_logits(decoder.architecture, params, single_documents([ids]))[0]
     dtypes = {name: tensor.dtype for name, tensor in decoder.model.weights.tensors.items()}
-    carried = copy_carried(decoder, UPath(tmp_path))
+    carried = copy_carried(decoder, UPath(tmp_path), Card())
     write_model(params, one_device(), decoder, carried, UPath(tmp_path / "exported"), dtypes)
 
     cases = [
