@@ -5,7 +5,6 @@ import pytest
 from graft.core.hosts import THIS_PROCESS
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.report import verdict
-from graft.pipeline.report.chart import loss_curve
 from graft.pipeline.run import plan_recipe, run_recipe
 from tests.support.tiny import SAMPLE
 
@@ -43,10 +42,27 @@ def test_only_the_training_behind_the_model_is_counted():
     assert verdict_for()["training_tokens"] == 2000
 
 
-def test_a_long_run_with_skipped_steps_makes_a_small_chart():
-    metrics = [{"step": step, "loss": None if step % 97 == 0 else step * 7919 % 13} for step in range(1, 200_000)]
-    svg = loss_curve(metrics)
-    assert svg.startswith("<svg") and len(svg) < 60_000
+@pytest.mark.parametrize(
+    ("after", "paired_error", "line"),
+    [
+        (0.55, None, "No clear change on topics: 55.0% right against the base model's 50.0% (+5.0 ± 4.2 points)."),
+        (0.55, 0.02, "Gained on topics: 55.0% right against the base model's 50.0% (+5.0 ± 2.0 points)."),
+        (0.40, 0.02, "Forgot on topics: 40.0% right against the base model's 50.0% (-10.0 ± 2.0 points)."),
+        (0.50, 0.0, "No clear change on topics: 50.0% right against the base model's 50.0% (+0.0 ± 0.0 points)."),
+    ],
+)
+def test_a_task_counts_only_beyond_its_noise(after, paired_error, line):
+    own = {"accuracy": after, "standard_error": 0.03}
+    if paired_error is not None:
+        own["difference"] = {"accuracy": after - 0.5, "standard_error": paired_error}
+    models = [
+        {"model": "base", "text": {}, "tasks": {"topics": {"accuracy": 0.5, "standard_error": 0.03}}},
+        {"model": "@second", "text": {}, "tasks": {"topics": own}},
+    ]
+    stages = {name: {"command": "train", "result": {"tokens": 1000}} for name in STAGES}
+    found = verdict(RECIPE, stages | {"scores": {"command": "eval", "result": {"models": models}}}, {})
+    assert found["details"][0] == line and found["beats_base"] is line.startswith("Gained")
+    assert found["forgotten"] == (["topics"] if line.startswith("Forgot") else [])
 
 
 def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_path):
@@ -58,7 +74,7 @@ def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_p
     cells = "".join(f"<td>{cell}</td>" for cell in ("1,000", "1,408", f"{(1408 - 384) * 32 * 2:,}", *rates))
     assert f'<tr class="final">{cells}</tr>' in page
     assert result["rule"] in page
-    assert ">held-out text</text>" in page
+    assert ">held-out text</li>" in page
 
 
 @pytest.mark.parametrize(

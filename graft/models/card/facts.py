@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 from upath import UPath
 
 from graft.core.errors import InputError
@@ -12,6 +12,7 @@ from graft.core.fingerprint import digest
 from graft.core.progress import warn
 from graft.core.records import RecordFormat
 from graft.core.storage import Json
+from graft.models.card.names import public_label
 
 CARD, CARD_RECORD = "README.md", "graft_card.json"
 UNKNOWN_LICENCE = "unknown"  # the Hub's own word
@@ -59,7 +60,7 @@ class Step(_Facts):
 class Score(_Facts):
     """A figure of this model on one text or task, and that of the `baseline` model that it was compared with."""
 
-    name: Text
+    name: Annotated[Text, AfterValidator(public_label)]
     metric: Literal["bits_per_byte", "accuracy"]
     value: float
     standard_error: float | None = None

@@ -7,7 +7,7 @@ from itertools import chain, count
 from pydantic import BaseModel
 
 from graft.core.config import canonical_settings, map_refs
-from graft.core.redaction import redact_json
+from graft.core.redaction import redact, redact_json
 from graft.core.storage import Json, locate
 from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
@@ -55,6 +55,11 @@ def public_location(location: str) -> str:
     return re.split(r"[/\\]", location.rstrip("/\\"))[-1]
 
 
+def public_label(name: str) -> str:
+    """Shortens the name of a text or a task. Files that end alike are named by their whole paths, so two parts stay."""
+    return "/".join(re.split(r"[/\\]+", redact(name).partition("?")[0])[-2:]) if re.search(r"[/\\]", name) else name
+
+
 def public_settings(config: BaseModel, models: Sequence[Model], omit: Collection[str] = ()) -> Json:
     """Returns the settings that differ from their defaults, with public names for the `models` and all other paths.
 
@@ -68,6 +73,9 @@ def public_settings(config: BaseModel, models: Sequence[Model], omit: Collection
 
     public = map_refs(map_refs(config, "model", public_model), "text", public_location)
     settings = canonical_settings(map_refs(public, "path", public_location))
+    for key in settings.keys() & {"valid", "text", "tasks"}:
+        if isinstance(settings[key], dict):
+            settings[key] = {public_label(name): path for name, path in settings[key].items()}
     return redact_json({key: value for key, value in settings.items() if key not in omit})
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from graft.core.storage import Json
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, TrainStage
+from graft.pipeline.report.comparison import scorings
 from graft.trainer.evaluation.config import DEFAULT_LENGTH
 
 MIN_SAVING = 0.02  # a text that the new tokens shorten by less is in another language
@@ -24,20 +25,26 @@ def expansion_gains(recipe: Recipe, last: AnyStage, stages: Json, metrics: Mappi
     `metrics` has those of each train stage.
     """
     base, final, gains = recipe.origin(last, last.parent), f"@{last.name}", {}
-    for scoring in recipe.stages.values():
-        if not isinstance(scoring, EvalStage) or not {base, final} <= set(scoring.config.models):
+    for scoring, text, scores in _scored_texts(recipe, stages, base, final):
+        saved, even = 1 - scores[final]["tokens"] / scores[base]["tokens"], None
+        if saved < MIN_SAVING:
             continue
-        for text in scoring.config.text:
-            scores = {entry["model"]: entry["text"][text] for entry in stages[scoring.name]["result"]["models"]}
-            saved, even = 1 - scores[final]["tokens"] / scores[base]["tokens"], None
-            if saved < MIN_SAVING:
-                continue
-            for tokens, bits in reversed(list(_history(recipe, last, scoring, text, scores, stages, metrics))):
-                if not bits <= scores[base]["bits_per_byte"]:
-                    break
-                even = tokens
-            gains[text] = {"tokens_saved": saved, "break_even_tokens": even}
+        for tokens, bits in reversed(list(_history(recipe, last, scoring, text, scores, stages, metrics))):
+            if not bits <= scores[base]["bits_per_byte"]:
+                break
+            even = tokens
+        gains[text] = {"tokens_saved": saved, "break_even_tokens": even}
     return gains
+
+
+def base_scores(recipe: Recipe, stage: TrainStage, stages: Json) -> dict[str, float]:
+    """Returns the base model's scores in eval stages, by the train stage's metric that each compares with."""
+    base = recipe.origin(stage, stage.parent)
+    return {
+        key: scores[base]["bits_per_byte"]
+        for scoring, text, scores in _scored_texts(recipe, stages, base)
+        if (key := _comparable_metric(stage, scoring, text, scores))
+    }
 
 
 def describe_gain(text: str, gain: Json) -> str:
@@ -49,6 +56,14 @@ def describe_gain(text: str, gain: Json) -> str:
     else:
         when = "It broke even with the base model there before any training."
     return f"It needs {gain['tokens_saved']:.0%} fewer tokens for {text}. {when}"
+
+
+def _scored_texts(recipe: Recipe, stages: Json, *models: str) -> Iterator[tuple[EvalStage, str, Json]]:
+    """Yields each text on which an eval stage scores all of these models, with its scores by model."""
+    for name, entries in scorings(stages, *models):
+        if isinstance(scoring := recipe.stages.get(name), EvalStage):
+            for text in scoring.config.text:
+                yield scoring, text, {model: entry["text"][text] for model, entry in entries.items()}
 
 
 def _history(
@@ -69,7 +84,7 @@ def _history(
             before = trained - stages[stage.name]["result"]["tokens"]
             for line in metrics[stage.name]:
                 if line.get(key) is not None:
-                    yield before + line["step"] * stage.config.tokens_per_step, line[key]
+                    yield before + line.get("tokens", line["step"] * stage.config.tokens_per_step), line[key]
         if f"@{stage.name}" in scores:
             yield trained, scores[f"@{stage.name}"]["bits_per_byte"]
 

@@ -1,106 +1,142 @@
-"""Writes `report.html` from its template. The template escapes everything but the charts."""
+"""Fills the template of `report.html`, which escapes all that it is given."""
 
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
-from upath import UPath
 
 from graft import __version__
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.core.output import ALL_KEYS
-from graft.core.privacy import allowed_mode, restrict
 from graft.core.records import RecordFormat
-from graft.core.storage import Json, write_whole
-from graft.core.time_account import current_account
+from graft.core.storage import Json
+from graft.core.time_account import TimeAccount
 from graft.models.lookup import open_model
-from graft.models.output import ModelOutput
 from graft.models.tokenizer.reader import load_tokenizer
-from graft.pipeline.recipes.folder import REPORT, RunFolder
-from graft.pipeline.recipes.stages import EvalStage, ExpandStage, TrainStage
-from graft.pipeline.report.chart import loss_curve, vocabulary_curve
+from graft.pipeline.recipes.folder import RunFolder
+from graft.pipeline.recipes.stages import EvalStage, ExpandStage, TrainStage, stage_named
+from graft.pipeline.report.break_even import base_scores
+from graft.pipeline.report.chart import Line, line_chart
+from graft.pipeline.report.curves import training_section
+from graft.pipeline.report.runs import Run, main_run, read_runs
 from graft.pipeline.report.sharing import without_local_paths
-from graft.pipeline.report.summary import samples_by_prompt, score_table
-from graft.tokenizer.statistics import curve_table, pieces
+from graft.pipeline.report.summary import samples_by_prompt, score_table, task_rows
+from graft.tokenizer.statistics import TEXTS, curve_table, pieces
 
 PASSAGE_BYTES = 360
 PASSAGES = RecordFormat("record of a report's passages")
+SIGNATURE = re.compile(rb"Written by graft \S+</footer>")  # at the end of every report
 
 
-def write_report(folder: RunFolder, run: Json) -> UPath:
-    """Writes the page for a finished run's result, and returns its path."""
-    curves, vocabularies, evals = {}, {}, {}
-    for name, stage in folder.recipe.stages.items():
-        result = run["stages"][name]["result"]
-        if isinstance(stage, TrainStage):
-            curves[name] = loss_curve(folder.metrics[name])
-        elif isinstance(stage, ExpandStage) and result["curve"]:
+@dataclass(frozen=True)
+class Page:
+    name: str
+    state: str | None  # of a job that has not finished
+    verdict: Json | None
+    stages: list[Json] = field(default_factory=list)
+    evals: Json = field(default_factory=dict)
+    trainings: list[Json] = field(default_factory=list)
+    vocabularies: Json = field(default_factory=dict)
+    model: str | None = None
+    exports: list[Json] = field(default_factory=list)
+    account: TimeAccount | None = None
+
+    def render(self) -> str:
+        templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        return templates.get_template("page.html.jinja").render(vars(self), version=__version__)
+
+
+def recipe_page(folder: RunFolder, commands: dict[str, str], run: Json, reads_inputs: bool) -> Page:
+    """Returns the page of a recipe, of whose stages `run` holds those that have finished.
+
+    Without `reads_inputs`, nothing outside the folder is read.
+    """
+    results, vocabularies, evals = run["stages"], {}, {}
+    for name in results:
+        stage, result = folder.recipe.stages[name], results[name]["result"]
+        if isinstance(stage, ExpandStage) and result.get("curve"):
             vocabularies[name] = _vocabulary_section(result)
         elif isinstance(stage, EvalStage):
-            evals[name] = _eval_section(folder, stage, result, run["verdict"])
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("page.html.jinja").render(
-        name=folder.recipe.name,
-        curves=curves,
+            evals[name] = _eval_section(folder, stage, result, run["verdict"], reads_inputs)
+    trainings = _training_sections(folder, results)
+    latest = next((section["verdict"] for section in reversed(trainings) if section["verdict"]), None)
+    exports = [{"hub": None} | each["result"] for each in results.values() if each["command"] == "export"]
+    public = {"verdict": run["verdict"] or latest, "evals": evals, "model": run["model"], "exports": exports}
+    return Page(
+        folder.recipe.name,
+        None if results.keys() == commands.keys() else "unfinished",
+        stages=[{"name": name, "command": commands[name], "is_finished": name in results} for name in commands],
+        trainings=trainings,
         vocabularies=vocabularies,
-        account=current_account(),
-        version=__version__,
-        **without_local_paths({"run": run, "evals": evals}, folder),
+        **without_local_paths(public, folder),
     )
-    path = folder.path / REPORT
-    write_whole(path, page.encode(errors="replace"))
-    _keep_private(folder)
-    return path
 
 
-def _keep_private(folder: RunFolder) -> None:
-    """Makes the report, the records and the log as private as the stages' inputs, which they quote."""
-    files = []
-    for stage in folder.recipe.stages.values():
-        output = ModelOutput(folder.out(stage), stage.command, safe=ALL_KEYS)
-        output.check()
-        files += output.input_files()
-    mask = allowed_mode(files, folder.path)
-    for path in (folder.path / REPORT, folder.output.private):
-        restrict(path, mask)
+def _training_sections(folder: RunFolder, results: Json) -> list[Json]:
+    """Returns a section for each train stage. A branch joins that of the stage that it went on from."""
+    runs: dict[str, list[Run]] = {}
+    roots: dict[str, TrainStage] = {}
+    mains: dict[str, Run] = {}
+    for name, stage in folder.recipe.stages.items():
+        if isinstance(stage, TrainStage):
+            own = read_runs(folder.out(stage), name)
+            is_branch = any(run.parent for run in own)
+            roots[name] = root = roots.get(stage_named(stage.parent) or "", stage) if is_branch else stage
+            runs.setdefault(root.name, []).extend(own)
+            mains[root.name] = main_run(own)
+    return [
+        training_section(name, runs[name], mains[name], base_scores(folder.recipe, roots[name], results))
+        for name in runs
+    ]
 
 
 def _vocabulary_section(result: Json) -> Json:
     curve = result["curve"]
     header, rows = curve_table(curve)
+    lines = [
+        Line(TEXTS[text], [(point["added"], point["tokens_per_kilobyte"][text]) for point in curve], style)
+        for style, text in enumerate(curve[0]["tokens_per_kilobyte"])
+    ]
+    marks = [(point["added"], "chosen") for point in curve if point["chosen"]]
     return {
-        "svg": vocabulary_curve(curve),
+        "chart": line_chart("Tokens per kB", lines, "new tokens", marks=marks, from_zero=True),
         "header": header,
-        "rows": zip(curve, rows, strict=True),
-        "rule": result["rule"],
+        "rows": list(zip(curve, rows, strict=True)),
+        "rule": result.get("rule"),
     }
 
 
-def _eval_section(folder: RunFolder, stage: EvalStage, scores: Json, verdict: Json | None) -> Json:
+def _eval_section(folder: RunFolder, stage: EvalStage, scores: Json, verdict: Json | None, reads_inputs: bool) -> Json:
     texts, rows = score_table(scores)
     compared = [verdict["base"], verdict["model"]] if verdict else stage.models
-    tokenized = _tokenized_passages(folder, stage, compared)
-    return {"texts": texts, "rows": rows, "samples": samples_by_prompt(scores), "tokenized": tokenized}
+    return {
+        "texts": texts,
+        "rows": rows,
+        "tasks": task_rows(scores),
+        "samples": samples_by_prompt(scores),
+        "tokenized": _tokenized_passages(folder, stage, compared if reads_inputs else []),
+    }
 
 
 def _tokenized_passages(folder: RunFolder, stage: EvalStage, models: list[str]) -> Json:
-    """Returns a passage of each text as each model splits it. The run keeps a copy, for when those files are gone."""
+    """Returns a passage of each text as each model splits it. The run keeps a copy, which serves with no `models`."""
     copy, tokenized = folder.output.private / f"passages-{stage.name}.json", {}
-    try:
-        tokenizers = {model: load_tokenizer(open_model(folder.resolve(model))) for model in models}
-        for name, pattern in stage.config.text.items():
-            passage = _passage(pattern, stage.config.text_field)
-            tokenized[name] = {model: pieces(tokenizer, passage) for model, tokenizer in tokenizers.items()}
-    except InputError:
-        return PASSAGES.read(copy).get("texts", {})
-    PASSAGES.write(copy, {"texts": tokenized})
-    return tokenized
+    if models:
+        with suppress(InputError):  # those files are gone
+            tokenizers = {model: load_tokenizer(open_model(folder.resolve(model))) for model in models}
+            for name, pattern in stage.config.text.items():
+                passage = _passage(pattern, stage.config.text_field)
+                tokenized[name] = {model: pieces(tokenizer, passage) for model, tokenizer in tokenizers.items()}
+            PASSAGES.write(copy, {"texts": tokenized})
+    return PASSAGES.read(copy).get("texts", {})
 
 
 def _passage(pattern: str, text_field: str) -> str:

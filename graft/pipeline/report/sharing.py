@@ -3,8 +3,11 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+from graft.core.config import list_refs
+from graft.models.card.names import public_label
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.stages import stage_named
 from graft.weights.hub.snapshot import is_hub_id
@@ -12,7 +15,16 @@ from graft.weights.hub.snapshot import is_hub_id
 
 def without_local_paths(value: Any, folder: RunFolder) -> Any:
     """Returns a JSON value with each local model called by its folder's name, and the run's own paths made relative."""
-    names = _short_names(folder) | {str(folder.path / "name").removesuffix("name"): ""}
+    stages = folder.recipe.stages.values()
+    texts = {path: public_label(path) for stage in stages for path in list_refs(stage.config, "text")}
+    return renamed(value, texts | _short_names(folder) | {str(folder.path / "name").removesuffix("name"): ""})
+
+
+def renamed(value: Any, names: Mapping[str, str]) -> Any:
+    """Returns a JSON value with these names replaced, wherever they stand in its keys and texts."""
+    names = {name: new for name, new in names.items() if new != name}
+    if not names:
+        return value
     paths = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
     def shorten(item: Any) -> Any:
