@@ -17,11 +17,11 @@ from graft.core.fingerprint import (
 )
 from graft.core.progress import progress
 from graft.core.redaction import redact
-from graft.core.storage import is_file, is_folder, is_local, list_names, locate, read_small_file
+from graft.core.storage import is_file, is_local, list_names, locate, read_small_file
 from graft.models.adapted import ADAPTER_CONFIG, WithAdapter
 from graft.models.config import CONFIG_FILE
 from graft.models.folder import Model
-from graft.models.lookup import open_adapters, open_model
+from graft.models.lookup import exists, open_adapters, open_model
 from graft.models.tokenizer.files import CHAT_TEMPLATE_FOLDER, is_tokenizer_file
 from graft.weights.reader import Checkpoint
 
@@ -57,7 +57,7 @@ def fingerprint_reference(reference: str) -> Fingerprint:
     parts: list[Fingerprint | str] = []
     words = reference.split("+")
     while words:  # a path may hold a + too, so the longest that exists wins
-        count = next((count for count in range(len(words), 0, -1) if _exists("+".join(words[:count]))), 0)
+        count = next((count for count in range(len(words), 0, -1) if exists("+".join(words[:count]))), 0)
         name, words = "+".join(words[: count or 1]), words[count or 1 :]
         if count:
             model = open_adapters(name)[0] if parts else open_model(name)
@@ -65,10 +65,6 @@ def fingerprint_reference(reference: str) -> Fingerprint:
         else:
             parts.append(redact(name))
     return combine(*parts)
-
-
-def _exists(name: str) -> bool:
-    return bool(name) and (is_folder(path := locate(name)) or is_file(path))
 
 
 def _settings_files(model: Model) -> list[str]:

@@ -61,15 +61,18 @@ def _open_adapter(name: str) -> Model:
 
 def _split(reference: str) -> list[str]:
     """Splits a reference into a base and its adapters. A path may itself hold a `+`."""
-    if "+" in reference and not _exists(reference):
+    if "+" in reference and not exists(reference):
         for plus in re.finditer(r"(?<=.)\+(?=.)", reference):
             first = reference[: plus.start()]
-            if _exists(first) or hub.is_hub_id(first) or ("@" in first[1:] and _exists(first.rpartition("@")[0])):
+            if exists(first) or hub.is_hub_id(first) or ("@" in first[1:] and exists(first.rpartition("@")[0])):
                 return [first, *_split(reference[plus.end() :])]
     return [reference]
 
 
-def _exists(reference: str) -> bool:
+def exists(reference: str) -> bool:
+    """Whether the whole reference is a folder or a file."""
+    if not reference or re.search(r"\+\w+://", reference):  # a base, and an adapter in a bucket
+        return False
     path = locate(reference)
     return is_folder(path) or is_file(path)
 
@@ -86,7 +89,7 @@ def _find(kind: type[Model], name: str) -> Model:
     if is_file(path):
         return kind(name, str(path), path.parent, entry=path)
     plain, _, revision = name.rpartition("@")
-    if plain and _exists(plain):
+    if plain and exists(plain):
         cause = f"{name} asks for a revision, but {plain} is a path here, and only Hub models have revisions."
         fix = f"To read that path, remove `@{revision}`."
         raise InputError(cause, f"{fix} To read the Hub's model, rename the path." if hub.is_hub_id(plain) else fix)
