@@ -7,6 +7,7 @@ from graft.trainer.topology import Chip
 
 CAST_ROLES = (Role.EMBEDDING, Role.HEAD, Role.PROJECTION)  # these are used in `precision`, and the others in float32
 LOSS_CHUNK = 512  # tokens whose logits exist at once
+VOCABULARY_BLOCK = 1024  # on a CPU with a frozen head, the logits of each token that exist at once
 QUERY_BLOCK = 512  # queries whose scores exist at once, in XLA attention
 PLAIN_SPLASH_BLOCK = 512  # fits the fast memory (VMEM) that a kernel gets with no compiler flag
 MAX_LOOKUP_SHARDS = 32  # with more, a device's part of an embedding is narrower than a TPU's 128 lanes

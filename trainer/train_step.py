@@ -19,7 +19,7 @@ from graft.models.params import Axis, Param, Role, head_name, param_table
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import OptimizerConfig
 from graft.trainer.data import Batch
-from graft.trainer.loss import summed_loss
+from graft.trainer.loss import losses
 from graft.trainer.model import Params, forward_with_stats
 from graft.trainer.model.lora import with_adapter
 from graft.trainer.model.moe import load_metrics, summed_balance_loss
@@ -39,6 +39,7 @@ class StepMetrics(NamedTuple):
     grad_norm: Array
     applied: Array
     experts: dict[str, Array]  # the balance loss and the experts' load, if the model has experts
+    by_sequence: Array  # [2, microbatch, batch]: each sequence's summed cross-entropy, and its number of targets
 
 
 class LossSums(NamedTuple):
@@ -46,6 +47,7 @@ class LossSums(NamedTuple):
 
     objective: Array  # what training lowers: the cross-entropy plus the z-loss and the balance loss
     cross_entropy: Array  # in nats
+    by_sequence_B: Array  # the same for each sequence. A step's has a first axis of microbatches
     balance_loss: Array | None = None
     expert_counts_LN: Array | None = None  # the tokens of each expert of each layer
 
@@ -60,11 +62,13 @@ def loss_fn(
 ) -> LossSums:
     counted_BS = batch.targets >= 0
     x_BSD, stats = forward_with_stats(arch, options, params, batch.tokens, batch.segments, batch.positions, counted_BS)
-    objective, nats = summed_loss(x_BSD, params[head_name(arch)], batch.targets, arch.final_logit_softcapping, z_loss)
+    head_VD = params[head_name(arch)]
+    (objective, nats), nats_BS = losses(x_BSD, head_VD, batch.targets, arch.final_logit_softcapping, z_loss)
     if stats is None:
-        return LossSums(objective, nats)
+        return LossSums(objective, nats, nats_BS.sum(axis=1))
     balance_loss = summed_balance_loss(stats, counted_BS.sum(axis=1))
-    return LossSums(objective + balance_coefficient * balance_loss, nats, balance_loss, stats.counts_BN.sum(axis=1))
+    objective += balance_coefficient * balance_loss
+    return LossSums(objective, nats, nats_BS.sum(axis=1), balance_loss, stats.counts_BN.sum(axis=1))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -137,7 +141,9 @@ class TrainStep:
         experts = {}
         if sums.balance_loss is not None and sums.expert_counts_LN is not None:
             experts = {"balance_loss": sums.balance_loss / num_targets} | load_metrics(sums.expert_counts_LN)
-        return TrainState(state.params | new_params, opt_state), StepMetrics(loss, grad_norm, applied, experts)
+        by_sequence = jnp.stack([sums.by_sequence_B, jnp.sum(microbatches.targets >= 0, axis=-1, dtype=jnp.float32)])
+        metrics = StepMetrics(loss, grad_norm, applied, experts, by_sequence)
+        return TrainState(state.params | new_params, opt_state), metrics
 
     def abstract_state(self) -> TrainState:
         """Returns the state's shapes, types and shardings."""
@@ -175,13 +181,17 @@ class TrainStep:
         if self.mesh.shape["data"] == 1:
             return self._accumulate(params, microbatches, num_targets)
 
-        @partial(
-            jax.shard_map, in_specs=(P(), P(None, "data"), P()), out_specs=P(), axis_names={"data"}, check_vma=False
-        )
-        def on_each_replica(params: Params, microbatches: Batch, num_targets: Array) -> tuple[LossSums, Params]:
-            return jax.lax.psum(self._accumulate(params, microbatches, num_targets), "data")
+        split = P(None, "data")
 
-        return on_each_replica(params, microbatches, num_targets)
+        @partial(
+            jax.shard_map, in_specs=(P(), split, P()), out_specs=(P(), split), axis_names={"data"}, check_vma=False
+        )
+        def on_each_replica(params: Params, microbatches: Batch, num_targets: Array) -> tuple[Any, Array]:
+            sums, grads = self._accumulate(params, microbatches, num_targets)
+            return jax.lax.psum((sums._replace(by_sequence_B=jnp.zeros(())), grads), "data"), sums.by_sequence_B
+
+        (sums, grads), by_sequence_MB = on_each_replica(params, microbatches, num_targets)
+        return sums._replace(by_sequence_B=by_sequence_MB), grads
 
     def _accumulate(self, params: Params, microbatches: Batch, num_targets: Array) -> tuple[LossSums, Params]:
         """Returns the losses and the mean's gradient. Every token counts the same, whichever microbatch holds it."""
@@ -202,9 +212,10 @@ class TrainStep:
             return optax.tree.add(total, grads), sums
 
         if len(microbatches.tokens) == 1:
-            return microbatch_grads(Batch(*(part[0] for part in microbatches)))
+            sums, grads = microbatch_grads(Batch(*(part[0] for part in microbatches)))
+            return sums._replace(by_sequence_B=sums.by_sequence_B[None]), grads
         grads, sums = jax.lax.scan(add_microbatch, jax.tree.map(jnp.zeros_like, trainable), microbatches)
-        return jax.tree.map(partial(jnp.sum, axis=0), sums), grads
+        return jax.tree.map(partial(jnp.sum, axis=0), sums)._replace(by_sequence_B=sums.by_sequence_B), grads
 
     def _scale_new_tokens(self, updates: Params, params: Params) -> Params:
         """Applies `new_token_lr_scale`: after the optimizer, which would undo it, and not to the weight decay."""

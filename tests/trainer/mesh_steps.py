@@ -84,5 +84,8 @@ def two_steps(mesh, config, options, shape):
     compiled, found = step.lower(shape).compile(), []
     for _ in range(2):
         state, metrics = compiled(state, batch, np.float32(0.001))
-        found += map(float, jax.tree.leaves(metrics))
+        nats, counts = np.asarray(metrics.by_sequence).reshape(2, rows)
+        assert counts.tolist() == (parts[1] >= 0).sum(axis=1).tolist()
+        np.testing.assert_allclose(nats.sum() / counts.sum(), metrics.loss, rtol=1e-5)
+        found += map(float, [*jax.tree.leaves(metrics._replace(by_sequence=None)), *nats / counts])
     return found, compiled.as_text()

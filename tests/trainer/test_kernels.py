@@ -104,8 +104,10 @@ def test_tpu_settings_follow_the_generation_and_the_users_flags_win():
     assert [name for name in CHIPS if "collective_fusion" in with_tpu_flags("", name)] == ["v5e"]  # fatal on the others
 
 
+@pytest.mark.parametrize("trained", [(0, 1), (0,)], ids=["head", "frozen_head"])
 @pytest.mark.parametrize(("softcap", "z_loss"), [(None, 0), (3.0, 0.01)])
-def test_fused_loss_matches_autodiff(softcap, z_loss, monkeypatch):
+def test_fused_loss_matches_autodiff(softcap, z_loss, trained, monkeypatch):
+    monkeypatch.setattr(loss, "VOCABULARY_BLOCK", 16)  # four blocks of 13, of which the last overlaps
     monkeypatch.setattr(loss, "LOSS_CHUNK", 8)
     x, head = RANDOM.normal(size=(3, 7, 16)).astype(np.float32), RANDOM.normal(size=(50, 16)).astype(np.float32)
     targets = np.where(RANDOM.random((3, 7)) < 0.3, -1, RANDOM.integers(0, 50, (3, 7)))
@@ -118,7 +120,7 @@ def test_fused_loss_matches_autodiff(softcap, z_loss, monkeypatch):
     def fused(x, head):
         return 0.5 * loss.summed_loss(x, head, targets, softcap, z_loss)[0]
 
-    ours, theirs = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1)))(x, head)) for f in (fused, plain))
+    ours, theirs = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, trained))(x, head)) for f in (fused, plain))
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 

@@ -174,8 +174,9 @@ def test_only_what_the_adapter_names_changes(trained):
 
 def test_validation_scores_the_adapted_model(trained):
     texts = {"text": str(trained.parent / "valid.txt"), "sequence_length": 32, "precision": "float32"}
-    scored = evaluate(EvalConfig(models=str(trained / "checkpoints" / "10"), **texts))
-    assert metrics(trained)[-1]["bits_per_byte/en"] == pytest.approx(scored["models"][0]["text"]["text"]["bits_per_byte"], abs=1e-4)
+    [scored] = evaluate(EvalConfig(models=str(trained / "checkpoints" / "10"), **texts))["models"]
+    expected = scored["text"]["text"]["bits_per_byte"]
+    assert metrics(trained)[-1]["bits_per_byte/en"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_checkpoint_holds_only_the_adapter_and_opens_with_its_base(trained):

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from graft.models.lora_table import A, B, LoraTable, new_rows_name
 from graft.models.params import Param, head_name
-from graft.trainer.model.matmul import matmul
+from graft.trainer.model.matmul import matmul, matmul_transposed
 from graft.trainer.sharding import constrain, embed
 
 _Params = dict[str, Array]
@@ -23,10 +23,10 @@ def with_adapter(lora: LoraTable, params: _Params) -> _Params:
     """Turns the frozen parameters and the adapter's into those that the decoder runs on."""
     joined = {name: params[name] for name in (*lora.frozen, *lora.whole)}
     for module, parts in lora.modules.items():
-        b_LOR, first = lora.scale * params[f"{module}.{B}"], 0
+        b_LRO, first = lora.scale * params[f"{module}.{B}"].mT, 0
         for part in parts:
             projection, last = part.name.removesuffix(".weight"), first + part.shape[-2]
-            joined |= {f"{projection}.{A}": params[f"{module}.{A}"], f"{projection}.{B}": b_LOR[:, first:last]}
+            joined |= {f"{projection}.{A}": params[f"{module}.{A}"], f"{projection}.{B}": b_LRO[..., first:last]}
             first = last
     for name in lora.extended:
         rows_ND = joined[new_rows_name(name)] = params[new_rows_name(name)]
@@ -46,9 +46,9 @@ def add_lora(params: _Params, param: Param, x_BSI: Array, y_BSO: Array) -> Array
         return y_BSO
     outputs, inputs = param.axes
     a_RI = constrain(params[f"{name}.{A}"].astype(x_BSI.dtype), None, inputs)
-    b_OR = constrain(params[f"{name}.{B}"].astype(x_BSI.dtype), outputs, None)
+    b_RO = constrain(params[f"{name}.{B}"].astype(x_BSI.dtype), None, outputs)
     low_BSR = checkpoint_name(constrain(matmul(x_BSI, a_RI), "batch", "sequence", None), "projection")
-    return y_BSO + matmul(low_BSR, b_OR)
+    return y_BSO + matmul_transposed(low_BSR, b_RO)
 
 
 def look_up(params: _Params, name: str, tokens_BS: Array, dtype: DTypeLike) -> Array:

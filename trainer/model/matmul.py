@@ -76,3 +76,17 @@ def _backward(dtype: DTypeLike, inputs: tuple[Array, Array], grad_TO: Array) -> 
 
 
 _matmul.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def matmul_transposed(x_TI: Array, weight_IO: Array) -> Array:
+    """Returns x @ weight. With very few inputs, a CPU finds its gradient several times as fast as `matmul`'s."""
+    return input_grad(x_TI, weight_IO, x_TI.dtype)
+
+
+def _backward_transposed(inputs: tuple[Array, Array], grad_TO: Array) -> tuple[Array, Array]:
+    x_TI, weight_IO = inputs
+    return matmul(grad_TO, weight_IO), weight_grad(x_TI, grad_TO, weight_IO.dtype)
+
+
+matmul_transposed.defvjp(lambda *inputs: (matmul_transposed.fun(*inputs), inputs), _backward_transposed)
