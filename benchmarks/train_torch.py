@@ -1,4 +1,4 @@
-"""The peer for train.py: transformers with torch. Runs in the oracle environment, and prints tokens per second."""
+"""The peer for train.py and train_lora.py. Runs in the oracle environment, and prints tokens per second."""
 
 import json
 import statistics
@@ -14,7 +14,12 @@ options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
 for experts in {"eager", "grouped_mm"} & set(setting.split("+")):
     options |= {"experts_implementation": experts, "output_router_logits": True}  # graft adds the balance loss too
 model = AutoModelForCausalLM.from_pretrained(folder, **options).to(device).train()
-optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+if "lora" in setting:
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+trained = [weight for weight in model.parameters() if weight.requires_grad]
+optimizer = torch.optim.AdamW(trained, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 forward = torch.compile(model) if "compile" in setting else model
 speeds = []
 for _ in range(steps):
@@ -23,7 +28,7 @@ for _ in range(steps):
     with torch.autocast(device, torch.bfloat16, enabled="bfloat16" in setting):
         loss = forward(tokens, labels=tokens, use_cache=False).loss
     loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.nn.utils.clip_grad_norm_(trained, 1.0)
     optimizer.step()
     optimizer.zero_grad()
     loss.item()
