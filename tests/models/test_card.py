@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -23,7 +24,10 @@ from graft.models.card.readme import is_unedited, render
 from graft.models.lookup import open_model
 from graft.models.writing.cards import add_scores
 from graft.models.writing.completion import is_complete
+from graft.trainer.card import card_at, starting_card
+from graft.trainer.job import TrainJob
 from graft.trainer.metrics import read_metrics
+from graft.trainer.run_state import RunState
 from tests.export.support import exported, gguf_keys
 from tests.pipeline.test_adapters_and_pins import write_adapter
 from tests.support.tiny import SAMPLE, tiny_model
@@ -99,6 +103,16 @@ def test_a_checkpoint_knows_its_own_tokens_and_several_count_as_one_run(chain, t
     card = new_card("average", {}, [open_model(second), open_model(first)])
     assert [(step.command, step.tokens) for step in card.steps] == [("expand", 0), ("train", 128), ("average", 0)]
     assert card.training_tokens == 128
+
+
+def test_a_run_that_goes_on_from_a_checkpoint_counts_no_token_twice(chain):
+    first, second = (open_model(chain / "run/checkpoints" / step) for step in "12")
+    config = TrainConfig(**json.loads(first.file("train_config.json").read_bytes()))
+    end = RunState(step=2, tokens=128)
+    without_its_model = TrainJob(config, None, locate(chain / "run"), "")
+    assert card_at(starting_card(without_its_model, first), end) == read_card(second)
+    branch = card_at(starting_card(replace(without_its_model, start=RunState(step=1, tokens=64)), first), end)
+    assert branch.training_tokens == 128 and [step.tokens for step in branch.steps] == [0, 64, 128]
 
 
 def test_a_merge_that_drops_the_new_tokens_does_not_claim_them(chain, tmp_path):

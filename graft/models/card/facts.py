@@ -106,7 +106,7 @@ def read_facts(path: UPath) -> Card | None:
     try:
         record = _FORMAT.read(path)
         return Card.model_validate(record) if record else None
-    except (InputError, ValidationError) as error:
-        cause = error.cause if isinstance(error, InputError) else f"{path} is damaged."
+    except (InputError, OSError, ValidationError) as error:
+        cause = error.cause if isinstance(error, InputError) else f"{path} is damaged or cannot be read."
         warn(f"{cause} The model card goes without the history that it holds.")
         return None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain
 
 from graft.core.errors import GraftError
-from graft.core.storage import Json, is_file, read_small_file
+from graft.core.storage import Json, read_small_file
 from graft.models.card.facts import CARD, CARD_RECORD, UNKNOWN_LICENCE, Card, Step, StepInput, read_facts
 from graft.models.card.metadata import stated_facts
 from graft.models.card.names import hub_datasets, languages_in, parts_of, public_location, public_names
@@ -69,7 +69,7 @@ def read_card(model: Model) -> Card:
             with suppress(GraftError):  # a model that is in the Hub cache but for its card needs no network
                 model.fetch(sorted(model.snapshot.sizes.keys() & {CARD, CARD_RECORD}))
         card = read_facts(model.file(CARD_RECORD)) or card
-        if is_file(model.file(CARD)):
+        with suppress(OSError):  # it may have none
             card = card.updated(**stated_facts(read_small_file(model.file(CARD))))
     return card.updated(base_models=[model.snapshot.repository]) if model.snapshot else card
 
