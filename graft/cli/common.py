@@ -1,6 +1,7 @@
 """What the commands share: options, the layout of `--help`, and printing."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -26,6 +27,14 @@ DetachOption = Annotated[bool, typer.Option("--detach", help="Start the job, and
 
 class CliCommand(TyperCommand):
     """Applies `--quiet` to any command that declares it, and writes help with no Python type names."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuses an option that is given twice and does not repeat, since the parser would keep only the last."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for param, count in Counter(given).items():
+            if count > 1 and isinstance(param, TyperOption) and not (param.multiple or param.count):
+                ctx.fail(f"{max(param.opts, key=len)} is given {count} times, and can be given only once.")
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
         with progress.quiet(ctx.params.get("quiet", False)):

@@ -5,7 +5,6 @@ import pytest
 from graft.commands.eval import EvalConfig, evaluate
 from graft.core.errors import JobError
 from graft.models.lookup import open_model
-from graft.trainer.evaluation import evaluate as evaluation
 
 
 @pytest.fixture
@@ -15,12 +14,11 @@ def in_bucket(tiny, gcs):
     return gcs / "model"
 
 
-def test_a_model_too_large_for_memory_is_read_once_from_a_bucket(tiny, in_bucket, gcs_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "fits_in_memory", lambda *_: False)
+def test_a_model_too_large_for_memory_is_read_once_from_a_bucket(tiny, in_bucket, gcs_server, tmp_path):
     (text := tmp_path / "text.txt").write_text("The cat sat on the mat.", encoding="utf-8")
 
     def scores(model, **settings):
-        config = EvalConfig(models=[str(model)], text={"a": str(text)}, prompt=["The cat"], **settings)
+        config = EvalConfig(models=[str(model)], text={"a": str(text)}, prompt=["The cat"], memory=0, **settings)
         gcs_server.reset()
         return evaluate(config)["models"][0] | {"model": None}, gcs_server.sent
 

@@ -14,11 +14,12 @@ from graft.models.params import Axis
 from graft.trainer.attention.context import ContextSplit
 from graft.trainer.attention.cudnn import cudnn_attention
 from graft.trainer.attention.splash import splash_attention
+from graft.trainer.attention.tree import tree_attention
 from graft.trainer.attention.xla import causal_mask, masked_attention, xla_attention
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.sharding import axis_size, compute_spec, is_sharded, shard_map
 
-__all__ = ["attend", "causal_mask", "masked_attention"]
+__all__ = ["attend", "causal_mask", "masked_attention", "tree_attention"]
 
 
 def attend(

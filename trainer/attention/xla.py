@@ -3,6 +3,7 @@
 B batch, S queries, T keys, H heads, K key-value heads, E head_dim, Q the queries of all the heads in a group.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -136,6 +137,33 @@ def _visible(block: Array, size: int, first_B1Q: Array, last_11Q: Array) -> Arra
     return (keys_T >= first_B1Q[..., None]) & (keys_T <= last_11Q[..., None])
 
 
+def attend_to_blocks(
+    q_BKQE: Array,
+    k_MBKTE: Array,
+    v_MBKTE: Array,
+    sinks_BKQ: Array | None,
+    blocks: _Pair,
+    visible: Callable[[Array], Array],
+    softcap: float | None,
+) -> _Pair:
+    """Attends to a range of key blocks, with a running softmax. Returns the result and the log of the softmax's sum."""
+
+    def key_block(block: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        max_BKQ, sum_BKQ, y_BKQE = running
+        scores_BKQT = jnp.where(visible(block), _scores(q_BKQE, k_MBKTE[block], softcap), -jnp.inf)
+        new_max_BKQ = jnp.maximum(max_BKQ, scores_BKQT.max(axis=-1))
+        weights_BKQT, decay_BKQ = jnp.exp(scores_BKQT - new_max_BKQ[..., None]), jnp.exp(max_BKQ - new_max_BKQ)
+        added_BKQE = _product("bkqt,bkte->bkqe", weights_BKQT.astype(v_MBKTE.dtype), v_MBKTE[block])
+        sum_BKQ = decay_BKQ * sum_BKQ + weights_BKQT.sum(axis=-1)
+        return new_max_BKQ, sum_BKQ, decay_BKQ[..., None] * y_BKQE + added_BKQE
+
+    shape = q_BKQE.shape[:3]
+    first_max_BKQ = jnp.full(shape, _MASKED, jnp.float32) if sinks_BKQ is None else sinks_BKQ
+    start = first_max_BKQ, jnp.ones(shape), jnp.zeros((*shape, v_MBKTE.shape[-1]))
+    max_BKQ, sum_BKQ, y_BKQE = jax.lax.fori_loop(*blocks, key_block, start)
+    return (y_BKQE / sum_BKQ[..., None]).astype(v_MBKTE.dtype), max_BKQ + jnp.log(sum_BKQ)
+
+
 def _flash_forward(
     q_NBKQE: Array, k_MBKTE: Array, v_MBKTE: Array, sinks: Array, first: Array, last: Array, softcap: float | None
 ) -> tuple[Array, tuple[Array, ...]]:
@@ -143,21 +171,9 @@ def _flash_forward(
 
     def query_block(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         q_BKQE, sinks_BKQ, first_B1Q, last_11Q = inputs
-
-        def key_block(block: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            max_BKQ, sum_BKQ, y_BKQE = running
-            scores_BKQT = _scores(q_BKQE, k_MBKTE[block], softcap)
-            scores_BKQT = jnp.where(_visible(block, size, first_B1Q, last_11Q), scores_BKQT, -jnp.inf)
-            new_max_BKQ = jnp.maximum(max_BKQ, scores_BKQT.max(axis=-1))
-            weights_BKQT, decay_BKQ = jnp.exp(scores_BKQT - new_max_BKQ[..., None]), jnp.exp(max_BKQ - new_max_BKQ)
-            added_BKQE = _product("bkqt,bkte->bkqe", weights_BKQT.astype(v_MBKTE.dtype), v_MBKTE[block])
-            sum_BKQ = decay_BKQ * sum_BKQ + weights_BKQT.sum(axis=-1)
-            return new_max_BKQ, sum_BKQ, decay_BKQ[..., None] * y_BKQE + added_BKQE
-
-        start = sinks_BKQ, jnp.ones_like(sinks_BKQ), jnp.zeros((*sinks_BKQ.shape, v_MBKTE.shape[-1]))
         blocks = first_B1Q.min() // size, last_11Q.max() // size + 1
-        max_BKQ, sum_BKQ, y_BKQE = jax.lax.fori_loop(*blocks, key_block, start)
-        return (y_BKQE / sum_BKQ[..., None]).astype(v_MBKTE.dtype), max_BKQ + jnp.log(sum_BKQ)
+        visible = partial(_visible, size=size, first_B1Q=first_B1Q, last_11Q=last_11Q)
+        return attend_to_blocks(q_BKQE, k_MBKTE, v_MBKTE, sinks_BKQ, blocks, visible, softcap)
 
     y, log_sums = (checkpoint_name(x, "attention") for x in jax.lax.map(query_block, (q_NBKQE, sinks, first, last)))
     return y, (k_MBKTE, v_MBKTE, q_NBKQE, sinks, first, last, y, log_sums)

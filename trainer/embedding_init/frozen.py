@@ -13,12 +13,14 @@ from graft.core.errors import InputError
 from graft.core.hosts import Host
 from graft.core.progress import note, warn
 from graft.models.decoder import StoredDecoder
+from graft.models.params import parameter_count
 from graft.tokenizer.mapping import VocabMapping
 from graft.trainer.devices import matmul_precision, use_devices
 from graft.trainer.embedding_init.head import HiddenStates
 from graft.trainer.embedding_init.sample import BATCH, Snippets
 from graft.trainer.hardware import choose_platform
-from graft.trainer.layerwise import LayerwiseModel, Packing, fits_in_memory, split_batch
+from graft.trainer.layerwise import LayerwiseModel, Packing
+from graft.trainer.log_probs import Targets
 from graft.trainer.model.decoder import Activations
 from graft.trainer.planning.step_plan import choose_precision
 
@@ -31,7 +33,7 @@ class FrozenModel:
 
     def embed(self, ids_BS: np.ndarray, new: Mapping[str, Array | np.ndarray]) -> Activations:
         """Embeds tokens. `new` has the new tokens' embeddings, under the stored name of each table."""
-        old, places_BS = self.base.look_up(np.maximum(self.source[ids_BS], 0)), self.new_places[ids_BS]
+        [old], places_BS = self.base.look_up([np.maximum(self.source[ids_BS], 0)]), self.new_places[ids_BS]
         stored_name = self.base.layout.tensor_name
         return self.base.first_activations(
             {name: _with_new_embeddings(old_BSD, new[stored_name(name)], places_BS) for name, old_BSD in old.items()}
@@ -47,7 +49,7 @@ class FrozenModel:
         packings = [_packing(batches[0].x_BSD.shape[1], starts or [0])] * len(batches)
         tokens = sum(x.x_BSD.shape[0] * x.x_BSD.shape[1] for x in batches)
         outputs = self.base.run_layers(list(batches), packings, lambda share: advance(share * tokens))
-        hidden_ND = jnp.concatenate([self._final_norm(x_BSD) for x_BSD in outputs])
+        hidden_ND = jnp.concatenate([self._final_norm(y.x_BSD) for y in outputs])
         self.base.require_finite(hidden_ND, "its last layer")
         return hidden_ND
 
@@ -59,7 +61,10 @@ class FrozenModel:
 
     def old_logits(self, hidden: list[Array], targets_BN: np.ndarray) -> Array:
         """Returns [2, all N]: log Z over the old tokens that stay, and the target's logit, or 0 for a new token."""
-        return jnp.concatenate(self.base.log_z_and_target_logits(hidden, self.source[targets_BN], self._kept), axis=1)
+        each_1N = np.arange(targets_BN.shape[1])[None]
+        targets = [Targets(each_1N, targets_N[None]) for targets_N in self.source[targets_BN]]
+        sums = self.base.head_sums([x_ND[None] for x_ND in hidden], targets, self._kept)
+        return jnp.asarray(np.hstack([np.vstack([each.log_z_BN, each.target_logits_BE]) for each in sums]), jnp.float32)
 
     def record(
         self, snippets: Snippets, new: Mapping[str, np.ndarray], advance: Callable[[float], None]
@@ -71,7 +76,7 @@ class FrozenModel:
         return HiddenStates(np.asarray(hidden_ND), log_z_N, snippets.from_corpus.repeat(snippets.length))
 
     def _final_norm(self, x_BSD: Array) -> Array:
-        return self.base.final_norm(x_BSD.astype(jnp.float32))
+        return self.base.final_norm(x_BSD.astype(jnp.float32)).reshape(-1, x_BSD.shape[-1])
 
 
 @contextmanager
@@ -86,11 +91,19 @@ def frozen_model(decoder: StoredDecoder, mapping: VocabMapping) -> Iterator[Froz
         chip = topology.chip
         precision = choose_precision("auto", chip)
         note(f"Running {decoder.model.name} on {chip.name}, in {precision}, to initialize the new embeddings.")
-        keep_weights = fits_in_memory(decoder.architecture, chip, precision)
+        size = jnp.dtype(precision).itemsize * parameter_count(decoder.architecture)
+        keep_weights = size < (1e9 if chip.platform == "cpu" else chip.memory / 2)
         if not keep_weights:
             decoder = replace(decoder, model=decoder.model.kept_locally())
         with matmul_precision(precision, chip):
             yield FrozenModel(LayerwiseModel(decoder, precision, keep_weights), mapping)
+
+
+def split_batch(x: Activations, count: int) -> list[Activations]:
+    """Cuts activations into `count` batches of equal size."""
+    leaves, structure = jax.tree.flatten(x)
+    parts = zip(*(jnp.split(leaf, count) for leaf in leaves), strict=True)
+    return [jax.tree.unflatten(structure, part) for part in parts]
 
 
 def _packing(length: int, starts: list[int]) -> Packing:

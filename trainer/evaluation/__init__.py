@@ -1,1 +1,1 @@
-"""Bits per byte and samples."""
+"""Scores models on held-out text and on tasks, and generates text."""

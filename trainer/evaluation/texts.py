@@ -1,85 +1,159 @@
 """Packs held-out text into sequences, in which every token of every document is a target exactly once."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from graft.core.corpus import read_corpus
 from graft.core.storage import Json
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import Batch
+from graft.trainer.evaluation.packing import Packed, Request, first_fit, pack_requests
 
-Window = tuple[list[int], list[int]]  # tokens and their targets
+# Tokenizing takes over 100 bytes of memory for each byte, so only this many characters are tokenized at once.
+MAX_CHARACTERS = 250_000
+
+Window = tuple[Sequence[int], Sequence[int]]  # tokens and their targets, or -1
 
 
 @dataclass(frozen=True)
-class Score:
-    nats: float = 0
-    tokens: int = 0
-    bytes: int = 0
+class TextFiles:
+    """The documents of a corpus, which are read anew for each loop over them."""
 
-    def __add__(self, other: "Score") -> "Score":
-        return Score(self.nats + other.nats, self.tokens + other.tokens, self.bytes + other.bytes)
+    path: str
+    field: str
+
+    def __iter__(self) -> Iterator[str]:
+        return read_corpus(self.path, self.field)
+
+
+class TextScore(NamedTuple):
+    """The loss and the size of each document."""
+
+    nats: np.ndarray
+    tokens: np.ndarray
+    bytes: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: Iterable["TextScore"]) -> "TextScore":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def figures(self) -> Json:
+        nats, tokens, size = float(self.nats.sum()), int(self.tokens.sum()), int(self.bytes.sum())
         return {
-            "bits_per_byte": self.nats / math.log(2) / self.bytes,
-            "tokens_per_kilobyte": 1000 * self.tokens / self.bytes,
-            "perplexity": math.exp(min(self.nats / self.tokens, 700)),
-            "tokens": self.tokens,
-            "bytes": self.bytes,
+            "bits_per_byte": bits_per_byte(nats, size),
+            "tokens_per_kilobyte": 1000 * tokens / size,
+            "perplexity": math.exp(min(nats / max(1, tokens), 700)),
+            "tokens": tokens,
+            "bytes": size,
         }
+
+    def difference(self, first: "TextScore") -> Json:
+        """Compares two models document by document. The error is that of a ratio of sums, and needs two documents."""
+        nats, count, size = self.nats - first.nats, len(self.nats), self.bytes.sum()
+        residuals = nats - self.bytes * nats.sum() / size
+        error = bits_per_byte(math.sqrt(count) * residuals.std(ddof=1), size) if count > 1 else None
+        return {"bits_per_byte": bits_per_byte(nats.sum(), size), "standard_error": error}
+
+
+@dataclass(frozen=True)
+class PackedDocuments:
+    """Text that is packed for a score of each document."""
+
+    packed: Packed
+    documents: np.ndarray  # the one that each request is a window of
+    tokens: np.ndarray  # of each document
+    bytes: np.ndarray
+
+    def score(self, log_probs: np.ndarray) -> TextScore:
+        return TextScore(-np.bincount(self.documents, log_probs, len(self.bytes)), self.tokens, self.bytes)
 
 
 @dataclass(frozen=True)
 class PackedText:
+    """Text that is packed for the training loss."""
+
     sequences: Batch
     bytes: int
 
-    def score(self, nats: float) -> Score:
-        return Score(nats, int((self.sequences.targets >= 0).sum()), self.bytes)
+
+def bits_per_byte(nats: float, size: int) -> float:
+    return float(nats / math.log(2) / size)
 
 
-def group_documents(documents: Iterable[str], size: int) -> Iterator[list[str]]:
-    """Groups whole documents. Each group but the last has at least `size` bytes."""
-    group, used = [], 0
+def first_bytes(documents: Iterable[str], limit: int) -> tuple[list[str], bool]:
+    """Returns the start of a text, up to `limit` bytes and at least one character, and whether more follows."""
+    taken: list[str] = []
     for document in documents:
-        group.append(document)
-        used += len(document.encode())
-        if used >= size:
+        start = document[:limit].encode()[:limit].decode(errors="ignore") or ("" if taken else document[0])
+        if start:
+            taken.append(start)
+        if len(start) < len(document):
+            return taken, True
+        limit = max(0, limit - len(start.encode()))
+    return taken, False
+
+
+def pack_documents(tokenizer: Tokenizer, documents: Iterable[str], length: int) -> Iterator[PackedDocuments]:
+    """Tokenizes and packs a group of documents at a time, in windows of up to `length` tokens."""
+    for group in _groups(documents):
+        encoded, sizes = tokenizer.encode(group), np.array([len(document.encode()) for document in group])
+        windows = [list(_windows(ids, tokenizer.start, length)) for ids in encoded]
+        packed = pack_requests([window for each in windows for window in each], int(sizes.sum()), branches=False)
+        owners = np.repeat(range(len(group)), [len(each) for each in windows])
+        yield PackedDocuments(packed, owners, np.array([len(ids) for ids in encoded]), sizes)
+
+
+def pack(tokenizer: Tokenizer, documents: Sequence[str], length: int) -> PackedText:
+    """Packs documents into sequences of `length` tokens."""
+    encoded = (ids for group in _groups(documents) for ids in tokenizer.encode(group))
+    requests = (window for ids in encoded for window in _windows(ids, tokenizer.start, length))
+    windows = [(each.inputs, [-1] * (len(each.context) - 1) + each.continuation) for each in requests]
+    return PackedText(pack_windows(windows, length), sum(len(document.encode()) for document in documents))
+
+
+def pack_windows(windows: Sequence[Window], length: int) -> Batch:
+    rows = first_fit([len(tokens) for tokens, _ in windows], length)
+    sequences = Batch(*(np.full((len(rows), length), fill, np.int32) for fill in (0, -1, length, 0)))
+    for row, numbers in enumerate(rows):
+        start = 0
+        for tokens, targets in (windows[number] for number in numbers):
+            for part, values in zip(sequences, (tokens, targets, start, range(len(tokens))), strict=True):
+                part[row, start : start + len(tokens)] = values
+            start += len(tokens)
+    return sequences
+
+
+def _groups(documents: Iterable[str]) -> Iterator[list[str]]:
+    group, characters = [], 0
+    for part in (part for document in documents for part in _parts(document)):
+        group.append(part)
+        characters += len(part)
+        if characters >= MAX_CHARACTERS:
             yield group
-            group, used = [], 0
+            group, characters = [], 0
     if group:
         yield group
 
 
-def pack(tokenizer: Tokenizer, documents: list[str], length: int, shrink: bool = False) -> PackedText:
-    """Packs documents, first fit by decreasing length. With `shrink`, sequences are as short as they can be."""
-    windows = [window for ids in tokenizer.encode(documents) for window in _windows(ids, tokenizer.start, length)]
-    windows.sort(key=lambda window: -len(window[0]))
-    if shrink and windows:
-        length = min(length, math.ceil(len(windows[0][0]) / 128) * 128)
-    free = np.full(len(windows), length)
-    places = []
-    for tokens, _ in windows:
-        sequence = int(np.argmax(free >= len(tokens)))
-        places.append((sequence, length - free[sequence]))
-        free[sequence] -= len(tokens)
-
-    shape = (int((free < length).sum()), length)
-    sequences = Batch(*(np.full(shape, fill, np.int32) for fill in (0, -1, length, 0)))
-    for (sequence, start), (tokens, targets) in zip(places, windows, strict=True):
-        for part, values in zip(sequences, (tokens, targets, start, range(len(tokens))), strict=True):
-            part[sequence, start : start + len(tokens)] = values
-    return PackedText(sequences, sum(len(document.encode()) for document in documents))
+def _parts(document: str) -> Iterator[str]:
+    """Cuts a long document after a line, or else before a space. Each part then counts as a document."""
+    start = 0
+    while len(document) - start > MAX_CHARACTERS:
+        span = start + MAX_CHARACTERS // 2, start + MAX_CHARACTERS
+        stop = document.rfind("\n", *span) + 1 or max(0, document.rfind(" ", *span)) or span[1]
+        yield document[start:stop]
+        start = stop
+    yield document[start:]
 
 
-def _windows(ids: list[int], start_token: int, length: int) -> Iterator[Window]:
+def _windows(ids: list[int], start_token: int, length: int) -> Iterator[Request]:
     """Cuts a document into windows that open with the start token. Later ones repeat an eighth, unscored."""
     scored = 0
     while scored < len(ids):
         repeated = min(scored, max(1, length // 8))
-        text = ids[scored - repeated : scored - repeated + length]
-        yield [start_token, *text[:-1]], [-1] * repeated + text[repeated:]
-        scored += len(text) - repeated
+        yield Request([start_token, *ids[scored - repeated : scored]], ids[scored : scored - repeated + length])
+        scored += length - repeated

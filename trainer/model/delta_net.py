@@ -9,6 +9,7 @@ N chunks, L and M tokens of a chunk.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -43,6 +44,53 @@ def gated_delta_net(
     eps: float,
 ) -> Array:
     """Returns the input of a layer's output projection, from the outputs of its four input projections."""
+    mix_tokens = partial(_on_mesh if is_sharded() else _mix_tokens, segments_BS=segments_BS)
+    return _gated(mix_tokens, weights, qkv_BSC, z_BSO, a_BSH, b_BSH, key_heads, eps)
+
+
+def cached_delta_net(
+    weights: DeltaNetWeights,
+    qkv_BSC: Array,
+    *others: Array,
+    cache: tuple[Array, Array],
+    counts_B: Array,
+    key_heads: int,
+    eps: float,
+) -> tuple[Array, tuple[Array, Array]]:
+    """Goes on with one document in each sequence, by its first `counts_B` tokens.
+
+    The cache is the convolution's latest inputs, [B, W - 1, C], and the state, [B, H, K, V].
+    """
+    latest_BWC, state_BHKV = cache
+    kept, whole_BSC = latest_BWC.shape[1], jnp.concatenate([latest_BWC, qkv_BSC], axis=1)
+    is_real_BS1 = (jnp.arange(qkv_BSC.shape[1]) < counts_B[:, None])[..., None]
+
+    def mix_tokens(inputs: list[Array], filters: list[Array], *gates: Array) -> Array:
+        nonlocal state_BHKV
+        documents_BS = jnp.zeros(whole_BSC.shape[:2], jnp.int32)
+        by_token = [x[:, kept:] for x in _queries_keys_values(inputs, filters, documents_BS)]
+        by_token += [jnp.where(is_real_BS1, gate_BSH, 0) for gate_BSH in gates]  # so that padding changes no state
+        if qkv_BSC.shape[1] == 1:
+            y_BSHV, state_BHKV = _one_token(state_BHKV, *(x[:, 0] for x in by_token))
+        else:
+            y_BSHV, state_BHKV = _in_chunks(state_BHKV, documents_BS[:, kept:], *by_token)
+        return y_BSHV
+
+    z_BSO, a_BSH, b_BSH = others
+    y_BSO = _gated(mix_tokens, weights, whole_BSC, z_BSO, a_BSH, b_BSH, key_heads, eps)
+    return y_BSO, (jnp.take_along_axis(whole_BSC, (counts_B[:, None] + jnp.arange(kept))[..., None], 1), state_BHKV)
+
+
+def _gated(
+    mix_tokens: Callable[..., Array],
+    weights: DeltaNetWeights,
+    qkv_BSC: Array,
+    z_BSO: Array,
+    a_BSH: Array,
+    b_BSH: Array,
+    key_heads: int,
+    eps: float,
+) -> Array:
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
     (batch, length, channels), value_heads = qkv_BSC.shape, a_BSH.shape[-1]
     key_channels = (channels - z_BSO.shape[-1]) // 2
@@ -53,9 +101,7 @@ def gated_delta_net(
     log_decay_BSH = -jnp.exp(weights.a_log_H) * jax.nn.softplus(a_BSH.astype(jnp.float32) + weights.dt_bias_H)
     beta_BSH = jax.nn.sigmoid(b_BSH.astype(jnp.float32))
 
-    run = _on_mesh if is_sharded() else _mix_tokens
-    y_BSHV = run(inputs, filters, log_decay_BSH, beta_BSH, segments_BS)
-
+    y_BSHV = mix_tokens(inputs, filters, log_decay_BSH, beta_BSH)
     y_BSHV = y_BSHV * jax.lax.rsqrt(jnp.mean(y_BSHV**2, axis=-1, keepdims=True) + eps) * weights.norm_V
     return (y_BSHV.reshape(z_BSO.shape) * jax.nn.silu(z_BSO.astype(jnp.float32))).astype(z_BSO.dtype)
 
@@ -80,9 +126,13 @@ def _mix_tokens(
 ) -> Array:
     starts_BS = jnp.diff(segments_BS, axis=1, prepend=segments_BS[:, :1]) != 0
     documents_BS = jnp.cumsum(starts_BS, axis=1)  # padding may repeat a document's segment number
+    return delta_rule(*_queries_keys_values(inputs, filters, documents_BS), log_decay_BSH, beta_BSH, documents_BS)
+
+
+def _queries_keys_values(inputs: list[Array], filters: list[Array], documents_BS: Array) -> tuple[Array, Array, Array]:
     q, k, v_BSHV = map(partial(_convolve, documents_BS), inputs, filters)
     q_BSHK, k_BSHK = (jnp.repeat(_l2_normalize(x), v_BSHV.shape[2] // x.shape[2], axis=2) for x in (q, k))
-    return delta_rule(q_BSHK * q.shape[-1] ** -0.5, k_BSHK, v_BSHV, log_decay_BSH, beta_BSH, documents_BS)
+    return q_BSHK * q.shape[-1] ** -0.5, k_BSHK, v_BSHV
 
 
 @partial(jax.checkpoint, prevent_cse=False)  # or else each shifted copy of the input would be kept
@@ -109,7 +159,23 @@ def delta_rule(
     q_BSHK: Array, k_BSHK: Array, v_BSHV: Array, log_decay_BSH: Array, beta_BSH: Array, documents_BS: Array
 ) -> Array:
     """Runs the gated delta rule in float32. Each sequence numbers its documents in rising order."""
-    batch, length, heads, key_size = k_BSHK.shape
+    batch, _, heads, key_size = k_BSHK.shape
+    state_BHKV = jnp.zeros((batch, heads, key_size, v_BSHV.shape[-1]))
+    return _in_chunks(state_BHKV, documents_BS, q_BSHK, k_BSHK, v_BSHV, log_decay_BSH, beta_BSH)[0]
+
+
+def _one_token(state_BHKV: Array, *by_token: Array) -> tuple[Array, Array]:
+    q_BHK, k_BHK, v_BHV, log_decay_BH, beta_BH = by_token
+    state_BHKV *= jnp.exp(log_decay_BH)[..., None, None]
+    update_BHV = beta_BH[..., None] * (v_BHV - jnp.einsum("bhk,bhkv->bhv", k_BHK, state_BHKV))
+    state_BHKV += k_BHK[..., None] * update_BHV[..., None, :]
+    return jnp.einsum("bhk,bhkv->bhv", q_BHK, state_BHKV)[:, None], state_BHKV
+
+
+def _in_chunks(state_BHKV: Array, documents_BS: Array, *by_token: Array) -> tuple[Array, Array]:
+    """Returns the outputs and the last state. A state goes in and comes out only if the sequence is one document."""
+    q_BSHK, k_BSHK, v_BSHV, log_decay_BSH, beta_BSH = by_token
+    batch, length = documents_BS.shape
 
     def chunked(x: Array) -> Array:
         """Turns [B, S, H, ...] into [N, B, H, L, ...]. Padding comes last, so no token sees it."""
@@ -130,8 +196,8 @@ def delta_rule(
         return state_decay_L[..., -1:, None] * state_KV + (end_decay_L[..., None] * k_LK).mT @ updates_LV, y_LV
 
     chunks = (q_NBHLK, k_NBHLK, v_NBHLV, attention_NBHLM, solver_NBHLM, state_decay_NBHL, decay_NBHLM[..., -1, :])
-    _, y_NBHLV = jax.lax.scan(one_chunk, jnp.zeros((batch, heads, key_size, v_BSHV.shape[-1])), chunks)
-    return jnp.moveaxis(y_NBHLV, (0, 3), (1, 2)).reshape(batch, -1, *v_BSHV.shape[2:])[:, :length]
+    state_BHKV, y_NBHLV = jax.lax.scan(one_chunk, state_BHKV, chunks)
+    return jnp.moveaxis(y_NBHLV, (0, 3), (1, 2)).reshape(batch, -1, *v_BSHV.shape[2:])[:, :length], state_BHKV
 
 
 def _decays(log_decay_NBHL: Array, documents_NBHL: Array) -> tuple[Array, Array]:
@@ -140,7 +206,9 @@ def _decays(log_decay_NBHL: Array, documents_NBHL: Array) -> tuple[Array, Array]
     sees_NBHLM = jnp.tril(documents_NBHL[..., None] == documents_NBHL[..., None, :])
     # The mask comes before exp, which would overflow for later tokens and make the gradient NaN.
     decay_NBHLM = jnp.exp(jnp.where(sees_NBHLM, total_NBHL[..., None] - total_NBHL[..., None, :], -jnp.inf))
-    continues_NBHL = documents_NBHL == jnp.roll(documents_NBHL[..., -1:], 1, axis=0)  # the first state is zero anyway
+    continues_NBHL = documents_NBHL == jnp.roll(
+        documents_NBHL[..., -1:], 1, axis=0
+    )  # with several, the first state is 0
     return decay_NBHLM, jnp.where(continues_NBHL, jnp.exp(total_NBHL), 0)
 
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from graft.models.architecture import Architecture, Attention, Layer
 from graft.models.params import LAYER_NORMS, layer_params
-from graft.trainer.attention import attend
+from graft.trainer.attention import attend, tree_attention
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.model.delta_net import DeltaNetWeights, gated_delta_net
 from graft.trainer.model.feed_forward import activate, feed_forward
@@ -50,9 +50,10 @@ def packed_mixing(
     assert attention
 
     def mix(q_BSHE: Array, k_BSKE: Array, v_BSKE: Array, sinks_H: Array | None) -> Array:
-        return attend(
-            options, q_BSHE, k_BSKE, v_BSKE, segments_BS, attention.sliding_window, attention.softcap, sinks_H
-        )
+        window, softcap = attention.sliding_window, attention.softcap
+        if options.attention == "tree":
+            return tree_attention(q_BSHE, k_BSKE, v_BSKE, segments_BS, positions_BS, window, softcap, sinks_H)
+        return attend(options, q_BSHE, k_BSKE, v_BSKE, segments_BS, window, softcap, sinks_H)
 
     return Mixing(mix, rotary(attention, positions_BS, document_lengths(segments_BS, positions_BS)))
 
