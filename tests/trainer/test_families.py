@@ -6,18 +6,25 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from graft.models.config import ModelConfig
+from graft.models.decoder import open_decoder
 from graft.models.families import FAMILIES, WRAPPERS, read_architecture
+from graft.models.lookup import open_model
 from graft.models.params import Role, head_name, param_table
 from graft.trainer.compute import ComputeOptions
+from graft.trainer.evaluation.generation import Generator
+from graft.trainer.evaluation.packing import Request, pack_shared
+from graft.trainer.evaluation.scoring import score_packed
 from graft.trainer.layerwise import LayerwiseModel
 from graft.trainer.loss import logits, summed_loss
 from graft.trainer.model import forward
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.multimodal import WRAPPER_TYPES
 from tests.support.outside import run_oracle
 from tests.support.tiny import read_json, write_json, write_tokenizer
-from tests.support.training import decoder_logits, load_decoder, packed_documents, single_documents
+from tests.support.training import load_decoder, packed_documents
 from tests.trainer.cases import CASES, DOCUMENTS, TOKENS, WRAPPER_CASES, case_config, wrapper_case_config
 
 PACKED = packed_documents(DOCUMENTS, TOKENS.shape)
@@ -82,17 +89,34 @@ def test_both_layouts_that_transformers_saves_give_the_same_parameters(cases, na
     assert all(np.array_equal(params[name], others[name]) for name in params)
 
 
-@pytest.mark.parametrize("name", ["llama3", "gemma2", "qwen3_5_moe", "gemma4", "gpt_oss", "phi4_mini"])
-def test_layerwise_scores_and_samples_agree(cases, name, monkeypatch):
-    monkeypatch.setattr("graft.trainer.layerwise.VOCAB_BLOCK", 200)
-    decoder, params = load_decoder(cases / name / "saved")
-    layerwise = LayerwiseModel(decoder, "float32", keep_weights=False)
-    mean = layerwise.summed_loss(PACKED, lambda share: None) / (PACKED.targets >= 0).sum()
-    assert mean == pytest.approx(float(np.load(cases / name / "expected.npz")["loss"]), abs=1e-4)
+LAYERWISE_CASES = CASES if EXHAUSTIVE else ["llama3", "gemma2", "qwen3_5_moe", "gemma4", "gpt_oss", "phi4_mini"]
 
-    prompt = TOKENS[0, :15].tolist()
-    answer = layerwise.generate(prompt, frozenset(), 7)
-    # longrope reads the first 16 tokens otherwise once the text is longer, so the first two answers have other logits.
-    first = 2 if name == "phi4_mini" else 0
-    whole = decoder_logits(decoder.architecture, params, single_documents([prompt + answer]))
-    assert whole[0, 14 + first : -1].argmax(-1).tolist() == answer[first:]
+
+@pytest.mark.parametrize("name", LAYERWISE_CASES)
+def test_choices_that_share_a_context_get_the_log_probabilities_of_transformers(cases, name, monkeypatch):
+    monkeypatch.setattr("graft.trainer.layerwise.VOCAB_BLOCK", 200)
+    model = LayerwiseModel(open_decoder(open_model(cases / name / "saved")), "float32", keep_weights=False)
+    ends = np.cumsum([len(ids) for ids in DOCUMENTS])
+    logits_by_document = np.split(log_softmax(np.load(cases / name / "expected.npz")["logits"], axis=-1), ends[:-1])
+    requests, expected = [], []
+    for ids, log_probs in zip(DOCUMENTS, logits_by_document, strict=True):
+        requests.append(Request(ids[:4].tolist(), ids[4:].tolist()))
+        expected.append(log_probs[range(3, len(ids) - 1), ids[4:]].sum())
+    rivals = [Request(request.context, [0, 1, 2, 3]) for request in requests]  # these come first in each tree
+    [(sums, _)] = score_packed(model, [pack_shared(model.arch, requests + rivals, 0)], lambda size: None)
+    np.testing.assert_allclose(sums[: len(requests)], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", LAYERWISE_CASES)
+def test_cached_logits_of_texts_of_different_lengths_are_those_of_transformers(cases, name):
+    model = LayerwiseModel(open_decoder(open_model(cases / name / "saved")), "float32", keep_weights=True)
+    ends = np.cumsum([len(ids) for ids in DOCUMENTS])
+    expected = np.split(np.load(cases / name / "expected.npz")["logits"], ends[:-1])
+    generator = Generator(model, len(DOCUMENTS))
+    # A prompt, single tokens, several more, a text that pauses, and one that goes back.
+    for lengths in ({0: 1, 1: 6, 2: 9}, {0: 2, 1: 7, 2: 10}, {0: 7, 2: 20}, {0: 8, 1: 8, 2: 21}, {1: 4, 2: 24}):
+        found = generator.next_logits({row: DOCUMENTS[row][:length].tolist() for row, length in lengths.items()})
+        for row, length in lengths.items():
+            # longrope read all of the third document with its long frequencies, since it has over 16 tokens.
+            if not (name == "phi4_mini" and row == 2 and length <= 16):
+                np.testing.assert_allclose(found[row], expected[row][length - 1], atol=2e-4)
