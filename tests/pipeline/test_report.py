@@ -5,6 +5,7 @@ import pytest
 from graft.core.hosts import THIS_PROCESS
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.report import verdict
+from graft.pipeline.report.summary import lm_eval_rows
 from graft.pipeline.run import plan_recipe, run_recipe
 from tests.support.tiny import SAMPLE
 
@@ -63,6 +64,13 @@ def test_a_task_counts_only_beyond_its_noise(after, paired_error, line):
     found = verdict(RECIPE, stages | {"scores": {"command": "eval", "result": {"models": models}}}, {})
     assert found["details"][0] == line and found["beats_base"] is line.startswith("Gained")
     assert found["forgotten"] == (["topics"] if line.startswith("Forgot") else [])
+
+
+def test_lm_eval_metrics_that_are_no_accuracy_get_a_table():
+    metrics = {"alias": "sums", "exact_match,none": 0.5, "exact_match_stderr,none": 0.1, "chrf,strict": 31}
+    entry = {"model": "base", "tasks": {"topics": {}}, "lm_eval": {"topics": {"acc,none": 1}, "sums": metrics}}
+    rows = [["", "base"], ["sums: exact_match", "0.500 ± 0.100"], ["sums: chrf,strict", "31.000"]]
+    assert lm_eval_rows({"models": [entry]}) == rows
 
 
 def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_path):

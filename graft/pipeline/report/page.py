@@ -22,7 +22,7 @@ from graft.pipeline.report.chart import Line, line_chart
 from graft.pipeline.report.curves import training_section
 from graft.pipeline.report.runs import Run, main_run, read_runs
 from graft.pipeline.report.sharing import without_local_paths
-from graft.pipeline.report.summary import samples_by_prompt, score_table, task_rows
+from graft.pipeline.report.summary import lm_eval_rows, samples_by_prompt, score_table, task_rows
 from graft.tokenizer.statistics import TEXTS, curve_table, pieces
 
 PASSAGE_BYTES = 360
@@ -121,6 +121,7 @@ def _eval_section(folder: RunFolder, stage: EvalStage, scores: Json, verdict: Js
         "texts": texts,
         "rows": rows,
         "tasks": task_rows(scores),
+        "lm_eval": lm_eval_rows(scores),
         "samples": samples_by_prompt(scores),
         "tokenized": _tokenized_passages(folder, stage, compared if reads_inputs else []),
     }

@@ -40,6 +40,17 @@ def task_rows(scores: Json) -> dict[str, list[Json]]:
     return tasks
 
 
+def lm_eval_rows(scores: Json) -> list[list[str]]:
+    """Returns a header, and a row for each metric of the lm-eval tasks that have no accuracy by item."""
+    entries, rows = scores["models"], []
+    for task, metrics in entries[0].get("lm_eval", {}).items():
+        if task not in entries[0]["tasks"]:
+            for key in (key for key in metrics if "," in key and "_stderr," not in key):
+                figures = (_with_error(entry["lm_eval"][task], key) for entry in entries)
+                rows.append([f"{task}: {key.removesuffix(',none')}", *figures])
+    return [["", *(entry["model"] for entry in entries)], *rows] if rows else []
+
+
 def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> Json | None:
     """Says what the recipe's last model has gained and forgotten, against the outside model that it descends from.
 
@@ -55,6 +66,11 @@ def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> 
     gains, tokens = expansion_gains(recipe, last, stages, metrics), training_tokens(recipe, stages, last)
     found["details"] += [*(describe_gain(text, gain) for text, gain in gains.items()), _describe_training(tokens)]
     return {"model": final, "base": base, "training_tokens": tokens, "expansion": gains, **found}
+
+
+def _with_error(metrics: Json, key: str) -> str:
+    figures = (metrics.get(key), metrics.get(key.replace(",", "_stderr,", 1)))
+    return " ± ".join(f"{figure:.3f}" for figure in figures if isinstance(figure, int | float))
 
 
 def _describe_training(tokens: int) -> str:
