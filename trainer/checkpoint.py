@@ -34,10 +34,12 @@ from graft.trainer.array_names import from_arrays, tensor_names, to_arrays
 from graft.trainer.card import card_at
 from graft.trainer.config import TrainConfig
 from graft.trainer.devices import is_first_host, wait_for_all_hosts
+from graft.trainer.holds import held_steps
 from graft.trainer.lora_run import LoraRun
 from graft.trainer.model_io import CarriedFiles
 from graft.trainer.orbax_arrays import load_arrays, save_arrays
 from graft.trainer.run_state import RunState, read_run_state, saved_config
+from graft.trainer.stages import is_milestone
 from graft.trainer.train_step import TrainState
 from graft.weights.training import MANIFEST, RUN_STATE, STATE, TRAIN_CONFIG, UNFINISHED, saved_steps
 from graft.weights.training.manifest import Damaged, TensorNames, read_manifest, write_manifest
@@ -58,6 +60,7 @@ class CheckpointManager:
         self.folder, self.config, self.decoder, self.carried, self.lora = folder, config, decoder, carried, lora
         self._has_saved = folder.parent / PRIVATE / "has-saved"
         self._background = ThreadPoolExecutor(1)
+        self._milestones: set[int] = set()
         self._saving: Future[None] | None = None
         self._unproven: int | None = None  # the newest checkpoint's step, until a normal loss has followed it
 
@@ -173,14 +176,15 @@ class CheckpointManager:
         self._prune(run.health.healthy_step)
 
     def _prune(self, healthy_step: int) -> None:
-        """Keeps the newest checkpoints, the last healthy one, and each at which the run had once finished."""
+        """Keeps the newest checkpoints, the last healthy one, the milestones, and those that are being read."""
         steps = saved_steps(self.folder)
         complete = [step for step in steps if is_file(self.folder / str(step) / MANIFEST)]
         oldest_kept = min(complete[: self.config.checkpoint.keep], default=0)
         last_healthy = next((step for step in complete if step <= healthy_step), None)
-        for step in steps:
-            if step < oldest_kept and step != last_healthy and not _is_final(self.folder / str(step)):
-                _remove(self.folder / str(step))
+        old = {step for step in steps if step < oldest_kept and step != last_healthy} - self._milestones
+        self._milestones |= {step for step in old if _is_milestone(self.folder / str(step), self.config)}
+        for step in sorted(old - self._milestones - (held_steps(self.folder.parent) if old else set())):
+            _remove(self.folder / str(step))
 
     def _move_aside(self, folder: UPath, reason: str) -> None:
         aside = folder.with_name(f"{folder.name}.{reason}-{uuid.uuid4().hex[:6]}")
@@ -188,13 +192,14 @@ class CheckpointManager:
         note(f"Moved {folder} aside, to {aside.name}.")
 
 
-def _is_final(folder: UPath) -> bool:
-    """Whether a checkpoint is of the last step that its own settings asked for."""
+def _is_milestone(folder: UPath, config: TrainConfig) -> bool:
+    """Whether a checkpoint is to be kept by its own settings, as if the run had once ended there, or by today's."""
     try:
         run = read_run_state(folder, read_manifest(folder))
     except Damaged:
         return False
-    return run.step == run.last_step(saved_config(read_json(folder / TRAIN_CONFIG)))
+    own = saved_config(read_json(folder / TRAIN_CONFIG))
+    return any(is_milestone(run.step, each.checkpoint, run.plan(own)) for each in (own, config))
 
 
 def _remove(folder: UPath) -> None:

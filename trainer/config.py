@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from graft.core.config import Config, ModelRef, PathRef, Size, TextRef, as_list, path_as_str
+from graft.core.config import Config, Count, ModelRef, PathRef, Size, TextRef, as_list, path_as_str
 from graft.models.rope_extension import RopeConfig
+from graft.models.tokenizer.named_templates import TEMPLATES
 from graft.trainer.data import DataSource
 from graft.trainer.lora_config import LoraConfig
 
@@ -16,12 +17,19 @@ StepRange = tuple[PositiveInt, PositiveInt]
 LayerRange = tuple[int, int]  # the first and the last. A negative number counts from the end
 # The bounds leave room for any real run. They catch a lost minus sign, and values that float32 rounds to 0 or 1.
 MAX_STEPS, MAX_TOKENS_PER_STEP = 10**9, 2**28
-Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
+Steps = Annotated[Count, Field(gt=0, le=MAX_STEPS)]
 WarmupSteps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 BatchSize = Annotated[int, Field(gt=0, le=2**17)]
 LearningRate = Annotated[float, Field(ge=1e-15, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, le=0.9999999)]
+SequenceLength = Annotated[int, Field(ge=2)]
+BUDGET_KEYS = ("steps", "tokens", "epochs")
+# These may change between attempts, since they alter neither the data nor the mathematics.
+FREE_KEYS = (
+    *("accelerator", "mesh", "attention", "remat", "gradient_accumulation", "token_cache", "out_dtype"),
+    *("checkpoint", "valid", "evaluation", "logging", "skip_steps", "max_bad_steps", "max_high_loss_steps"),
+)
 
 
 def _guesses(**others: str) -> dict[str, str]:
@@ -44,11 +52,16 @@ _OPTIMIZER_GUESSES = _guesses(
     clip_norm="max_grad_norm grad_clip gradient_clipping clip_grad_norm",
     balance_loss="router_aux_loss_coef aux_loss_coef load_balance_loss_weight",
 )
-_LENGTH_GUESSES = _guesses(steps="max_steps num_steps num_train_steps total_steps", tokens="max_tokens num_tokens")
+_LENGTH_GUESSES = _guesses(
+    steps="max_steps num_steps num_train_steps total_steps",
+    tokens="max_tokens num_tokens",
+    epochs="num_epochs num_train_epochs",
+)
 _TRAIN_GUESSES = _guesses(
     model="base_model model_name model_name_or_path",
     data="dataset datasets train_file",
     valid="validation validation_file eval_dataset",
+    valid_fraction="val_set_size val_size validation_split test_size",
     sequence_length="max_length max_seq_length max_seq_len seq_len seq_length sequence_len block_size",
     batch_size="global_batch_size train_batch_size",
     gradient_accumulation="gradient_accumulation_steps grad_accum_steps grad_accum",
@@ -79,6 +92,11 @@ def _as_layer_ranges(value: Any) -> Any:
     return _as_ranges(value)
 
 
+Sources = Annotated[
+    list[DataSource], BeforeValidator(_as_sources, list[DataSource | str] | DataSource | str), Field(min_length=1)
+]
+
+
 class OptimizerConfig(Config):
     guessed_keys: ClassVar[Mapping[str, str]] = _OPTIMIZER_GUESSES
 
@@ -86,7 +104,7 @@ class OptimizerConfig(Config):
     learning_rate: LearningRate = 3e-4
     new_token_lr_scale: Annotated[float, Field(gt=0, le=10_000)] = 1.0
     warmup_steps: WarmupSteps | None = None
-    schedule: Literal["cosine", "wsd"] = "cosine"
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     final_rate_share: Share = 0.1
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2
     weight_decay: Share = 0.1
@@ -102,7 +120,8 @@ class TrainLength(Config):
     guessed_keys: ClassVar[Mapping[str, str]] = _LENGTH_GUESSES
 
     steps: Steps | None = None
-    tokens: Annotated[int, Field(gt=0, le=10**15)] | None = None
+    tokens: Annotated[Count, Field(gt=0, le=10**15)] | None = None
+    epochs: Annotated[float, Field(ge=1e-9, le=10_000)] | None = None
 
 
 class StageConfig(TrainLength):
@@ -114,11 +133,14 @@ class StageConfig(TrainLength):
     )
     learning_rate: LearningRate | None = None
     warmup_steps: WarmupSteps | None = None
+    data: Sources | None = None
+    sequence_length: SequenceLength | None = None
+    batch_size: BatchSize | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if (self.steps is None) == (self.tokens is None):
-            raise ValueError("Give each stage either `steps` or `tokens`")
+        if sum(getattr(self, key) is not None for key in BUDGET_KEYS) != 1:
+            raise ValueError("Give each stage either `steps`, `tokens` or `epochs`")
         if self.layers and not {"everything", "layers"} & set(self.train):
             raise ValueError("`layers` chooses among the layers, so add `layers` or `everything` to `train`")
         return self
@@ -138,6 +160,8 @@ class CheckpointConfig(Config):
     every_steps: PositiveInt | None = None
     every_minutes: PositiveFloat | None = 15
     keep: PositiveInt = 3
+    keep_every_steps: PositiveInt | None = None
+    keep_steps: Annotated[list[PositiveInt], BeforeValidator(as_list, list[int] | int)] = Field(default=[])
 
 
 class EvaluationConfig(Config):
@@ -151,7 +175,7 @@ class LoggingConfig(Config):
 
 
 class TrainConfig(TrainLength):
-    """The settings of `graft train`. Give `model`, `data`, and one of `steps`, `tokens` and `stages`."""
+    """The settings of `graft train`. Give `model`, `data`, and one of `steps`, `tokens`, `epochs` and `stages`."""
 
     guessed_keys: ClassVar[Mapping[str, str]] = (
         _TRAIN_GUESSES
@@ -160,11 +184,11 @@ class TrainConfig(TrainLength):
     )
 
     model: ModelRef
-    data: Annotated[
-        list[DataSource], BeforeValidator(_as_sources, list[DataSource | str] | DataSource | str), Field(min_length=1)
-    ]
+    data: Sources
+    chat_template: str | None = None
     valid: dict[str, TextRef] = Field(default={})
-    sequence_length: Annotated[int, Field(ge=2)] = 256
+    valid_fraction: Annotated[float, Field(ge=1e-6, le=0.5)] | None = None
+    sequence_length: SequenceLength = 256
     rope: RopeConfig | None = None
     batch_size: BatchSize = 8
     stages: list[StageConfig] = Field(default=[])
@@ -189,15 +213,17 @@ class TrainConfig(TrainLength):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if len([length for length in (self.steps, self.tokens, self.stages) if length]) != 1:
-            raise ValueError("Give exactly one of `steps`, `tokens` and `stages`")
+        if len([length for length in (self.steps, self.tokens, self.epochs, self.stages) if length]) != 1:
+            raise ValueError("Give exactly one of `steps`, `tokens`, `epochs` and `stages`")
+        if self.chat_template not in (None, *TEMPLATES) and "{" not in (self.chat_template or ""):
+            raise ValueError(f"Set `chat_template` to one of {', '.join(TEMPLATES)}, or to Jinja text")
         if any(first > last for first, last in self.skip_steps):
             raise ValueError("Write each range of `skip_steps` as [first, last]")
         if self.lora and self.rope:
             raise ValueError("Remove `lora` or `rope`: an adapter cannot change its base's RoPE")
         if self.lora and self.restart:
             raise ValueError("Remove `restart`: `lora` starts a new adapter, or resumes one in its own output folder")
-        if self.tokens_per_step > MAX_TOKENS_PER_STEP:
+        if any(stage.tokens_per_step > MAX_TOKENS_PER_STEP for stage in self.shapes):
             raise ValueError(f"Keep batch_size x sequence_length within {MAX_TOKENS_PER_STEP:,} tokens")
         return self
 
@@ -206,17 +232,47 @@ class TrainConfig(TrainLength):
 
     @property
     def changeable_keys(self) -> tuple[str, ...]:
-        """The keys that may change between attempts. They do not alter the data, its order or the mathematics."""
-        final = f"stages.{len(self.stages) - 1}"
-        return (
-            *("accelerator", "mesh", "attention", "remat", "gradient_accumulation", "token_cache", "out_dtype"),
-            *("checkpoint", "valid", "evaluation", "logging", "skip_steps", "max_bad_steps", "max_high_loss_steps"),
-            *("steps", "tokens", f"{final}.steps", f"{final}.tokens"),
-        )
+        """The keys that may change between attempts with no amendment: the free ones, and the last budget."""
+        return (*FREE_KEYS, *BUDGET_KEYS, *(f"stages.{len(self.stages) - 1}.{key}" for key in BUDGET_KEYS))
 
     @property
-    def data_path_keys(self) -> tuple[str, ...]:
-        return tuple(f"data.{index}.path" for index in range(len(self.data)))
+    def all_stages(self) -> list[StageConfig]:
+        """The stages, each with its data and its batch shape stated. A run without `stages` has one."""
+        stages = self.stages or [StageConfig.model_construct(steps=self.steps, tokens=self.tokens, epochs=self.epochs)]
+        keys = ("data", "sequence_length", "batch_size")
+        return [each.model_copy(update={key: getattr(each, key) or getattr(self, key) for key in keys}) for each in stages]
+
+    def at_stage(self, index: int) -> Self:
+        """Returns the same run, with the data and the batch shape of one stage at the top level."""
+        if not self.stages:
+            return self
+        stage = self.all_stages[index]
+        own = {"data": stage.data, "sequence_length": stage.sequence_length, "batch_size": stage.batch_size}
+        return self.model_copy(update=own | {"stages": self.all_stages})
+
+    @property
+    def shapes(self) -> list[Self]:
+        """`at_stage` of each stage."""
+        return [self.at_stage(index) for index in range(len(self.stages) or 1)]
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(stage.sequence_length for stage in self.shapes)
+
+    @property
+    def sources(self) -> list[DataSource]:
+        """Those of all stages."""
+        return [source for stage in self.shapes for source in stage.data]
+
+    @property
+    def sources_by_key(self) -> dict[str, DataSource]:
+        """Each source as it is written, by the dotted key of its path."""
+        lists = {"": self.data} | {f"stages.{index}.": stage.data or [] for index, stage in enumerate(self.stages)}
+        return {f"{at}data.{index}.path": source for at, data in lists.items() for index, source in enumerate(data)}
+
+    def mixes_by_size(self, stage: int) -> bool:
+        """Whether a stage reads each source equally often, as `epochs` does unless the sources have weights."""
+        return bool(self.all_stages[stage].epochs) and all(each.weight == 1 for each in self.at_stage(stage).data)
 
     @property
     def tokens_per_step(self) -> int:

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -37,7 +37,7 @@ class Hook(Protocol):
 
 @dataclass
 class LogMetrics:
-    """Adds MFU and ETA to the step's metrics, then shows and logs them."""
+    """Adds the time, MFU and ETA to the step's metrics, then shows and logs them."""
 
     bar: Bar
     log: MetricsLog | None
@@ -48,6 +48,7 @@ class LogMetrics:
         return False
 
     def __call__(self, step: int, state: TrainState, metrics: Json) -> None:
+        metrics["time"] = round(time.time(), 3)
         self.first = self.first or (step, time.monotonic())
         first_step, since = self.first
         if step > first_step:  # by the clock, so that saving and scoring count
@@ -72,7 +73,9 @@ class SaveCheckpoint:
     config: CheckpointConfig
     checkpoints: CheckpointManager
     log: MetricsLog | None
-    last_step: int
+    last_step: int  # of the segment
+    ends_run: bool
+    is_milestone: Callable[[int], bool]
     signals: Collection[int]  # those that have come
     on_any_host: MaxOverHosts
     saved_at: float = field(default_factory=time.monotonic)
@@ -99,11 +102,12 @@ class SaveCheckpoint:
         # Weights that give non-finite steps may be ruined, and would be no place to resume from.
         if step == self.last_step or (self.due and not run.health.non_finite_streak):
             self._save(run, state)
-        if self.stopping and step < self.last_step:
+        if self.stopping and not (self.ends_run and step == self.last_step):
             self._stop(step)
 
     def _is_scheduled(self, step: int) -> bool:
-        return step == self.last_step or (self.config.every_steps is not None and step % self.config.every_steps == 0)
+        every = self.config.every_steps
+        return step == self.last_step or self.is_milestone(step) or (every is not None and step % every == 0)
 
     def _save(self, run: RunState, state: TrainState) -> None:
         if signal.SIGINT in self.signals:

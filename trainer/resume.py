@@ -1,6 +1,6 @@
 """Decides, without JAX, whether a run may continue from earlier work: its own folder, or a model's optimizer state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,16 +17,18 @@ from graft.models.families import read_architecture
 from graft.models.folder import Model
 from graft.models.optimizer_state import has_optimizer_state, open_optimizer_state
 from graft.models.rope_extension import with_rope
+from graft.trainer.amendments import check_amendment
 from graft.trainer.config import TrainConfig
-from graft.trainer.data import has_content, pin_sources
+from graft.trainer.data.run_sources import RunSources
 from graft.trainer.divergence import Health
 from graft.trainer.metrics import read_metrics
 from graft.trainer.run_state import RunState, read_run_state, saved_config
+from graft.trainer.stages import stage_at
 from graft.weights.training import TRAIN_CONFIG, is_training_checkpoint, saved_steps
 from graft.weights.training.manifest import Damaged, read_manifest
 
 _START_AT_0 = "set `restart: false` to train these weights from step 0"
-_RUN_FOLDERS = ("checkpoints", "model", "adapter", "tokens", "tensorboard", "profile", "wandb", "unfinished")
+_RUN_FOLDERS = ("checkpoints", "model", "adapter", "tokens", "valid", "tensorboard", "profile", "wandb", "unfinished")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class RunHistory:
 
     @cached_property
     def metrics(self) -> list[Json]:
-        return read_metrics(self.path)
+        """Those of the steps taken, which leaves out the scores of step 0."""
+        return [line for line in read_metrics(self.path) if line["step"]]
 
     @cached_property
     def has_started(self) -> bool:
@@ -70,17 +73,19 @@ class RunHistory:
         return filter(is_training_checkpoint, folders)
 
 
-def check_changes(job: Output, config: TrainConfig, history: RunHistory) -> None:
+def check_changes(job: Output, config: TrainConfig, history: RunHistory, amend: bool) -> None:
     """Checks the output folder. Some settings may change only in one direction, or only for the steps to come."""
     job.check()
     checkpoint, run = history.newest_checkpoint, history.run_state or RunState()
     if not job.record and checkpoint:
         _check_copied_checkpoint(checkpoint, run, config)
+    elif job.record and amend:
+        check_amendment(saved_config(job.record["settings"]), config, run)
     elif job.record and history.metrics:
         old, new = run.last_step(saved_config(job.record["settings"])), run.last_step(config)
         if new < old:
             cause = f"{job.path} was started with other settings:\n    steps: {old} -> {new}"
-            raise InputError(cause, "A run can be given more steps, but not fewer. Undo the change to resume.")
+            raise InputError(cause, "To give the run fewer steps, add `--amend`. To resume it as it was, undo the change.")
     if run.step > run.last_step(config):
         raise InputError(f"{job.path} has a checkpoint of step {run.step}.", f"Ask for at least {run.step} steps.")
     step = first_trained_skip(config, history)
@@ -118,11 +123,11 @@ def is_same_decoder(record: Json, decoder: StoredDecoder, config: TrainConfig) -
     if old.values == new.values:
         return True
     # A checkpoint's config has the run's `rope` already.
-    one, other = (with_rope(each.settled(), config.rope, config.sequence_length) for each in (old, new))
+    one, other = (with_rope(each.settled(), config.rope, config.longest_sequence) for each in (old, new))
     return _token_ids(old) == _token_ids(new) and read_architecture(one) == read_architecture(other)
 
 
-def starting_state(config: TrainConfig, model: Model, pinned_data: Callable[[], list[Json]]) -> RunState:
+def starting_state(config: TrainConfig, model: Model) -> RunState:
     """Returns where a run with no checkpoint of its own starts: at step 0, or after the state that its model brings."""
     is_fresh = config.restart is False or config.lora is not None  # a model's optimizer state is not an adapter's
     if is_fresh and model.is_training_checkpoint:
@@ -137,19 +142,13 @@ def starting_state(config: TrainConfig, model: Model, pinned_data: Callable[[], 
         raise InputError(f"{holds}, past this run's end.", f"Ask for more steps, or {_START_AT_0}.")
     if old.optimizer.name != config.optimizer.name:
         raise InputError(f"{holds}, for {old.optimizer.name}.", f"Keep that optimizer, or {_START_AT_0}.")
-    settings = saved.settings_with_paths(source.path for source in config.data)
-    changes = _changes_since(settings, run, config, pinned_data)
+    changes = _changes_since(saved.settings, run, config)
     if not changes:
         return replace(run, health=replace(run.health, healthy_step=run.step))
     if not config.restart:
         fix = f"Set `restart: true` to continue with it, or {_START_AT_0}."
         raise InputError(f"{holds}, from other settings:{_listed(changes)}", fix)
-    return replace(
-        run,
-        sequences=-(-run.sequences * old.sequence_length // config.sequence_length),
-        health=Health(healthy_step=run.step),  # its batches and their losses are no longer comparable
-        raw_text=run.raw_text and not any(change.startswith("data.") for change in changes),
-    )
+    return replace(run, health=Health(healthy_step=run.step))  # its batches' losses are no longer comparable
 
 
 def _token_ids(config: ModelConfig) -> list[Json]:
@@ -160,20 +159,26 @@ def _token_ids(config: ModelConfig) -> list[Json]:
     ]
 
 
-def _changes_since(
-    settings: Json, run: RunState, config: TrainConfig, pinned_data: Callable[[], list[Json]]
-) -> list[str]:
-    """Lists the changes from a saved run that would alter its data or its mathematics.
+def other_texts(run: RunState, config: TrainConfig) -> dict[str, bool]:
+    """Tells, by the key of each source of the stage that a saved run stands in, whether the run read other text there.
 
     Data is compared by content. Only for a checkpoint that does not record that, it is compared by path.
     """
-    safe, changes = [*config.changeable_keys, "restart"], []
-    if run.data:
-        safe += config.data_path_keys[: len(run.data)]
-        for index, (source, pin, content) in enumerate(zip(config.data, pinned_data(), run.data, strict=False)):
-            if not has_content(pin, content):
-                changes.append(f"data.{index}.path: {source.path} holds other text than the run has read")
-    return changed_settings(settings | {"model": config.model}, config, safe) + changes
+    index = stage_at(run.plan(config), run.step).index
+    numbers = RunSources(run.sources, None, config.valid_fraction or 0).numbers(config.at_stage(index).data, str)
+    prefix = f"stages.{index}." if config.stages and config.stages[index].data else ""
+    pairs = zip(numbers, run.mix.weights, strict=False)
+    return {f"{prefix}data.{place}.path": now != then for place, (now, (then, _)) in enumerate(pairs)}
+
+
+def _changes_since(settings: Json, run: RunState, config: TrainConfig) -> list[str]:
+    """Lists the changes from a saved run that would alter its data or its mathematics."""
+    sources = config.sources_by_key
+    changes = changed_settings(settings | {"model": config.model}, config, [*config.changeable_keys, "restart", *sources])
+    if any(change.startswith(("data.", "valid_fraction")) and ".weight:" not in change for change in changes):
+        return changes
+    changed = (key for key, is_other in other_texts(run, config).items() if is_other)
+    return changes + [f"{key}: {sources[key].path} holds other text than the run has read" for key in changed]
 
 
 def _listed(changes: list[str]) -> str:
@@ -182,6 +187,6 @@ def _listed(changes: list[str]) -> str:
 
 def _check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig) -> None:
     """Checks another run's checkpoint in a new output folder, where `graft reshard` can put one."""
-    if changes := _changes_since(read_json(folder / TRAIN_CONFIG), run, config, lambda: pin_sources(config.data)):
+    if changes := _changes_since(read_json(folder / TRAIN_CONFIG), run, config):
         fix = "Undo the change, or name the checkpoint as `model` with `restart: true` and another output folder."
         raise InputError(f"{folder} was saved with other settings:{_listed(changes)}", fix)

@@ -9,7 +9,7 @@ from graft.core.errors import InputError
 from graft.models.architecture import Architecture
 from graft.models.lora_table import LoraTable
 from graft.models.params import Axis, Param, Role, embedding_names, head_name, param_table
-from graft.trainer.config import LayerRange, OptimizerConfig, Part, StageConfig, TrainConfig
+from graft.trainer.config import CheckpointConfig, LayerRange, OptimizerConfig, Part, TrainConfig
 
 # Each with the indices along its first axis that are trained, which count tokens or layers. None stands for all.
 TrainableParams = dict[str, Sequence[int] | None]
@@ -25,8 +25,8 @@ class StageUsage(NamedTuple):
     tokens: int
 
 
-class Rewarmup(NamedTuple):
-    """The start of a warm-up from an earlier schedule's rate to a higher schedule."""
+class Anchor(NamedTuple):
+    """The step and the rate at which a run stood when its schedule changed. The rate goes on from there."""
 
     step: int
     learning_rate: float
@@ -41,22 +41,41 @@ class TrainStage:
     peak_rate: float
     warmup_steps: int
     optimizer: OptimizerConfig
-    rewarmup: Rewarmup | None = None
+    tokens_per_step: int
+    anchor: Anchor | None = None
 
     def learning_rate(self, step: int) -> float:
-        """Returns the schedule's rate, or a lower one while the run warms up to it."""
-        rate, rewarmup = self._scheduled_rate(step), self.rewarmup
-        if not rewarmup or rewarmup.step not in self.steps or step < rewarmup.step:
+        """Returns the schedule's rate. After a change, it warms up to a higher one, and decays to a lower one's end."""
+        rate, anchor = self._scheduled_rate(step), self.anchor
+        if not anchor or anchor.step not in self.steps or step < anchor.step:
             return rate
-        share = (step - rewarmup.step) / max(self.warmup_steps, MIN_REWARMUP_STEPS)
-        return rate if share >= 1 else min(rate, rewarmup.learning_rate + share * (rate - rewarmup.learning_rate))
+        then, floor = self._scheduled_rate(anchor.step), self._scheduled_rate(self.steps[-1])
+        if anchor.learning_rate <= then:
+            share = (step - anchor.step) / max(self.warmup_steps, MIN_REWARMUP_STEPS)
+            return rate if share >= 1 else min(rate, anchor.learning_rate + share * (rate - anchor.learning_rate))
+        if anchor.step < self.steps.start + self.warmup_steps or then <= floor:
+            return rate
+        return floor + (anchor.learning_rate - floor) * (rate - floor) / (then - floor)
+
+    @property
+    def step_before_decay(self) -> int | None:
+        """The last step at the peak rate, if the schedule is warm-up, stable, decay."""
+        if self.optimizer.schedule != "wsd" or self.optimizer.final_rate_share == 1:
+            return None
+        return self.steps[-1] - math.ceil(self.optimizer.decay_share * self._steps_after_peak - 1e-9)
+
+    @property
+    def _steps_after_peak(self) -> int:
+        return max(1, len(self.steps) - self.warmup_steps - 1)
 
     def _scheduled_rate(self, step: int) -> float:
-        """A linear warm-up, then a cosine decay, or a plateau that ends in a linear decay (warm-up, stable, decay)."""
+        """A linear warm-up, then a cosine decay or a plateau, which may end in a linear decay."""
         taken = step - self.steps.start + 1
         if taken <= self.warmup_steps:
             return self.peak_rate * taken / self.warmup_steps
-        progress = (taken - self.warmup_steps - 1) / max(1, len(self.steps) - self.warmup_steps - 1)
+        if self.optimizer.schedule == "constant":
+            return self.peak_rate
+        progress = (taken - self.warmup_steps - 1) / self._steps_after_peak
         if self.optimizer.schedule == "cosine":
             decay = (1 + math.cos(math.pi * progress)) / 2
         else:
@@ -66,19 +85,31 @@ class TrainStage:
 
 
 def plan_stages(
-    config: TrainConfig, used: Sequence[StageUsage] = (), rewarmup: Rewarmup | None = None
+    config: TrainConfig, used: Sequence[StageUsage] = (), anchor: Anchor | None = None, epoch_tokens: Sequence[int] = ()
 ) -> list[TrainStage]:
-    """Returns the stages. `used` is what each has spent so far, which counts against a budget in tokens."""
+    """Returns the stages. `used` is what each has spent so far, which counts against a budget in tokens or epochs.
+
+    `epoch_tokens` is the size of each stage's data. Until that is known, a budget in epochs counts as one more step.
+    """
     stages, first, optimizer = [], 1, config.optimizer
-    for index, stage in enumerate(config.stages or [StageConfig(steps=config.steps, tokens=config.tokens)]):
+    for index, stage in enumerate(config.all_stages):
         spent = used[index] if index < len(used) else StageUsage(0, 0)
-        count = stage.steps or _steps_for(stage.tokens or 0, spent, config.tokens_per_step)
+        per_step = (stage.batch_size or 0) * (stage.sequence_length or 0)
+        in_epochs = math.ceil((stage.epochs or 0) * (epoch_tokens[index] if index < len(epoch_tokens) else 0))
+        count = stage.steps or _steps_for(stage.tokens or in_epochs or spent.tokens + 1, spent, per_step)
         warmup = next(n for n in (stage.warmup_steps, optimizer.warmup_steps, math.ceil(count / 100)) if n is not None)
         rate = stage.learning_rate or optimizer.learning_rate
         steps = range(first, first + count)
-        stages.append(TrainStage(index, steps, stage.train, stage.layers, rate, warmup, optimizer, rewarmup))
+        stages.append(TrainStage(index, steps, stage.train, stage.layers, rate, warmup, optimizer, per_step, anchor))
         first += count
     return stages
+
+
+def is_milestone(step: int, checkpoint: CheckpointConfig, stages: Sequence[TrainStage]) -> bool:
+    """Whether a step is saved and never pruned: the last one, one that a decay follows, or one that was asked for."""
+    if checkpoint.keep_every_steps and step % checkpoint.keep_every_steps == 0:
+        return True
+    return step in (stages[-1].steps[-1], stage_at(stages, step).step_before_decay, *checkpoint.keep_steps)
 
 
 def _steps_for(tokens: int, spent: StageUsage, tokens_per_step: int) -> int:
@@ -159,7 +190,7 @@ def lora_table(config: TrainConfig, arch: Architecture, new_ids: range | None) -
 def check_stages(config: TrainConfig, arch: Architecture, new_ids: range | None) -> None:
     """Refuses stages, and an adapter, that name what the model lacks."""
     lora = lora_table(config, arch, new_ids)
-    for stage in config.stages or [StageConfig(steps=1)]:
+    for stage in config.all_stages:
         trainable_params(stage.train, arch, new_ids, stage.layers, lora)
 
 

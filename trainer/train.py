@@ -1,6 +1,7 @@
 """One host's share of `graft train`: start or resume, run the training loop for each stage, and write the model."""
 
 import math
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,10 +20,11 @@ from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
 from graft.models.optimizer_state import open_optimizer_state
+from graft.models.tokenizer.files import is_tokenizer_file
 from graft.models.tokenizer.new_tokens import read_new_token_ids
 from graft.trainer.card import final_card, starting_card
 from graft.trainer.checkpoint import CheckpointManager
-from graft.trainer.data import Batch, Mixture, prefetch
+from graft.trainer.data import Batch, prefetch
 from graft.trainer.devices import (
     build_mesh,
     describe,
@@ -30,7 +32,7 @@ from graft.trainer.devices import (
     matmul_precision,
     require_held_devices,
 )
-from graft.trainer.divergence import Diverged, DivergenceDetector
+from graft.trainer.divergence import Diverged, DivergenceDetector, Health
 from graft.trainer.evaluation.validation import Validate
 from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, catch_stop_signals
 from graft.trainer.job import TrainJob
@@ -39,11 +41,12 @@ from graft.trainer.metrics import MetricsLog
 from graft.trainer.model import Params
 from graft.trainer.model_io import CarriedFiles, copy_carried, load_opt_state, load_params, write_model, writing_model
 from graft.trainer.planning.estimates import StepPlan, flops_per_token
+from graft.trainer.planning.step_plan import require_fit
 from graft.trainer.resume import RunHistory
 from graft.trainer.run_state import RunState
 from graft.trainer.self_check import Request, SelfCheck
 from graft.trainer.sharding import global_batch
-from graft.trainer.stages import TrainStage, lora_table, stage_at, trainable_params
+from graft.trainer.stages import TrainStage, is_milestone, lora_table, stage_at, trainable_params
 from graft.trainer.step_queue import MaxOverHosts, StepQueue
 from graft.trainer.topology import Topology
 from graft.trainer.train_step import StepMetrics, TrainState, TrainStep, all_finite, eval_step
@@ -53,13 +56,20 @@ from graft.weights.training import CARRIED, saved_steps
 
 
 def train_on_host(job: TrainJob, host: Host) -> Json:
-    """Trains to the last step and writes the model. Returns the counts and the device, as in the command's result."""
+    """Trains one segment, and writes the model after the last. Returns the command's result, or else {}.
+
+    If the run diverges, it returns the `cause` and the `fix` under `diverged`, so that a sweep's hosts can go on.
+    """
     with _planned_devices(job, host) as (topology, plan):
         trainer = Trainer(job, topology, plan)
+        if trainer.run.step < trainer.segment.steps.start - 1:  # its checkpoint was damaged
+            return {}
         try:
             trainer.train()
         except Diverged as diverged:
-            raise JobError(f"{diverged.cause} {trainer.save_last_healthy(diverged)}", diverged.fix) from None
+            return {"diverged": {"cause": f"{diverged.cause} {trainer.save_last_healthy(diverged)}", "fix": diverged.fix}}
+        if not trainer.segment.is_last:
+            return {}
         with spending("save"):
             trainer.write_model()
         run = trainer.run
@@ -74,7 +84,9 @@ def train_on_host(job: TrainJob, host: Host) -> Json:
 
 def check_on_host(job: TrainJob, host: Host) -> None:
     """Checks that JAX can use the devices, that the config suits them, and that this host can read the model."""
-    with _planned_devices(job, host):
+    with _planned_devices(job, host) as (topology, _):
+        for stage in job.config.shapes[job.stage + 1 :]:
+            require_fit(stage, job.architecture, topology)
         _open_decoder(job)
 
 
@@ -85,7 +97,7 @@ def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
     """
     try:
         decoder = open_decoder(open_model(job.config.model), job.architecture)
-        return decoder.with_rope(job.config.rope, job.config.sequence_length), True
+        return decoder.with_rope(job.config.rope, job.config.longest_sequence), True
     except InputError:
         for folder, run in RunHistory(job.out).intact_checkpoints():
             if run.dtypes:  # a checkpoint of version 1, or of an adapter, does not record the types to write
@@ -97,10 +109,11 @@ def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
 def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, StepPlan]]:
     # Hosts must share their compiled programs, and a spot slice's disks vanish with it.
     cache_dir = None if is_local(job.out) and host.count == 1 else str(job.out / PRIVATE / "xla")
-    check = SelfCheck(Request(job.config, job.architecture), host)
+    config = job.config.at_stage(job.stage)
+    check = SelfCheck(Request(config, job.architecture), host)
     with check.use_devices(cache_dir) as topology:
         require_held_devices(topology)
-        plan = check.plan(job.config, job.architecture, topology)
+        plan = check.plan(config, job.architecture, topology)
         with matmul_precision(plan.options.precision, topology.chip):
             yield topology, plan
 
@@ -124,10 +137,11 @@ class Trainer:
     def __init__(self, job: TrainJob, topology: Topology, plan: StepPlan) -> None:
         self.decoder, has_model = _open_decoder(job)
         self.job = job if has_model else replace(job, start=None)
-        self.config, self.topology, self.plan = job.config, topology, plan
+        assert job.segment
+        self.config, self.topology, self.plan = job.config.at_stage(job.stage), topology, plan
         note(f"Training on {describe(topology)}: {plan}.")
         self.mesh = build_mesh(plan.mesh, jax.devices(), topology.slices)
-        self.mixture = Mixture(job.sources, self.config.sequence_length, self.config.seed)
+        self.segment, self.mixture = job.segment, job.segment.mixture
         self.eval_step = partial(eval_step, self.decoder.architecture, plan.options, self.mesh)
         self.microbatch_size = self.config.batch_size // plan.grad_accum_steps
         begin("loading")
@@ -137,10 +151,13 @@ class Trainer:
         if is_first_host():
             card = starting_card(self.job, self.decoder.model)
             self.carried = copy_carried(self.decoder, None if self.lora else job.out / PRIVATE, card)
+            if job.tokenizer_files:
+                others = {name: file for name, file in self.carried.side_files.items() if not is_tokenizer_file(name)}
+                self.carried = replace(self.carried, side_files=others | dict(job.tokenizer_files))
         if has_model:
             self._require_same_model()
         self.checkpoints = CheckpointManager(
-            job.out / "checkpoints", self.config, self.decoder, self.carried, self.lora
+            job.out / "checkpoints", job.config, self.decoder, self.carried, self.lora
         )
         self._resume_or_start()
 
@@ -150,7 +167,7 @@ class Trainer:
             longest_wait = MaxOverHosts(self.mesh)
             stack.enter_context(spending("step"))
             asks = [save.needs_state, *(hook.needs_state for hook in hooks)]
-            steps = self._steps(self.last_step, lambda step: any(needs_state(step) for needs_state in asks))
+            steps = self._steps(self.segment.steps.stop - 1, lambda step: any(needs_state(step) for needs_state in asks))
             for step in stack.enter_context(closing(steps)):
                 [data_wait] = longest_wait(step.data_wait, wait=step.is_newest)
                 enter_phase("step", data_wait)
@@ -165,7 +182,7 @@ class Trainer:
                 save(self.run, self.state if step.is_newest else None, step.seconds)
             with spending("save"):
                 begin("saving")
-                self.checkpoints.wait()
+                self.checkpoints.wait_on_all_hosts()
 
     def save_last_healthy(self, diverged: Diverged) -> str:
         """Leaves the last healthy state as the newest checkpoint. Returns a sentence that names it.
@@ -258,6 +275,7 @@ class Trainer:
                 warn(f"Step {step} has a non-finite loss or gradient, so it was skipped.")
                 line["skipped"], loss = "non-finite", math.nan
         self.run = self.run.after_step(self.config, stage, loss)
+        line["tokens"] = self.run.tokens
         return _FinishedStep(line, result.seconds, result.data_wait, is_newest=len(queue) == 0)
 
     @property
@@ -300,10 +318,15 @@ class Trainer:
             note(f"Resuming after step {restored[0].step}, with its optimizer state.")
         run, self.state = restored or self._load_model()
         dtypes = {} if self.lora else self._dtypes(run)  # without them, a checkpoint never stands in for the model
-        self.run = replace(run.with_schedule_of(self.config), data=self.job.data, dtypes=dtypes)
+        run = replace(run, sources=self.segment.sources, epoch_tokens=self.segment.epoch_tokens, dtypes=dtypes)
+        if run.step and run.step == self.segment.steps.start - 1:  # a divergence cannot go back to other settings
+            run = replace(run, health=replace(run.health, healthy_step=run.step))
+        if run.mix != self.mixture.mix:  # earlier batches can no longer be scored
+            run = replace(run, mix=self.mixture.mix, health=Health(healthy_step=run.step))
+        self.run = run.with_schedule_of(self.config)
         self.stages, self.last_step = self.run.plan(self.config), self.run.last_step(self.config)
-        if self.run.rewarmup != run.rewarmup:
-            note(f"The schedule has risen, so the learning rate warms up to it from {run.learning_rate:.2g}.")
+        if self.run.anchor and self.run.anchor != run.anchor:
+            note(f"The schedule has changed, so the learning rate goes on from {self.run.anchor.learning_rate:.2g}.")
 
     def _load_model(self) -> tuple[RunState, TrainState]:
         start, model = self.job.start, self.decoder.model
@@ -365,11 +388,18 @@ class Trainer:
         log = stack.enter_context(MetricsLog(out, step, config.logging.wandb_project)) if is_first_host() else None
         bar = stack.enter_context(progress("train", self.last_step, "steps", step))
         flops = flops_per_token(self.decoder.architecture, config.sequence_length, frozen=bool(self.lora))
-        hooks: list[Hook] = [
-            Validate(config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step),
-            LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None),
-        ]
+        validate = Validate(config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step)
+        validate.texts |= self.segment.held_out
+        if step == 0:
+            scores: Json = {}
+            validate(self.last_step, self.state._replace(params=self._model_params), scores)
+            if scores and log:
+                log.write({"step": 0, "loss": None, "tokens": 0, "time": round(time.time(), 3)} | scores)
+        hooks: list[Hook] = [validate, LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None)]
+        last = self.segment.steps.stop - 1
         if self.job.profile:
-            hooks.insert(0, Profile(out / "profile", step + 1, self.last_step))
-        on_any_host = MaxOverHosts(self.mesh)
-        return hooks, SaveCheckpoint(config.checkpoint, self.checkpoints, log, self.last_step, signals, on_any_host)
+            hooks.insert(0, Profile(out / "profile", step + 1, last))
+        is_kept = partial(is_milestone, checkpoint=config.checkpoint, stages=self.stages)
+        return hooks, SaveCheckpoint(
+            config.checkpoint, self.checkpoints, log, last, self.segment.is_last, is_kept, signals, MaxOverHosts(self.mesh)
+        )

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from upath import UPath
 
 from graft.core.errors import Problems
-from graft.core.sizes import parse_size
+from graft.core.sizes import parse_count, parse_size
 from graft.core.storage import Json
 
 CONFIGS = Path(__file__).parents[1] / "configs"  # those that ship with graft
@@ -41,8 +41,9 @@ def path_as_str(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
+Count = Annotated[int, BeforeValidator(parse_count, int | str)]  # such as 20B
 ModelRef = Annotated[str, BeforeValidator(path_as_str), _Ref("model")]  # a folder, file or Hub id, with any +adapters
-TextRef = Annotated[str, BeforeValidator(path_as_str), _Ref("text")]  # a text file or a glob
+TextRef = Annotated[str, BeforeValidator(path_as_str), _Ref("text")]  # a text file, a glob or a folder
 PathRef = Annotated[str, BeforeValidator(path_as_str), _Ref("path")]  # any other location, such as a cache folder
 
 

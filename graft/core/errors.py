@@ -37,6 +37,10 @@ class JobError(GraftError):
         return JobError(f"{cause}: {error}.", "Fix that, then run the same command to resume.")
 
 
+class RunDiverged(JobError):
+    """Training has ruined the weights. The same settings would do so again."""
+
+
 class TransientError(JobError):
     """A bucket or the Hub did not answer, and may later."""
 

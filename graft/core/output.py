@@ -43,7 +43,23 @@ def _job_from_version_1(record: Json) -> Json:
     return {"remembered": {}, "folder": os.path.dirname(model) if is_inside else model} | record
 
 
-JOB_RECORD = RecordFormat("job record", version=2, migrations={1: _job_from_version_1})
+def _job_from_version_2(record: Json) -> Json:
+    """Version 3 remembers each source of a training run with its settings, since those may be amended."""
+    remembered = record.get("remembered", {})
+    if record.get("command") != "train" or "data" not in remembered:
+        return record
+    sources = zip(record["settings"]["data"], remembered["data"], strict=False)
+    data = [{"reading": reading_before_formats(source), "path": source["path"]} | pin for source, pin in sources]
+    return record | {"remembered": remembered | {"data": data}}
+
+
+def reading_before_formats(source: Json) -> Json:
+    """Returns the keys of a stored source that decided its tokens, when every source was text."""
+    defaults = {"text_field": "text", "min_document_tokens": 0}
+    return {key: source[key] for key, default in defaults.items() if source.get(key, default) != default}
+
+
+JOB_RECORD = RecordFormat("job record", version=3, migrations={1: _job_from_version_1, 2: _job_from_version_2})
 MOVE_FILE, MOVE_RECORD = "move.json", RecordFormat("record of a move")
 
 
@@ -82,10 +98,8 @@ class Output:
             cause = f"{self.path} is the output of `graft {self.record['command']}`."
             raise InputError(cause, "Choose another folder.")
         if changes := self.changes(self.safe):
-            raise InputError(
-                f"{self.path} was started with other settings:\n    " + "\n    ".join(changes),
-                "Undo the change to resume. To start again, choose another folder or delete this one.",
-            )
+            cause = f"{self.path} was started with other settings:\n    " + "\n    ".join(changes)
+            raise InputError(cause, self._changed_settings_fix())
 
     def changes(self, safe: Collection[str] = ()) -> list[str]:
         """Lists the settings outside `safe` that differ from those of the record, as of the last `check`."""
@@ -145,6 +159,9 @@ class Output:
         self.record |= {"result": result, "finish_id": uuid.uuid4().hex}
         self._save()
         return result
+
+    def _changed_settings_fix(self) -> str:
+        return "Undo the change to resume. To start again, choose another folder or delete this one."
 
     def _is_same_input(self, key: str, old: Any) -> bool:
         """Tells whether the setting names, by another path, the input that its `old` value named."""

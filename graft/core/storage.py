@@ -382,6 +382,6 @@ def read_json(path: UPath) -> Json:
     return value
 
 
-def write_json(path: UPath, value: Json) -> None:
+def write_json(path: UPath, value: Json, indent: int | None = 2) -> None:
     # A file name that is not UTF-8 holds surrogates, which this turns into JSON's own escapes.
-    write_whole(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
+    write_whole(path, (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))

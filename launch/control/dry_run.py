@@ -116,15 +116,15 @@ def _summary(preflight: Preflight, target: str | None, refusals: list[InputError
 
 def _data_and_storage(preflight: Preflight) -> Json:
     if not preflight.runs:
-        return {"epochs": {}, "past_old_context": {}, "output_bytes": None, "checkpoint_bytes": None}
+        return {"epochs": {}, "duplicates": {}, "past_old_context": {}, "output_bytes": None, "checkpoint_bytes": None}
     from graft.trainer.planning.storage import checkpoint_bytes, max_output_bytes
 
     runs, previews = preflight.runs, preflight.preview_data()
+    longer = [name or "train" for name, run in runs.items() if run.config.sequence_length > run.old_context]
     return {
         "epochs": {name: preview.epochs for name, preview in previews.items()},
-        "past_old_context": {
-            name: preview.past_old_context for name, preview in previews.items() if preview.past_old_context is not None
-        },
+        "duplicates": {name: preview.duplicates for name, preview in previews.items()},
+        "past_old_context": {name: preview.share_long for name, preview in previews.items() if name in longer},
         "output_bytes": sum(map(max_output_bytes, runs.values())),
         "checkpoint_bytes": max(map(checkpoint_bytes, runs.values())),
     }

@@ -71,10 +71,12 @@ class Preflight:
         previews = {}
         for name, run in self.runs.items() if self.sees_inputs else ():
             if run.config.sequence_length > run.old_context or not only_longer_context:
-                from graft.trainer.planning.data_preview import preview_data
+                from graft.trainer.planning.data_preview import long_position, preview_data, report_long_positions
 
                 with suppress(InputError):  # which `check` or the job reports
-                    previews[name or "train"] = preview_data(run)
+                    previews[name or "train"] = preview = preview_data(run)
+                    if long_position(run):
+                        report_long_positions(run, preview.share_long)
         return previews
 
     def _check_command(self, job: Job) -> None:

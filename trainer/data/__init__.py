@@ -1,23 +1,8 @@
-"""From text files to training batches: pin the sources, tokenize them once, then mix and pack."""
+"""From corpus files to training batches: pin the sources, tokenize what a run will read, then mix and pack."""
 
-from graft.trainer.data.cache import DamagedCache, TokenizedSource, tokenize
-from graft.trainer.data.mixture import Batch, DocumentLengths, Mixture, document_lengths
+from graft.trainer.data.mixture import Batch, Mix, Mixture
 from graft.trainer.data.prefetch import prefetch
-from graft.trainer.data.sources import DataSource, SourceContent, content_of, find_again, has_content, pin_sources
+from graft.trainer.data.sources import DataSource
+from graft.trainer.data.tokens import DamagedCache, TokenizedSource
 
-__all__ = [
-    "Batch",
-    "DamagedCache",
-    "DataSource",
-    "DocumentLengths",
-    "Mixture",
-    "SourceContent",
-    "TokenizedSource",
-    "content_of",
-    "document_lengths",
-    "find_again",
-    "has_content",
-    "pin_sources",
-    "prefetch",
-    "tokenize",
-]
+__all__ = ["Batch", "DamagedCache", "DataSource", "Mix", "Mixture", "TokenizedSource", "prefetch"]

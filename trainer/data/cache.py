@@ -1,287 +1,283 @@
-"""The token cache: each source is tokenized once, and read back by range. docs/formats.md gives the format."""
+"""The token cache. A block is tokenized once, when a run first needs it. docs/formats.md gives the format."""
 
-import json
-import zlib
-from bisect import bisect_right
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from upath import UPath
 
-from graft.core.corpus import composed, read_documents
-from graft.core.errors import InputError, JobError
+from graft.core.corpus_files import CorpusFile, look_at, one_of_each_access
+from graft.core.errors import InputError
 from graft.core.hosts import Hosts
 from graft.core.privacy import allowed_mode, restrict
 from graft.core.progress import progress
 from graft.core.storage import (
     Json,
-    is_file,
     is_local,
-    locate,
-    read_into,
     read_json,
     refuse_linked_folders,
+    require_room,
     translate_storage_errors,
     write_json,
-    write_whole,
 )
-from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data.encoding import TOKEN, encode, long_documents
-from graft.trainer.data.sources import THREADS, DataSource, confirm
+from graft.trainer.data.blocks import FileBlocks
+from graft.trainer.data.encoders import Encoder
+from graft.trainer.data.held_out import HeldOut
+from graft.trainer.data.pins import HUB, PUT_BACK, Pin
+from graft.trainer.data.reading import THREADS, BlockReader, check_bad_share
+from graft.trainer.data.tokens import (
+    INDEX,
+    PART_TOKENS,
+    TOKEN,
+    TokenizedSource,
+    TokenPart,
+    cache_key,
+    part_name,
+    stored_words,
+    tokenizer_key,
+    write_part,
+)
 
-FORMAT = 2
-GROUP_BYTES = 64 << 20
-GROUP_FILES = 1000
-PART_TOKENS = 8 << 20
-BLOCK_TOKENS = 1023  # each block is followed by its checksum, so that one range read gives tokens and their checksums
-_INDEX = "index.json"
-_IMPLAUSIBLE_ZEROS = 32  # no text gives so many of token 0 in a row
-
-
-class DamagedCache(JobError):
-    """Tokens are not what was written. Their group is marked, so that it is tokenized again."""
-
-
-@dataclass(frozen=True)
-class TokenPart:
-    """One file of tokens. Those of version 1 have no checksums."""
-
-    name: str  # its path in the cache
-    group: str  # the path of the folder whose index lists it
-    has_checksums: bool = True
+FORMAT = 3
+TASK_BYTES = 64 << 20
+ROOM_FIX = "Make room, lower the budget, or set `token_cache` to a folder on another disk."
 
 
-@dataclass(frozen=True)
-class TokenizedSource:
-    """A source's documents, concatenated into one array of tokens."""
+class _Cached(NamedTuple):
+    """A block's tokens in a pack, which is the folder that one task wrote."""
 
-    path: str
-    weight: float
-    folder: UPath
-    parts: tuple[TokenPart, ...]
-    offsets: tuple[int, ...]  # where each part starts, and then the end
-
-    @property
-    def tokens(self) -> int:
-        return self.offsets[-1]
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        """Returns tokens as stored, with their document marks. After the last token comes the first."""
-        tokens = np.empty(min(count, self.tokens), TOKEN)
-        filled = 0
-        while filled < len(tokens):
-            at = (start + filled) % self.tokens
-            number = bisect_right(self.offsets, at) - 1
-            first, end = self.offsets[number : number + 2]
-            wanted = range(at - first, min(end, at + len(tokens) - filled) - first)
-            tokens[filled : filled + len(wanted)] = self._read_part(self.parts[number], wanted, end - first)
-            filled += len(wanted)
-        return np.resize(tokens, count)
-
-    def _read_part(self, part: TokenPart, wanted: range, size: int) -> np.ndarray:
-        path = self.folder / part.name
-        if part.has_checksums:
-            first_block, skip = divmod(wanted.start, BLOCK_TOKENS)
-            stop = min(size, -(-wanted.stop // BLOCK_TOKENS) * BLOCK_TOKENS)
-            words = _read_words(path, first_block * (BLOCK_TOKENS + 1), _stored_words(stop))
-            blocks = [words[at : at + BLOCK_TOKENS + 1] for at in range(0, len(words), BLOCK_TOKENS + 1)]
-            if all(_checksum(block[:-1], part.name, n) == block[-1] for n, block in enumerate(blocks, first_block)):
-                return np.concatenate([block[:-1] for block in blocks])[skip : skip + len(wanted)]
-        else:
-            words = _read_words(path, wanted.start, wanted.stop)
-            if bytes(_IMPLAUSIBLE_ZEROS * TOKEN.itemsize) not in words.tobytes():
-                return words
-        write_json(self.folder / part.group / _INDEX, _empty_index())
-        raise DamagedCache(f"{path} is damaged.", "Run the same command again, which tokenizes that text again.")
+    pack: str
+    start: int
+    tokens: int
+    checksum: int
+    stamp: int  # of the file that it was read from
+    counts: dict[str, int]
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Neighbouring files of a source: one host's task, and one folder of the cache."""
-
+class _Task:
     cache: UPath
-    name: str  # its folder's path in the cache
-    version_1_name: str
-    files: list[Json]
-    text_field: str
-    compose: bool
-    min_document_tokens: int
-
-    @property
-    def size(self) -> int:
-        return sum(file["size"] for file in self.files)
-
-    def parts(self, index: Json) -> list[TokenPart]:
-        is_old = index["in_version_1"]
-        names = (f"{self.version_1_name if is_old else self.name}/{_part(i)}" for i in range(len(index["parts"])))
-        return [TokenPart(name, self.name, has_checksums=not is_old) for name in names]
+    pack: str
+    files: list[FileBlocks]
+    encoder: Encoder
+    held_out: HeldOut
 
 
-def tokenize(
-    sources: Sequence[DataSource],
-    pinned: Sequence[Json],
-    tokenizer: Tokenizer,
-    cache: UPath,
-    hosts: Hosts,
-    compose: bool = True,
-) -> list[TokenizedSource]:
-    """Tokenizes whatever the cache lacks. `compose` is that of `read_documents`."""
-    key = _key(tokenizer.backend.to_str(), tokenizer.start, tokenizer.eos, tokenizer.adds_bos)
-    plan = [list(_groups(cache, key, source, pin, compose)) for source, pin in zip(sources, pinned, strict=True)]
-    groups = {group.name: group for groups in plan for group in groups}
+class SourceCache:
+    """What the cache holds of one source, for one encoder and one choice of held-out documents."""
+
+    def __init__(self, cache: UPath, pin: Pin, encoder: Encoder, held_out: HeldOut) -> None:
+        self.cache, self.pin, self.encoder, self.held_out = cache, pin, encoder, held_out
+        selection = (sorted(held_out.hashes), held_out.fraction)
+        key = cache_key(pin.content, pin.source.reading, encoder.key, selection)
+        self.name = f"v{FORMAT}/{tokenizer_key(encoder.tokenizer)}/{key}"
+        self._parts: dict[str, list[int]] = {}  # the tokens in each part of each pack
+        self._blocks: dict[int, list[_Cached]] = {}
+        self._first_error: str | None = None
+        for pack, index in self._read_indexes():
+            self._add(pack, index)
+
+    def tokenized(self, tokens: float, hosts: Hosts) -> TokenizedSource:
+        """Returns the fewest rounds that hold this many tokens, or the whole source. It tokenizes what the cache lacks."""
+        blocks, count = self.pin.blocks, self.pin.blocks.rounds[0]
+        found: list[_Cached] = []
+        tokens_per_byte = 0.0
+        while True:
+            found += self._find_or_tokenize(blocks.order[len(found) : count].tolist(), tokens_per_byte, hosts)
+            self._check_records(found)
+            ends = [0, *accumulate(each.tokens for each in found)]
+            if ends[-1] >= tokens or count == len(blocks.order):
+                enough = next((end for end in blocks.rounds if end <= count and ends[end] >= tokens), count)
+                return self._assemble(found[:enough])
+            tokens_per_byte = ends[-1] / blocks.bytes_of_first(count)
+            # A poor estimate must not cost much, so it aims low, and is made again from what it has given.
+            size = 0.9 * tokens / tokens_per_byte if tokens_per_byte else 2 * blocks.bytes_of_first(count)
+            wanted = max(count + 1, min(blocks.covering(size), math.inf if tokens == math.inf else 64 * count))
+            count = next(end for end in blocks.rounds if end >= wanted)
+
+    def _find_or_tokenize(self, numbers: list[int], tokens_per_byte: float, hosts: Hosts) -> list[_Cached]:
+        pin = self.pin
+        for number in numbers:
+            stamp = _stamp(pin.files[pin.blocks.file_of[number]])
+            for each in self._blocks.get(number, ()):
+                if each.stamp == stamp:
+                    pin.checksums.setdefault(number, each.checksum)
+        pin.learn(number for number in numbers if number in self._blocks)  # as for a copy of the corpus
+        if missing := [number for number in numbers if not self._usable(number)]:
+            size = int(pin.blocks.bytes[missing].sum())
+            require_room(self.cache, int(size * tokens_per_byte * TOKEN.itemsize), ROOM_FIX)
+            self._keep_private(create=True)
+            tasks = list(self._tasks(missing, size / hosts.count))
+            with progress("tokenizing", size, "bytes") as bar:
+                for done, index in hosts.spread(_tokenize, tasks):
+                    self._add(tasks[done].pack, index)
+                    pin.confirm({number: checksum for number, _, checksum, *_ in index["blocks"]})
+                    bar.advance(int(pin.blocks.bytes[[block[0] for block in index["blocks"]]].sum()))
+        self._keep_private()  # the corpus may have become private since it was tokenized
+        return [each for number in numbers if (each := self._usable(number))]
+
+    def _usable(self, number: int) -> _Cached | None:
+        return next((each for each in self._blocks.get(number, ()) if each.checksum == self.pin.checksums.get(number)), None)
+
+    def _tasks(self, numbers: list[int], share: float) -> Iterator[_Task]:
+        """Cuts the work. A file that cannot seek is cut only to give each host its `share`, as each part rereads it."""
+        blocks, task, size = self.pin.blocks, list[int](), 0
+        for number in sorted(numbers):
+            file = blocks.file_of[number]
+            is_cheap = not task or blocks.can_seek[file] or file != blocks.file_of[task[-1]]
+            if size >= (min(TASK_BYTES, share) if is_cheap else share):
+                yield self._task(task)
+                task, size = [], 0
+            task.append(number)
+            size += blocks.bytes[number]
+        yield self._task(task)
+
+    def _task(self, numbers: list[int]) -> _Task:
+        files = list(self.pin.blocks.by_file(numbers))
+        pack = f"{self.name}/{cache_key(numbers, [each.file.stamp for each in files])}"
+        return _Task(self.cache, pack, files, self.encoder, self.held_out)
+
+    def _add(self, pack: str, index: Json) -> None:
+        self._parts[pack], start = index["parts"], 0
+        self._first_error = self._first_error or index.get("first_error")
+        for number, tokens, checksum, stamp, counts in index.get("blocks", ()):
+            self._blocks.setdefault(number, []).append(_Cached(pack, start, tokens, checksum, stamp, counts))
+            start += tokens
+
+    def _read_indexes(self) -> Iterator[tuple[str, Json]]:
+        """Yields the packs that are intact. One whose index or part is lost or cut short holds nothing."""
+        folder = self.cache / self.name
+        with translate_storage_errors(folder):
+            listing = folder.fs.find(folder.path, detail=True)
+        sizes = {"/".join(path.split("/")[-2:]): details["size"] for path, details in listing.items()}
+        packs = sorted(name.partition("/")[0] for name in sizes if name.endswith(f"/{INDEX}"))
+
+        def read(pack: str) -> Json | None:
+            with suppress(InputError, KeyError):
+                index = read_json(folder / pack / INDEX)
+                expected = (stored_words(tokens) * TOKEN.itemsize for tokens in index["parts"])
+                if all(sizes[f"{pack}/{part_name(number)}"] == size for number, size in enumerate(expected)):
+                    return index
+            return None
+
+        with ThreadPoolExecutor(THREADS) as pool:
+            indexes = zip(packs, pool.map(read, packs), strict=True)
+            yield from ((f"{self.name}/{pack}", index) for pack, index in indexes if index)
+
+    def _check_records(self, found: Sequence[_Cached]) -> None:
+        source, counts = self.pin.source, _total(found)
+        if counts["malformed"] and source.on_bad_record != "skip":  # another run has skipped them
+            raise InputError(self._first_error or source.path, "Correct it, or set `on_bad_record: skip`.")
+        check_bad_share(source, counts, self._first_error)
+
+    def _assemble(self, found: Sequence[_Cached]) -> TokenizedSource:
+        spans = [each for each in found if each.tokens]
+        if not spans:
+            raise nothing_to_train_on(self.encoder, _total(found))
+        parts, offsets, pack_starts = [], [0], {}
+        for pack in sorted({each.pack for each in spans}):
+            pack_starts[pack] = offsets[-1]
+            for number, tokens in enumerate(self._parts[pack]):
+                parts.append(TokenPart(f"{pack}/{part_name(number)}", pack))
+                offsets.append(offsets[-1] + tokens)
+        ends, rounds = [0, *accumulate(each.tokens for each in found)], self.pin.blocks.rounds
+        return TokenizedSource(
+            self.pin.source.path,
+            self.cache,
+            tuple(parts),
+            tuple(offsets),
+            span_starts=tuple(pack_starts[each.pack] + each.start for each in spans),
+            span_offsets=(0, *accumulate(each.tokens for each in spans)),
+            round_ends=tuple(ends[end] for end in rounds[:-1] if end <= len(found)),
+            share=self.pin.blocks.bytes_of_first(len(found)) / self.pin.blocks.bytes_of_first(rounds[-1]),
+            counts=_total(found),
+        )
+
+    def _keep_private(self, create: bool = False) -> None:
+        """Makes the tokens no more readable than their text, which they decode to."""
+        folder = self.cache / self.name
+        if create and is_local(folder):
+            refuse_linked_folders(folder / INDEX)
+            folder.mkdir(parents=True, exist_ok=True)
+        restrict(folder, allowed_mode(one_of_each_access(self.pin.files), self.cache))
+
+
+def nothing_to_train_on(encoder: Encoder, counts: Counter[str]) -> InputError:
+    """Explains why none of a source's documents is left."""
+    source = encoder.source
+    if counts["without_answer"]:
+        return InputError(f"No answer of {source.path} begins within a sequence.", "Raise `sequence_length`.")
+    if counts["short"]:
+        cause = f"{source.path} has no document of {source.min_document_tokens:,} tokens or more."
+        return InputError(cause, "Lower `min_document_tokens`, or give a corpus with longer documents.")
+    if counts["in_valid"] or counts["held_out"]:
+        fix = "Give `valid` other text than `data`, or hold out a part with a small `valid_fraction`."
+        return InputError(f"Every document of {source.path} is held out, so none is left to train on.", fix)
+    if source.format == "chat":
+        return InputError(f"{source.path} holds no answers.", "Give conversations in which the assistant speaks.")
+    return InputError(f"{source.path} holds no text.", "Give a corpus with at least one document.")
+
+
+def _total(found: Sequence[_Cached]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for each in found:
+        counts.update(each.counts)
+    return counts
+
+
+def _stamp(file: CorpusFile) -> int:
+    return xxhash.xxh3_64_intdigest(file.stamp.encode())
+
+
+def _tokenize(task: _Task) -> Json:
+    """Writes a pack. Its index is written after each part, so an interrupted task keeps the blocks that it has ended."""
+    reader = BlockReader(task.encoder.source, task.files, task.held_out, task.encoder.prepare)
+    stamps = {number: _stamp(blocks.file) for blocks in task.files for number in blocks.numbers}
+    tokens_in, counts = Counter[int](), {number: Counter[str]() for number in stamps}
+    parts: list[int] = []
+    held: list[np.ndarray] = []
+
+    def commit(before: float) -> Json:
+        if any(map(len, held)):
+            write_part(task.cache, f"{task.pack}/{part_name(len(parts))}", np.concatenate(held))
+            parts.append(sum(map(len, held)))
+        held.clear()
+        ended = ((number, facts) for number, facts in reader.facts.items() if number < before)
+        blocks = [[n, tokens_in[n], facts.checksum, stamps[n], facts.counts + counts[n]] for n, facts in ended]
+        index = {"parts": parts, "blocks": blocks, "first_error": reader.first_error and reader.first_error.cause}
+        write_json(task.cache / task.pack / INDEX, index, indent=None)
+        return index
+
+    _require_same_sizes(task.files)
+    size = 0
+    with progress("text", len(stamps), "blocks") as bar:  # the main bar may stand still for minutes
+        places = {number: place for place, number in enumerate(stamps)}
+        for number, tokens, happened in task.encoder.encode(reader):
+            if size >= PART_TOKENS:
+                commit(before=number)
+                size = 0
+            held.append(tokens)
+            size, tokens_in[number] = size + len(tokens), tokens_in[number] + len(tokens)
+            counts[number].update(happened)
+            if places[number] > bar.done:
+                bar.advance(places[number] - bar.done)
+        bar.advance(bar.total - bar.done)
+    return commit(before=math.inf)
+
+
+def _require_same_sizes(files: Sequence[FileBlocks]) -> None:
+    def check(file: CorpusFile) -> None:
+        with suppress(FileNotFoundError):
+            if file.path.startswith(HUB) or look_at(file.path).size == file.size:  # a commit cannot change
+                return
+        raise InputError(f"{file.path} has changed since this run started, or a host cannot see it.", PUT_BACK)
+
     with ThreadPoolExecutor(THREADS) as pool:
-        indexes = dict(zip(groups, pool.map(_read_index, groups.values()), strict=True))
-    if tasks := [group for name, group in groups.items() if not indexes[name]["complete"]]:
-        tasks.sort(key=lambda group: -group.size)
-        with progress("tokenizing", sum(group.size for group in tasks), "bytes") as bar:
-            for number, index in hosts.spread(partial(_tokenize_group, tokenizer), tasks):
-                indexes[tasks[number].name] = index
-                bar.advance(tasks[number].size)
-    for group in groups.values():  # the corpus may have become private since it was tokenized
-        _keep_private(group)
-
-    def assemble(source: DataSource, groups: list[_Group]) -> TokenizedSource:
-        parts = tuple(part for group in groups for part in group.parts(indexes[group.name]))
-        if not parts and source.min_document_tokens:
-            cause = f"{source.path} has no document of {source.min_document_tokens:,} tokens or more."
-            raise InputError(cause, "Lower `min_document_tokens`, or give a corpus with longer documents.")
-        if not parts:
-            raise InputError(f"{source.path} holds no text.", "Give a corpus with at least one document.")
-        sizes = (size for group in groups for size in indexes[group.name]["parts"])
-        return TokenizedSource(source.path, source.weight, cache, parts, (0, *accumulate(sizes)))
-
-    return [assemble(source, groups) for source, groups in zip(sources, plan, strict=True)]
-
-
-def _groups(cache: UPath, tokenizer_key: str, source: DataSource, pin: Json, compose: bool) -> Iterator[_Group]:
-    group, size = [], 0
-    for number, file in enumerate(pin["files"], start=1):
-        group.append(file)
-        size += file["size"]
-        if size >= GROUP_BYTES or len(group) == GROUP_FILES or number == len(pin["files"]):
-            contents = [(file["path"].rpartition("/")[2], file["size"], file["checksum"]) for file in group]
-            selection = [source.min_document_tokens] if source.min_document_tokens else []
-            name = f"v{FORMAT}/{tokenizer_key}/{_key(source.text_field, contents, compose, *selection)}"
-            version_1_name = f"v1/{tokenizer_key}/{_key(source.text_field, contents)}"
-            yield _Group(cache, name, version_1_name, group, source.text_field, compose, source.min_document_tokens)
-            group, size = [], 0
-
-
-def _key(*values: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
-
-
-def _part(number: int) -> str:
-    return f"{number:05}.tokens"
-
-
-def _stored_words(tokens: int) -> int:
-    """Counts tokens together with their checksums."""
-    return tokens + -(-tokens // BLOCK_TOKENS)
-
-
-def _checksum(tokens: np.ndarray, part: str, block: int) -> int:
-    """Returns the CRC-32 of a block's place and its tokens, so that a block in the wrong place fails too."""
-    return zlib.crc32(tokens.data, zlib.crc32(f"{part} {block}".encode()))
-
-
-def _with_checksums(tokens: np.ndarray, part: str) -> bytes:
-    blocks = (tokens[at : at + BLOCK_TOKENS] for at in range(0, len(tokens), BLOCK_TOKENS))
-    return b"".join(block.tobytes() + _checksum(block, part, n).to_bytes(4, "little") for n, block in enumerate(blocks))
-
-
-def _read_words(path: UPath, start: int, stop: int) -> np.ndarray:
-    words = np.empty(stop - start, TOKEN)
-    read_into(path, start * TOKEN.itemsize, words.data.cast("B"))
-    return words
-
-
-def _empty_index() -> Json:
-    return {"parts": [], "pieces": 0, "complete": False, "in_version_1": False}
-
-
-def _read_index(group: _Group, version_1: bool = False) -> Json:
-    """Returns what the cache holds of a group. If its index or a part is lost or cut short, that is nothing."""
-    path = group.cache / (group.version_1_name if version_1 else group.name) / _INDEX
-    try:
-        index: Json = _empty_index() | {"in_version_1": version_1} | (read_json(path) if is_file(path) else {})
-    except InputError:
-        return _empty_index()
-    if parts := group.parts(index):
-        folder = (group.cache / parts[0].name).parent
-        try:
-            with translate_storage_errors(folder):
-                listing = folder.fs.ls(folder.path, detail=True)
-        except FileNotFoundError:
-            return _empty_index()
-        words = {entry["name"].rpartition("/")[2]: entry["size"] / TOKEN.itemsize for entry in listing}
-        expected = index["parts"] if index["in_version_1"] else map(_stored_words, index["parts"])
-        if any(words.get(_part(i)) != size for i, size in enumerate(expected)):
-            return _empty_index()
-    return index
-
-
-def _keep_private(group: _Group) -> None:
-    """Makes a group no more readable than its text, which its tokens decode to."""
-    mask = allowed_mode((file["path"] for file in group.files), group.cache)
-    for name in (group.name, group.version_1_name):
-        restrict(group.cache / name, mask)
-
-
-def _version_1_index(group: _Group) -> Json | None:
-    """Returns the index of a whole group of version 1, if that has the tokens that are wanted. It composed no text."""
-    if group.min_document_tokens or is_file(group.cache / group.name / _INDEX):
-        return None
-    index = _read_index(group, version_1=True)
-    if not index["complete"] or (group.compose and any(text != composed(text) for text in _documents(group, False))):
-        return None
-    return index
-
-
-def _tokenize_group(tokenizer: Tokenizer, group: _Group) -> Json:
-    folder = group.cache / group.name
-    if adopted := _version_1_index(group):
-        write_json(folder / _INDEX, adopted)
-        return adopted
-    if is_local(folder):
-        refuse_linked_folders(folder / _INDEX)
-        folder.mkdir(parents=True, exist_ok=True)
-        _keep_private(group)
-    index, files = _read_index(group), group.files
-    part, count = bytearray(), index["pieces"]
-
-    def commit(complete: bool) -> None:
-        nonlocal files
-        files = confirm(files)  # or other text would be stored under these files' key
-        if part:
-            name = f"{group.name}/{_part(len(index['parts']))}"
-            write_whole(group.cache / name, _with_checksums(np.frombuffer(bytes(part), TOKEN), name))
-            index["parts"].append(len(part) // TOKEN.itemsize)
-            part.clear()
-        index.update(pieces=count, complete=complete)
-        write_json(folder / _INDEX, index)
-
-    with closing(encode(_documents(group, group.compose), tokenizer, skip=count)) as encoded:
-        for tokens, pieces in long_documents(encoded, group.min_document_tokens):
-            part += tokens.data
-            count += pieces
-            if len(part) >= PART_TOKENS * TOKEN.itemsize:
-                commit(complete=False)
-    commit(complete=True)
-    return index
-
-
-def _documents(group: _Group, compose: bool) -> Iterator[str]:
-    for file in group.files:
-        path = locate(file["path"])
-        if file["size"] < GROUP_BYTES:
-            yield from read_documents(path, group.text_field, compose=compose)
-        else:  # the main bar would stand still for minutes
-            with progress(path.name, file["size"], "bytes") as bar:
-                yield from read_documents(path, group.text_field, bar, compose=compose)
+        list(pool.map(check, (blocks.file for blocks in files)))

@@ -14,9 +14,7 @@ import numpy as np
 from graft.core.hosts import usable_cores
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data.prefetch import prefetch
-
-TOKEN = np.dtype("<u4")
-DOCUMENT_START = 1 << 31  # set on a document's first token, so that one read gives a sequence's tokens and boundaries
+from graft.trainer.data.tokens import DOCUMENT_START, TOKEN
 
 PIECE_CHARACTERS = 25_000  # the cache counts pieces to resume, so where they are cut is part of its format
 CONTEXT_CHARACTERS = 256
@@ -57,11 +55,11 @@ def _token_boundary(document: str, near: int, tokenizer: Tokenizer) -> tuple[int
 
 def encode(documents: Iterable[str], tokenizer: Tokenizer, skip: int = 0) -> Generator[np.ndarray, None, None]:
     """The tokens of each piece after the first `skip`. Reading, tokenizing and the caller's work overlap."""
-    read = prefetch(_batches(documents, len), 1)
+    read = prefetch(batches(documents, len), 1)
     # Cutting and tokenizing share a thread, because a tokenizer cannot be set up while another thread uses it.
     pieces = islice((piece for batch in read for document in batch for piece in cut(document, tokenizer)), skip, None)
-    batches = _batches(pieces, lambda piece: len(piece.text))
-    done = prefetch(((batch, tokenizer.documents([piece.text for piece in batch])) for batch in batches), 1)
+    grouped = batches(pieces, lambda piece: len(piece.text))
+    done = prefetch(((batch, tokenizer.documents([piece.text for piece in batch])) for batch in grouped), 1)
     with closing(read), closing(done):
         for batch, encoded in done:
             for piece, ids in zip(batch, encoded, strict=True):
@@ -73,24 +71,7 @@ def encode(documents: Iterable[str], tokenizer: Tokenizer, skip: int = 0) -> Gen
                     yield tokens[int(tokenizer.adds_bos) + piece.context_tokens :]
 
 
-def long_documents(pieces: Iterable[np.ndarray], min_tokens: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Leaves out shorter documents. Yields tokens, each time with the number of pieces read since the last time.
-
-    Pieces may begin in the middle of a document, where an earlier attempt has stopped. That one was long enough.
-    """
-    held: list[np.ndarray] = []
-    missing = count = 0
-    for piece in pieces:
-        if len(piece) and piece[0] >= DOCUMENT_START:
-            held, missing = [], min_tokens
-        held.append(piece)
-        missing, count = missing - len(piece), count + 1
-        if missing <= 0:
-            yield np.concatenate(held) if len(held) > 1 else piece, count
-            held, count = [], 0
-
-
-def _batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+def batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
     limit = BATCH_CHARACTERS_PER_CORE * usable_cores()
     batch, size = [], 0
     for item in items:

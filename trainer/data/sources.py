@@ -1,121 +1,96 @@
-"""A run's text sources, and the record of which files they were when it started."""
+"""A source of training data: its settings, and how one of its records becomes a document."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from os.path import basename
-from typing import Annotated
+import glob
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
-from upath import UPath
+from pydantic import Field, model_validator
 
 from graft.core.config import Config, TextRef
-from graft.core.corpus import find_files
-from graft.core.errors import InputError, Problems
-from graft.core.fingerprint import Change, FileFingerprint, fingerprint_file
-from graft.core.progress import progress
-from graft.core.redaction import redact
-from graft.core.storage import Json, is_file, locate
+from graft.core.corpus import composed, field_of, text_of
+from graft.core.corpus_files import kind_of
+from graft.core.corpus_formats import FIX_RECORD, READERS, Record
+from graft.core.errors import InputError
+from graft.core.storage import Json
+from graft.models.tokenizer.conversations import Conversation
+from graft.trainer.data.chat_records import CHAT_FIELDS, chat_record, read_conversation
 
-THREADS = 16
-_HUB = "hf://"
-
-SourceContent = Sequence[tuple[int, str]]  # the size and the checksum of each file, in order
+Document = str | list[int] | Conversation
 
 
 class DataSource(Config):
-    path: TextRef  # a file or a glob
+    guessed_keys: ClassVar[Mapping[str, str]] = {"type": "format", "field": "text_field", "column": "text_field"}
+
+    path: TextRef  # a file, a glob or a folder
     weight: Annotated[float, Field(ge=1e-12, le=1e15)] = 1.0  # a share of the tokens
+    format: Literal["text", "lines", "tokens", "chat"] = "text"
     text_field: str = "text"
+    special_tokens: bool | None = None  # None is False, unless the text is plainly rendered chat
     min_document_tokens: Annotated[int, Field(ge=0, le=10**8)] = 0  # shorter documents are left out
+    on_bad_record: Literal["error", "skip"] = "error"
+    max_bad_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.special_tokens and self.format in ("tokens", "chat"):
+            raise ValueError(f"Remove `special_tokens`, which is for text and not for `format: {self.format}`")
+        return self
+
+    @property
+    def reading(self) -> Json:
+        """The settings that decide the tokens, without those that have their defaults."""
+        settings = self.model_dump(include={"format", "text_field", "min_document_tokens"}, exclude_defaults=True)
+        return settings | ({"special_tokens": True} if self.special_tokens else {})
+
+    @property
+    def fields(self) -> Sequence[str]:
+        """The fields of a record that are read."""
+        if self.text_field != "text":
+            return [self.text_field, "tools"] if self.format == "chat" else [self.text_field]
+        return {"chat": CHAT_FIELDS, "tokens": ["input_ids"]}.get(self.format, ["text"])
+
+    def document(self, record: Record) -> Document | None:
+        """Returns a record's document, or None if it is null or empty."""
+        if self.format == "chat":
+            return read_conversation(record, None if self.text_field == "text" else self.text_field)
+        if self.format != "tokens":
+            return composed(text_of(record, self.text_field)) or None
+        ids = field_of(record, self.fields[0])
+        if ids and not (isinstance(ids, list) and set(map(type, ids)) == {int} and min(ids) >= 0):
+            raise InputError(f"{record.where}: `{self.fields[0]}` is {ids!r:.40}, not a list of token ids.", FIX_RECORD)
+        return ids or None
 
 
-def pin_sources(sources: Sequence[DataSource]) -> list[Json]:
-    """Returns, for each source, its files with their fingerprints."""
-    found = []
-    with Problems() as problems:
-        for source in sources:
-            with problems.checking():
-                found.append(find_files(source.path))
-    with ThreadPoolExecutor(THREADS) as pool, progress("checksums", sum(map(len, found)), "files") as bar:
-        pinned: list[Json] = []
-        for files in found:
-            pinned.append({"files": []})
-            for path, fingerprint in zip(files, pool.map(fingerprint_file, files), strict=True):
-                pinned[-1]["files"].append(_record(path, fingerprint))
-                bar.advance()
-    return pinned
+def content_of(document: Document) -> bytes:
+    """Returns all that training reads of a document."""
+    return (document if isinstance(document, str) else json.dumps(document, default=str)).encode()
 
 
-def find_again(sources: Sequence[DataSource], pinned: Sequence[Json], allow_gone: bool = False) -> list[Json]:
-    """Finds pinned files where the sources now point, and checks their content. Files that were added are ignored."""
-    confirmed = []
-    with Problems() as problems:
-        for source, pin in zip(sources, pinned, strict=True):
-            files = _with_present_paths(source, pin["files"])
-            if allow_gone:
-                files = [file for file in files if file["path"].startswith(_HUB) or is_file(locate(file["path"]))]
-            with problems.checking():
-                confirmed.append({"files": confirm(files)})
-    return confirmed
+def plain_text(document: Document) -> str:
+    """Returns the text by which a document is recognized as a duplicate, or as a held-out one."""
+    if isinstance(document, Conversation):
+        return "\n\n".join(message["content"] for message in document.messages if message["content"]).strip()
+    return str(document).strip()
 
 
-def content_of(pin: Json) -> SourceContent:
-    return [(file["size"], file["checksum"]) for file in pin["files"]]
+def as_record(document: Document) -> Json:
+    """Returns a record that a source of the document's format reads back by default."""
+    if isinstance(document, Conversation):
+        return chat_record(document)
+    return {"text" if isinstance(document, str) else "input_ids": document}
 
 
-def has_content(pin: Json, content: SourceContent) -> bool:
-    """Whether a pinned source holds this content, which another kind of store may have hashed."""
-    return len(pin["files"]) == len(content) and all(
-        FileFingerprint(file["size"], file["checksum"], path=file["path"]).compare(FileFingerprint(*earlier))
-        is Change.SAME
-        for file, earlier in zip(pin["files"], content, strict=True)
-    )
-
-
-def _with_present_paths(source: DataSource, files: list[Json]) -> list[Json]:
-    """Pairs pinned files with those that the source names now: by path, or else by position, or else by name."""
-    if source.path.startswith(_HUB) and files[0]["path"].startswith(_HUB):  # it stays at the pinned commit
-        return files
-    found: list[str] = []
-    with suppress(InputError):  # `confirm` names the files that are gone
-        found = [str(path) for path in find_files(source.path)]
-    by_path = {redact(path): path for path in found}
-    if any(redact(file["path"]) in by_path for file in files):
-        return [file | {"path": by_path.get(redact(file["path"]), file["path"])} for file in files]
-    if len(found) == len(files):
-        return [file | {"path": path} for file, path in zip(files, found, strict=True)]
-    by_name = defaultdict(list)
-    for path in reversed(found):
-        by_name[basename(path)].append(path)
-    return [file | {"path": (by_name[basename(file["path"])] or [file["path"]]).pop()} for file in files]
-
-
-def confirm(files: list[Json]) -> list[Json]:
-    """Checks that pinned files are unchanged. Returns them with fresh stamps, to make the next check quick."""
-    confirmed = []
-    with ThreadPoolExecutor(THREADS) as pool, Problems() as problems:
-        for check in [pool.submit(_confirm, file) for file in files]:
-            with problems.checking():
-                confirmed.append(check.result())
-    return confirmed
-
-
-def _confirm(file: Json) -> Json:
-    path = locate(file["path"])
-    if path.protocol == "hf":  # a commit cannot change
-        return file
-    fix = "Put the original back to resume, or start again in another folder."
-    if not is_file(path):
-        raise InputError(f"{path} is gone since this run started.", fix)
-    earlier = FileFingerprint(file["size"], file["checksum"], file["stamp"])
-    now = fingerprint_file(path, earlier)
-    if now.compare(earlier) is not Change.SAME:
-        raise InputError(f"{path} has changed since this run started.", fix)
-    return _record(path, now)
-
-
-def _record(path: UPath, fingerprint: FileFingerprint) -> Json:
-    """Returns a pinned file as the job record stores it. Its size and checksum are part of the token cache's keys."""
-    return {"path": str(path), "size": fingerprint.size, "checksum": fingerprint.checksum, "stamp": fingerprint.stamp}
+def short_names(paths: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
+    """Names sources for the metrics: by the last part of the path that is no pattern, without its extension."""
+    names: list[str] = []
+    for path in paths:
+        parts = [part for part in re.split(r"[/\\]", path.partition("?")[0] if "://" in path else path) if part.strip(".")]
+        name = next((part for part in reversed(parts) if not glob.has_magic(part)), "data")
+        kind, is_compressed = kind_of(name)
+        if kind in READERS:
+            name = name.rsplit(".", 1 + is_compressed)[0] or name
+        candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(paths) + len(taken) + 2))
+        names.append(next(each for each in candidates if each not in (*names, *taken)))
+    return names

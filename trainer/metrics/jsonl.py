@@ -88,7 +88,7 @@ def _segments(out: UPath) -> list[UPath]:
 
 
 def _lines(out: UPath) -> Iterator[Json]:
-    last = 0
+    last = -1
     for path in [out / NAME, *_segments(out)]:
         try:
             with translate_storage_errors(path):

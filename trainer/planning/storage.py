@@ -1,17 +1,21 @@
 """The disk space and the host memory that a run's checkpoints take."""
 
 import math
+import os
 
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.core.sizes import format_size
-from graft.core.storage import free_bytes, require_room
+from graft.core.storage import free_bytes, is_local, list_names, locate, nearest_folder, require_room
 from graft.models.params import parameter_count
+from graft.trainer.config import TrainConfig
+from graft.trainer.data.cache import ROOM_FIX
+from graft.trainer.planning.data_preview import preview_data
 from graft.trainer.planning.estimates import state_size
 from graft.trainer.planning.run import PlannedRun
-from graft.trainer.stages import last_step, state_table
+from graft.trainer.stages import last_step, plan_stages, state_table
 
 BUFFER_FACTOR = 1.1  # a save needs this many times the state, for the buffers of its writes
 
@@ -27,8 +31,13 @@ def max_output_bytes(run: PlannedRun) -> int:
 
 
 def check_disk(run: PlannedRun, out: UPath) -> None:
+    """Refuses disks that cannot hold a new run's checkpoints and tokens. A cache that exists may have the tokens."""
     fix = "Make room, lower `checkpoint.keep`, or write to another disk."
-    require_room(out, _output_bytes(run, _scheduled_saves(run)), fix)
+    cache, needed = locate(run.config.token_cache or out / "tokens"), _output_bytes(run, _scheduled_saves(run))
+    require_room(out, needed, fix)
+    if is_local(cache) and not list_names(cache):
+        shares_disk = is_local(out) and os.stat(nearest_folder(out)).st_dev == os.stat(nearest_folder(cache)).st_dev
+        require_room(cache, preview_data(run).cache_bytes + (needed if shares_disk else 0), ROOM_FIX)
     free, most = free_bytes(out), max_output_bytes(run)
     if free is not None and free < most:
         warn(f"Checkpoints may come to take {format_size(most)}, and {out} has {format_size(free)} free. {fix}")
@@ -56,6 +65,14 @@ def _scheduled_saves(run: PlannedRun) -> int:
 def _output_bytes(run: PlannedRun, saves: int) -> int:
     config = run.config
     checkpoints = min(saves, config.checkpoint.keep + 1)  # the oldest is removed only once the newest is complete
+    checkpoints = min(last_step(config), checkpoints + _milestones(config))
     final_model = parameter_count(run.arch) * (4 if config.out_dtype == "float32" else 2) + run.carried_bytes
     adapter = 4 * sum(param.size for param in state_table(config, run.arch).values()) if config.lora else 0
     return checkpoints * checkpoint_bytes(run) + final_model + adapter
+
+
+def _milestones(config: TrainConfig) -> int:
+    """Counts the checkpoints before the last that are never pruned."""
+    steps, settings = last_step(config), config.checkpoint
+    named = {stage.step_before_decay or steps for stage in plan_stages(config)} | set(settings.keep_steps)
+    return (steps - 1) // (settings.keep_every_steps or steps) + sum(0 < step < steps for step in named)

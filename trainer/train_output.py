@@ -1,0 +1,76 @@
+"""The output folder of `graft train`. It knows a corpus by what the run has read of it, which may be very little."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from graft.core.config import RefKind
+from graft.core.corpus_files import list_corpus, one_of_each_access
+from graft.core.errors import InputError
+from graft.core.fingerprint import FileFingerprint, Fingerprint
+from graft.core.output import ALL_KEYS
+from graft.core.storage import Json
+from graft.models.output import ModelOutput
+from graft.trainer.amendments import AMENDABLE_KEYS
+from graft.trainer.config import TrainConfig
+from graft.trainer.data.run_sources import RunSources
+from graft.trainer.resume import RunHistory
+
+AMEND = "To change the run from its newest checkpoint on, add `--amend`."
+
+
+class TrainOutput(ModelOutput):
+    config: TrainConfig
+
+    def __init__(self, config: TrainConfig, history: RunHistory, amend: bool = False) -> None:
+        safe = (*config.changeable_keys, *(AMENDABLE_KEYS if amend else ()))
+        # Before the first step nothing can be lost.
+        super().__init__(history.path, "train", config, safe if history.has_started else ALL_KEYS, history.own_names)
+        self.remembered_with_settings: Json = {}  # it is stored together with the settings that it explains
+        self._has_started, self._sources = history.has_started, dict[str, RunSources]()
+
+    @property
+    def sources(self) -> RunSources | None:
+        """The sources that earlier attempts have trained on, as of the last `check`."""
+        if not self._has_started or not self.remembered.get("data"):
+            return None
+        return self._sources.setdefault("", self.sources_from(self.remembered))
+
+    def sources_from(self, stored: Json) -> RunSources:
+        return RunSources(stored, self.private / "data", self.config.valid_fraction or 0)
+
+    def input_files(self) -> list[str]:
+        return [*super().input_files(), *(path for paths in self._corpus_files().values() for path in paths)]
+
+    def _changed_settings_fix(self) -> str:
+        if self.changes((*self.safe, *AMENDABLE_KEYS)):
+            return f"{super()._changed_settings_fix()} `--amend` changes only the schedule, the stages and the data."
+        return f"{AMEND} To resume it as it was, undo the change."
+
+    def _references(self, skip: Collection[str] = ()) -> dict[str, tuple[RefKind, str]]:
+        return super()._references([*skip, *self.config.sources_by_key])
+
+    def _is_same_input(self, key: str, old: Any) -> bool:
+        if source := self.config.sources_by_key.get(key):
+            return bool(self.sources and self.sources.has_moved(old, source))
+        return super()._is_same_input(key, old)
+
+    def _restrict_to(self, inputs: Mapping[tuple[RefKind, str], Fingerprint], applied: int) -> int:
+        corpora: dict[tuple[RefKind, str], Fingerprint] = {
+            ("text", pattern): Fingerprint({path: FileFingerprint(0, "", path=path) for path in paths})
+            for pattern, paths in self._corpus_files().items()
+        }
+        return super()._restrict_to({**corpora, **inputs}, applied)
+
+    def _corpus_files(self) -> dict[str, list[str]]:
+        """Returns enough of each local source's files to tell how private it is."""
+        files = {}
+        for source in self.config.sources:
+            with suppress(InputError):  # the command says what is wrong
+                files[source.path] = [] if "://" in source.path else one_of_each_access(list_corpus(source.path))
+        return files
+
+    def _save(self) -> None:
+        self.record["remembered"] |= self.remembered_with_settings
+        self.remembered_with_settings = {}
+        super()._save()
