@@ -81,6 +81,18 @@ def _as_sources(value: Any) -> Any:
     return [{"path": item} if isinstance(item, str) else item for item in map(path_as_str, as_list(value))]
 
 
+def _dotted(value: Any) -> Any:
+    """Joins nested keys with dots. `--set` nests them, and a later one replaces an earlier."""
+    if not isinstance(value, dict):
+        return value
+    flat: dict[str, Any] = {}
+    for key, item in value.items():
+        flat |= (
+            {f"{key}.{inner}": each for inner, each in _dotted(item).items()} if isinstance(item, dict) else {key: item}
+        )
+    return flat
+
+
 def _as_ranges(value: Any) -> Any:
     return [(item, item) if isinstance(item, int) else item for item in as_list(value)]
 
@@ -210,6 +222,7 @@ class TrainConfig(TrainLength):
     logging: LoggingConfig = LoggingConfig()
     token_cache: PathRef | None = None
     out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    sweep: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(_dotted)] = Field(default={})
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -240,7 +253,9 @@ class TrainConfig(TrainLength):
         """The stages, each with its data and its batch shape stated. A run without `stages` has one."""
         stages = self.stages or [StageConfig.model_construct(steps=self.steps, tokens=self.tokens, epochs=self.epochs)]
         keys = ("data", "sequence_length", "batch_size")
-        return [each.model_copy(update={key: getattr(each, key) or getattr(self, key) for key in keys}) for each in stages]
+        return [
+            each.model_copy(update={key: getattr(each, key) or getattr(self, key) for key in keys}) for each in stages
+        ]
 
     def at_stage(self, index: int) -> Self:
         """Returns the same run, with the data and the batch shape of one stage at the top level."""
@@ -269,6 +284,11 @@ class TrainConfig(TrainLength):
         """Each source as it is written, by the dotted key of its path."""
         lists = {"": self.data} | {f"stages.{index}.": stage.data or [] for index, stage in enumerate(self.stages)}
         return {f"{at}data.{index}.path": source for at, data in lists.items() for index, source in enumerate(data)}
+
+    @property
+    def changes_tokenizer_files(self) -> bool:
+        """Whether the trained model may get a chat template or a stop token."""
+        return bool(self.chat_template) or any(source.format == "chat" for source in self.sources)
 
     def mixes_by_size(self, stage: int) -> bool:
         """Whether a stage reads each source equally often, as `epochs` does unless the sources have weights."""

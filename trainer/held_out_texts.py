@@ -26,23 +26,24 @@ FOLDER = "valid"
 SCANNED_BYTES = 256 << 20  # of a source, at most
 
 
-def held_out_texts(data: RunData, stage: TrainConfig, out: UPath) -> dict[str, PackedText]:
-    """Returns the held-out text of each source of a stage, by its name in the metrics."""
-    if not stage.valid_fraction:
+def held_out_texts(data: RunData, config: TrainConfig, out: UPath) -> dict[str, PackedText]:
+    """Returns the held-out text of each source that the run has yet to read, by its name in the metrics."""
+    if not config.valid_fraction:
         return {}
-    names, texts = source_names(stage), {}
-    for number, source in dict(zip(data.numbers(stage), stage.data, strict=True)).items():
-        file, pin = out / FOLDER / f"{names[source.path]}-{number}.jsonl", data.sources.pins[number]
-        if not is_file(file):
-            assert isinstance(pin, Pin)
-            documents = _find(pin, stage.valid_fraction, stage.evaluation.max_bytes)
+    names, texts = source_names(config), {}
+    for number, pin in data.sources.pins.items():
+        name = names.get(pin.source.path)
+        if not name or name in texts or not isinstance(pin, Pin):
+            continue
+        if not is_file(file := out / FOLDER / f"{name}-{pin.content[:8]}.jsonl"):
+            documents = _find(pin, config.valid_fraction, config.evaluation.max_bytes)
             lines = (json.dumps(as_record(each), ensure_ascii=False, default=str) + "\n" for each in documents)
             write_whole(file, "".join(lines).encode())
-        if packed := _packed(data, number, file, stage.sequence_length):
-            texts[names[source.path]] = packed
+        if packed := _packed(data, number, file, config.longest_sequence):
+            texts[name] = packed
         else:
-            warn(f"`valid_fraction` holds out no document of {source.path}, so that source gets no score.")
-    if not texts and not stage.valid:
+            warn(f"`valid_fraction` holds out no document of {pin.source.path}, so that source gets no score.")
+    if not texts and not config.valid:
         raise InputError("`valid_fraction` holds out no document at all.", "Raise it, or name a file under `valid`.")
     return texts
 

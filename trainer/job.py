@@ -17,6 +17,7 @@ from graft.trainer.run_state import RunState
 class Segment:
     """Steps that have the same settings, data and batch shape. Each segment plans its own mesh, and ends in a save."""
 
+    stage: int  # the first that has steps left
     steps: range
     mixture: Mixture
     source_names: list[str]  # in the order of the mix
@@ -32,8 +33,12 @@ class TrainJob:
     architecture: Architecture  # read once by the command, so that no host imports transformers
     out: UPath
     model_content: str  # the model's fingerprint when the command checked it
-    stage: int = 0  # the one whose batch shape the step is planned for
     start: RunState | None = None  # where the model stands. None if it is gone, and a checkpoint stands in for it
     segment: Segment | None = None
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # in place of the model's, for a chat model
     profile: bool = False
+
+    @property
+    def stage_config(self) -> TrainConfig:
+        """The settings with the batch shape that the step is planned for."""
+        return self.config.at_stage(self.segment.stage if self.segment else -1)

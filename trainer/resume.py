@@ -17,8 +17,8 @@ from graft.models.families import read_architecture
 from graft.models.folder import Model
 from graft.models.optimizer_state import has_optimizer_state, open_optimizer_state
 from graft.models.rope_extension import with_rope
-from graft.trainer.amendments import check_amendment
-from graft.trainer.config import TrainConfig
+from graft.trainer.amendments import AMENDABLE_KEYS, check_amendment
+from graft.trainer.config import FREE_KEYS, TrainConfig
 from graft.trainer.data.run_sources import RunSources
 from graft.trainer.divergence import Health
 from graft.trainer.metrics import read_metrics
@@ -78,14 +78,16 @@ def check_changes(job: Output, config: TrainConfig, history: RunHistory, amend: 
     job.check()
     checkpoint, run = history.newest_checkpoint, history.run_state or RunState()
     if not job.record and checkpoint:
-        _check_copied_checkpoint(checkpoint, run, config)
+        _check_copied_checkpoint(checkpoint, run, config, amend)
     elif job.record and amend:
         check_amendment(saved_config(job.record["settings"]), config, run)
     elif job.record and history.metrics:
         old, new = run.last_step(saved_config(job.record["settings"])), run.last_step(config)
         if new < old:
             cause = f"{job.path} was started with other settings:\n    steps: {old} -> {new}"
-            raise InputError(cause, "To give the run fewer steps, add `--amend`. To resume it as it was, undo the change.")
+            raise InputError(
+                cause, "To give the run fewer steps, add `--amend`. To resume it as it was, undo the change."
+            )
     if run.step > run.last_step(config):
         raise InputError(f"{job.path} has a checkpoint of step {run.step}.", f"Ask for at least {run.step} steps.")
     step = first_trained_skip(config, history)
@@ -127,8 +129,11 @@ def is_same_decoder(record: Json, decoder: StoredDecoder, config: TrainConfig) -
     return _token_ids(old) == _token_ids(new) and read_architecture(one) == read_architecture(other)
 
 
-def starting_state(config: TrainConfig, model: Model) -> RunState:
-    """Returns where a run with no checkpoint of its own starts: at step 0, or after the state that its model brings."""
+def starting_state(config: TrainConfig, model: Model, is_checked: bool = False) -> RunState:
+    """Returns where a run with no checkpoint of its own starts: at step 0, or after the state that its model brings.
+
+    A run that `is_checked` has begun from there already, and may have been amended since.
+    """
     is_fresh = config.restart is False or config.lora is not None  # a model's optimizer state is not an adapter's
     if is_fresh and model.is_training_checkpoint:
         saved = open_optimizer_state(model)
@@ -137,6 +142,8 @@ def starting_state(config: TrainConfig, model: Model) -> RunState:
         return RunState()
     saved = open_optimizer_state(model)
     run, old = RunState.from_json(saved.run_state, saved.step, saved.settings), saved_config(saved.settings)
+    if is_checked:
+        return replace(run, health=Health(healthy_step=run.step))
     holds = f"{model.name} holds the optimizer state of step {run.step}"
     if run.step > run.last_step(config):
         raise InputError(f"{holds}, past this run's end.", f"Ask for more steps, or {_START_AT_0}.")
@@ -174,7 +181,9 @@ def other_texts(run: RunState, config: TrainConfig) -> dict[str, bool]:
 def _changes_since(settings: Json, run: RunState, config: TrainConfig) -> list[str]:
     """Lists the changes from a saved run that would alter its data or its mathematics."""
     sources = config.sources_by_key
-    changes = changed_settings(settings | {"model": config.model}, config, [*config.changeable_keys, "restart", *sources])
+    changes = changed_settings(
+        settings | {"model": config.model}, config, [*config.changeable_keys, "restart", *sources]
+    )
     if any(change.startswith(("data.", "valid_fraction")) and ".weight:" not in change for change in changes):
         return changes
     changed = (key for key, is_other in other_texts(run, config).items() if is_other)
@@ -185,8 +194,14 @@ def _listed(changes: list[str]) -> str:
     return "".join(f"\n    {change}" for change in changes)
 
 
-def _check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig) -> None:
+def _check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig, amend: bool) -> None:
     """Checks another run's checkpoint in a new output folder, where `graft reshard` can put one."""
-    if changes := _changes_since(read_json(folder / TRAIN_CONFIG), run, config):
+    settings = read_json(folder / TRAIN_CONFIG)
+    if amend:
+        check_amendment(saved_config(settings), config, run)
+        changes = changed_settings(settings, config, ["model", "restart", *FREE_KEYS, *AMENDABLE_KEYS])
+    else:
+        changes = _changes_since(settings, run, config)
+    if changes:
         fix = "Undo the change, or name the checkpoint as `model` with `restart: true` and another output folder."
         raise InputError(f"{folder} was saved with other settings:{_listed(changes)}", fix)

@@ -44,7 +44,9 @@ class StageData:
 
 
 class RunData:
-    def __init__(self, config: TrainConfig, sources: RunSources, model: Model, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self, config: TrainConfig, sources: RunSources, model: Model, tokenizer: Tokenizer | None = None
+    ) -> None:
         self.config, self.sources, self.model = config, sources, model
         self.tokenizer = tokenizer or load_tokenizer(model)
         self._samples: dict[tuple[int, int], Sample] = {}
@@ -53,8 +55,8 @@ class RunData:
     def chat(self) -> ChatFormat | None:
         """The format that the run teaches, and that its model gets."""
         config = self.config
-        readings = [*(source.reading for source in config.sources), *(e["reading"] for e in self.sources.entries)]
-        if not config.chat_template and not any(reading.get("format") == "chat" for reading in readings):
+        has_read_chat = any(entry["reading"].get("format") == "chat" for entry in self.sources.entries)
+        if not config.changes_tokenizer_files and not has_read_chat:
             return None
         return chat_format(self.model, self.tokenizer, config.chat_template, plain=config.lora is not None)
 
@@ -136,7 +138,9 @@ class RunData:
                 note(sentence)
             cut = source.counts.get("truncated", 0) + source.counts.get("without_answer", 0)
             if cut > MANY_CUT * source.counts.get("records", 0):
-                warn(f"Many conversations of {source.path} are longer than {mix.length:,} tokens. Raise `sequence_length`.")
+                warn(
+                    f"Many conversations of {source.path} exceed {mix.length:,} tokens. Raise `sequence_length`."
+                )
 
 
 def _findings(source: TokenizedSource, sample: Sample | None) -> Iterator[str]:
@@ -176,9 +180,9 @@ class _Tokenized:
     def _tokenize(self, number: int, encoder: Encoder, tokens: float) -> TokenizedSource:
         sources, tokenizer, held_out = self.data.sources, self.data.tokenizer, self.data.sources.held_out(number)
         pin = sources.pins[number]
-        if isinstance(pin, Pin) and "content" not in sources.entries[number]:
-            if whole := find_whole(pin.source, tokenizer, self.cache, held_out):
-                sources.read_whole(number, pin := whole)
+        is_new = isinstance(pin, Pin) and "content" not in sources.entries[number]
+        if is_new and (whole := find_whole(pin.source, tokenizer, self.cache, held_out)):
+            sources.read_whole(number, pin := whole)
         if isinstance(pin, WholePin):
             tokenizer = tokenizer.without_config_bos() if self.raw_text else tokenizer
             return tokenize_whole(pin, tokenizer, self.cache, self.hosts, compose=not self.raw_text)

@@ -159,7 +159,9 @@ def _of_version_1(stored: Json, settings: Json) -> Json:
     config, data = saved_config(settings), []
     for number, source in enumerate(settings["data"]):
         files = [{"size": size, "checksum": checksum} for size, checksum in (stored["data"] or {number: []})[number]]
-        data.append({"reading": reading_before_formats(source)} | ({"files": files} if files else {"named": source["path"]}))
+        data.append(
+            {"reading": reading_before_formats(source)} | ({"files": files} if files else {"named": source["path"]})
+        )
     return {
         "peak_rate": plan_stages(config)[max(0, len(stored["stages"]) - 1)].peak_rate,
         "sources": {"data": data},
@@ -183,5 +185,5 @@ def _implied_by(step: int, settings: Json) -> RunState:
         health=Health(healthy_step=step),
         raw_text=True,
     )
-    stored = run.to_json() | {"data": []}
+    stored: Json = run.to_json() | {"data": []}
     return RunState.from_json(stored | _of_version_1(stored, settings), step, settings)

@@ -67,7 +67,9 @@ def train_on_host(job: TrainJob, host: Host) -> Json:
         try:
             trainer.train()
         except Diverged as diverged:
-            return {"diverged": {"cause": f"{diverged.cause} {trainer.save_last_healthy(diverged)}", "fix": diverged.fix}}
+            return {
+                "diverged": {"cause": f"{diverged.cause} {trainer.save_last_healthy(diverged)}", "fix": diverged.fix}
+            }
         if not trainer.segment.is_last:
             return {}
         with spending("save"):
@@ -85,7 +87,7 @@ def train_on_host(job: TrainJob, host: Host) -> Json:
 def check_on_host(job: TrainJob, host: Host) -> None:
     """Checks that JAX can use the devices, that the config suits them, and that this host can read the model."""
     with _planned_devices(job, host) as (topology, _):
-        for stage in job.config.shapes[job.stage + 1 :]:
+        for stage in job.config.shapes[:-1]:
             require_fit(stage, job.architecture, topology)
         _open_decoder(job)
 
@@ -109,7 +111,7 @@ def _open_decoder(job: TrainJob) -> tuple[StoredDecoder, bool]:
 def _planned_devices(job: TrainJob, host: Host) -> Iterator[tuple[Topology, StepPlan]]:
     # Hosts must share their compiled programs, and a spot slice's disks vanish with it.
     cache_dir = None if is_local(job.out) and host.count == 1 else str(job.out / PRIVATE / "xla")
-    config = job.config.at_stage(job.stage)
+    config = job.stage_config
     check = SelfCheck(Request(config, job.architecture), host)
     with check.use_devices(cache_dir) as topology:
         require_held_devices(topology)
@@ -138,7 +140,7 @@ class Trainer:
         self.decoder, has_model = _open_decoder(job)
         self.job = job if has_model else replace(job, start=None)
         assert job.segment
-        self.config, self.topology, self.plan = job.config.at_stage(job.stage), topology, plan
+        self.config, self.topology, self.plan = job.stage_config, topology, plan
         note(f"Training on {describe(topology)}: {plan}.")
         self.mesh = build_mesh(plan.mesh, jax.devices(), topology.slices)
         self.segment, self.mixture = job.segment, job.segment.mixture
@@ -156,9 +158,7 @@ class Trainer:
                 self.carried = replace(self.carried, side_files=others | dict(job.tokenizer_files))
         if has_model:
             self._require_same_model()
-        self.checkpoints = CheckpointManager(
-            job.out / "checkpoints", job.config, self.decoder, self.carried, self.lora
-        )
+        self.checkpoints = CheckpointManager(job.out / "checkpoints", job.config, self.decoder, self.carried, self.lora)
         self._resume_or_start()
 
     def train(self) -> None:
@@ -167,7 +167,9 @@ class Trainer:
             longest_wait = MaxOverHosts(self.mesh)
             stack.enter_context(spending("step"))
             asks = [save.needs_state, *(hook.needs_state for hook in hooks)]
-            steps = self._steps(self.segment.steps.stop - 1, lambda step: any(needs_state(step) for needs_state in asks))
+            steps = self._steps(
+                self.segment.steps.stop - 1, lambda step: any(needs_state(step) for needs_state in asks)
+            )
             for step in stack.enter_context(closing(steps)):
                 [data_wait] = longest_wait(step.data_wait, wait=step.is_newest)
                 enter_phase("step", data_wait)
@@ -388,18 +390,30 @@ class Trainer:
         log = stack.enter_context(MetricsLog(out, step, config.logging.wandb_project)) if is_first_host() else None
         bar = stack.enter_context(progress("train", self.last_step, "steps", step))
         flops = flops_per_token(self.decoder.architecture, config.sequence_length, frozen=bool(self.lora))
-        validate = Validate(config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step)
+        validate = Validate(
+            config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step
+        )
         validate.texts |= self.segment.held_out
         if step == 0:
             scores: Json = {}
             validate(self.last_step, self.state._replace(params=self._model_params), scores)
             if scores and log:
                 log.write({"step": 0, "loss": None, "tokens": 0, "time": round(time.time(), 3)} | scores)
-        hooks: list[Hook] = [validate, LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None)]
+        hooks: list[Hook] = [
+            validate,
+            LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None),
+        ]
         last = self.segment.steps.stop - 1
         if self.job.profile:
             hooks.insert(0, Profile(out / "profile", step + 1, last))
         is_kept = partial(is_milestone, checkpoint=config.checkpoint, stages=self.stages)
         return hooks, SaveCheckpoint(
-            config.checkpoint, self.checkpoints, log, last, self.segment.is_last, is_kept, signals, MaxOverHosts(self.mesh)
+            config.checkpoint,
+            self.checkpoints,
+            log,
+            last,
+            self.segment.is_last,
+            is_kept,
+            signals,
+            MaxOverHosts(self.mesh),
         )

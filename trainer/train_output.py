@@ -25,19 +25,34 @@ class TrainOutput(ModelOutput):
     def __init__(self, config: TrainConfig, history: RunHistory, amend: bool = False) -> None:
         safe = (*config.changeable_keys, *(AMENDABLE_KEYS if amend else ()))
         # Before the first step nothing can be lost.
-        super().__init__(history.path, "train", config, safe if history.has_started else ALL_KEYS, history.own_names)
+        super().__init__(
+            history.path,
+            "sweep" if config.sweep else "train",
+            config,
+            safe if history.has_started else ALL_KEYS,
+            history.own_names,
+        )
         self.remembered_with_settings: Json = {}  # it is stored together with the settings that it explains
-        self._has_started, self._sources = history.has_started, dict[str, RunSources]()
+        self._has_started, self._is_checked = history.has_started, False
+        self._sources: RunSources | None = None
 
     @property
     def sources(self) -> RunSources | None:
         """The sources that earlier attempts have trained on, as of the last `check`."""
-        if not self._has_started or not self.remembered.get("data"):
-            return None
-        return self._sources.setdefault("", self.sources_from(self.remembered))
+        if not self._sources and self._has_started and self.remembered.get("data"):
+            self._sources = self.sources_from(self.remembered)
+        return self._sources
 
     def sources_from(self, stored: Json) -> RunSources:
         return RunSources(stored, self.private / "data", self.config.valid_fraction or 0)
+
+    def check(self) -> None:
+        """Also refuses to go on from an earlier check if another attempt has trained since then."""
+        earlier = self.record.get("attempt", 0) if self._is_checked else None
+        super().check()
+        self._is_checked = True
+        if earlier is not None and earlier != self.record.get("attempt", 0) and RunHistory(self.path).has_started:
+            raise InputError(f"Another job has just written to {self.path}.", "Run the command again.")
 
     def input_files(self) -> list[str]:
         return [*super().input_files(), *(path for paths in self._corpus_files().values() for path in paths)]

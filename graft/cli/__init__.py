@@ -21,7 +21,7 @@ Examples:
 
 def build_app() -> typer.Typer:
     """Returns the app with all of its commands."""
-    from graft.cli import checkpoints, clusters, expand, jobs, merge, recipes, training
+    from graft.cli import checkpoints, clusters, expand, jobs, merge, recipes, steering, training
     from graft.cli.common import CliCommand
 
     app = typer.Typer(
@@ -37,6 +37,8 @@ def build_app() -> typer.Typer:
     app.command("init", cls=CliCommand)(recipes.init)
     app.command("expand", cls=expand.WithMultiValueOptions)(expand.expand)
     app.command("train", cls=CliCommand)(training.train)
+    app.command("branch", cls=CliCommand)(steering.branch)
+    app.command("average", cls=CliCommand)(steering.average)
     app.command("merge", cls=merge.WithMergekitFlags)(merge.merge)
     app.command("export", cls=CliCommand)(checkpoints.export)
     app.command("eval", cls=CliCommand)(training.evaluate)

@@ -78,7 +78,9 @@ def _print_summary(summary: Result) -> None:
     ]
     rows["duplicates"] = [
         f"{share:.1%} in a sample of {path}"
-        for path, share in {path: s for by_path in summary["duplicates"].values() for path, s in by_path.items()}.items()
+        for path, share in {
+            path: s for by_path in summary["duplicates"].values() for path, s in by_path.items()
+        }.items()
     ]
     rows["context"] = [
         f"about {share:.1%} of the tokens of `{name}` lie past the base's old context"

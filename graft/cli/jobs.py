@@ -42,15 +42,16 @@ def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, prin
 
 
 def status(folder: JobArgument, as_json: JsonOption = False) -> None:
-    """Show a job's stage, step, loss, ETA, restarts and use of time.
+    """Show a job's stage, step, loss, held-out scores, speed, ETA, restarts and use of time.
 
     \b
     Example:
       graft status runs/quickstart
     """
-    from graft.launch.control.status import job_folder, status
+    from graft.launch.control.status import job_folder, latest_metrics, status
 
-    job = status(job_folder(folder))
+    out = job_folder(folder)
+    job = status(out) | latest_metrics(out)
     if as_json:
         print_json(job)
     else:
@@ -70,6 +71,14 @@ def _print_status(job: Result) -> None:
         lines["Step"] = f"{job['step']:,} of {job['steps']:,}"
     if job["loss"] is not None:
         lines["Loss"] = f"{job['loss']:.3f}"
+    if scores := {key: value for key, value in (job["scores"] or {}).items() if "/" in key and value is not None}:
+        shown = (
+            f"{key.partition('/')[2]} {value:.3f} {key.partition('/')[0].replace('_', ' ')}"
+            for key, value in scores.items()
+        )
+        lines["Held out"] = f"{', '.join(shown)}, at step {job['scores']['step']:,}"
+    if job["tokens_per_second"]:
+        lines["Speed"] = f"{job['tokens_per_second']:,.0f} tokens/s"
     if job["eta_seconds"] is not None:
         lines["ETA"] = timedelta(seconds=job["eta_seconds"])
     lines["Restarts"] = job["restarts"]

@@ -17,6 +17,7 @@ from graft.cli.common import (
 )
 from graft.cli.dry_run import OnOption, check_job, refuse_target
 from graft.cli.jobs import start_job
+from graft.cli.training import AmendOption, print_arms
 
 
 def run(
@@ -27,6 +28,7 @@ def run(
     corpus: Annotated[
         str | None, typer.Option(metavar="FILE", help="Replace the expand stage's corpus, in every stage that uses it.")
     ] = None,
+    amend: AmendOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every stage, and write nothing.")] = False,
     on: OnOption = None,
     hosts: HostsOption = None,
@@ -51,7 +53,9 @@ def run(
     from graft.pipeline.recipes import load_recipe
 
     loaded = load_recipe(recipe, overrides or (), corpus, out)
-    job = Job(RunCommand(loaded), loaded.default_out if out is None else out, hosts=hosts)
+    job = Job(
+        RunCommand(loaded.amending() if amend else loaded), loaded.default_out if out is None else out, hosts=hosts
+    )
     if dry_run:
         check_job(job, cluster, as_json, _print_plan, on)
     else:
@@ -70,6 +74,8 @@ def _print_result(result: Result) -> None:
     for stage in stages:
         if stage["command"] == "eval":
             _print_scores(stage["result"])
+        elif stage["command"] == "train":
+            print_arms(stage["result"])
     if verdict:
         print(f"\n{verdict['headline']}", *verdict["details"], sep="\n  ")
         print(f"\nModel:  {result['model']}")

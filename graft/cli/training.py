@@ -27,11 +27,16 @@ if TYPE_CHECKING:
     from graft.launch.control.capacity import Runs
     from graft.trainer.config import TrainConfig
 
+AmendOption = Annotated[
+    bool, typer.Option("--amend", help="Apply a changed rate, budget, mix or stages from the newest checkpoint on.")
+]
+
 
 def train(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="A train config, in YAML.")],
     out: OutArgument,
     profile: Annotated[bool, typer.Option("--profile", help="Write a profiler trace of a few steps.")] = False,
+    amend: AmendOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the run, and write nothing.")] = False,
     on: OnOption = None,
     hosts: HostsOption = None,
@@ -48,17 +53,18 @@ def train(
     \b
     Examples:
       graft train train.yaml runs/trained --set steps=2000
+      graft train train.yaml runs/trained --amend --set optimizer.learning_rate=1e-4
       graft train train.yaml gs://my-bucket/trained --cluster tpu.yaml --detach
     """
     from graft.launch.control.job import Job
     from graft.pipeline.commands import TrainCommand
 
-    job = Job(TrainCommand(read_train_config(config, overrides or ()), profile), out, hosts=hosts)
+    job = Job(TrainCommand(read_train_config(config, overrides or ()), profile, amend), out, hosts=hosts)
     if dry_run:
-        check_job(job, cluster, as_json, _print_dry_run, on)
+        check_job(job, cluster, as_json, print_dry_run, on)
     else:
         refuse_target(on)
-        start_job(job, cluster, detach, as_json, _print_result)
+        start_job(job, cluster, detach, as_json, print_trained)
 
 
 def read_train_config(file: str, overrides: Iterable[str]) -> "TrainConfig":
@@ -73,12 +79,25 @@ def read_train_config(file: str, overrides: Iterable[str]) -> "TrainConfig":
     return validate(TrainConfig, settings, file)
 
 
-def _print_dry_run(plan: Result) -> None:
+def print_dry_run(plan: Result) -> None:
     print(f"{plan['folder']} is already finished." if plan["finished"] else "The checks passed. Nothing was written.")
 
 
-def _print_result(result: Result) -> None:
+def print_arms(result: Result) -> None:
+    """Prints the arms of a sweep, if the result is one's."""
+    rows = []
+    for label, arm in result.get("arms", {}).items():
+        score = "diverged" if arm["diverged"] else f"{arm['bits_per_byte']:.4f}"
+        rows.append([label, score, "best" if label == result["best"] else ""])
+    if rows:
+        print_table(["arm", "bits per byte", ""], rows)
+
+
+def print_trained(result: Result) -> None:
+    print_arms(result)
     print(f"Trained {result['steps']:,} steps on {result['tokens']:,} tokens. The model is {result['model']}")
+    if result.get("adapter"):
+        print(f"The adapter is {result['adapter']}")
     if result.get("skipped_steps"):
         print(f"Skipped {count_of(result['skipped_steps'], 'step')}. Their tokens are not counted.")
 

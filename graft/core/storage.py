@@ -348,6 +348,24 @@ def move_tree(folder: UPath, to: UPath, last: str = "") -> None:
         remove_empty_folders(folder)
 
 
+def copy_tree(folder: UPath, to: UPath, last: str) -> None:
+    """Copies a folder. The file `last` goes last, so that a copy which was cut short does not look whole."""
+    with translate_storage_errors(folder):
+        names = [file.removeprefix(folder.path.rstrip("/")).lstrip("/") for file in folder.fs.find(folder.path)]
+    for name in sorted(names, key=last.__eq__):
+        source, target = folder / name, to / name
+        with translate_storage_errors(target):
+            if source.protocol != target.protocol:
+                write_whole(target, source.read_bytes())
+            elif not is_local(target):
+                target.fs.cp_file(source.path, target.path)
+            else:
+                refuse_linked_folders(target)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                temporary = target.with_name(f".{target.name}.partial")
+                replace_file(shutil.copy2(source.path, temporary.path), target.path)
+
+
 def _delete(fs: Any, file: str) -> None:
     with suppress(FileNotFoundError):  # gcsfs repeats a request whose reply was lost, and is then told of no such file
         fs.rm_file(file)

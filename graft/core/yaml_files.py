@@ -105,6 +105,13 @@ def override(settings: Json, assignments: Iterable[str]) -> Json:
     return settings
 
 
+def with_values(settings: Json, values: Json) -> Json:
+    """Returns a copy of `settings` with these values at their dotted keys."""
+    for key, value in values.items():
+        settings = _with_value(settings, key.split("."), value, f"{key}={value}")
+    return settings
+
+
 def _with_value(node: Any, keys: list[str], value: Any, assignment: str) -> Any:
     # Copies on the way down, because YAML aliases share their nodes.
     if not keys:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 from graft.core.config import Config, map_refs, validate
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS, Hosts
-from graft.core.output import read_record
 from graft.core.storage import Json, Location, is_bucket, locate
 
 if TYPE_CHECKING:
     from graft.merge.config import MergeConfig
     from graft.pipeline.recipes import Recipe
+    from graft.pipeline.recipes.stages import TrainStage
     from graft.trainer.config import TrainConfig
     from graft.trainer.planning.run import PlannedRun
 
@@ -99,6 +99,7 @@ class TrainCommand(Command):
     name = "train"
     config: "TrainConfig"
     profile: bool = False
+    amend: bool = field(default=False, compare=False)
 
     @property
     def configs(self) -> list[Config]:
@@ -108,55 +109,49 @@ class TrainCommand(Command):
         return replace(self, config=map_refs(map_refs(self.config, "model", model), "text", text))
 
     def dry_run(self, out: Location) -> Json:
-        from graft.commands.train import preflight
-
-        return {"folder": str(locate(out)), "finished": preflight(self.config, out) is not None}
+        return {"folder": str(locate(out)), "finished": self._stage.preflight(locate(out)) is not None}
 
     def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
         return self, [] if plan["finished"] else ["before", "cluster"]
 
     def check(self) -> None:
-        from graft.commands.train import check
-
-        check(self.config)
+        self._stage.check({})
 
     def training_runs(self, out: Location | None) -> dict[str, "PlannedRun | None"]:
-        from graft.commands.train import checked_run
-        from graft.trainer.stages import last_step
-
         with suppress(InputError):
-            result = {} if out is None else read_record(locate(out)).get("result") or {}
-            if result.get("steps") != last_step(self.config):
-                return {"": checked_run(self.config, out)}
+            return dict(self._stage.planned_runs(None if out is None else locate(out)))
         return {}
 
     def download_bytes(self, out: Location, plan: Json | None, one_host: bool) -> int:
         from graft.pipeline.recipes import Recipe
         from graft.pipeline.recipes.planning import download_bytes
-        from graft.pipeline.recipes.stages import TrainStage
 
-        return download_bytes(Recipe("", {"": TrainStage("", self.config)}), [""], False, one_host)
+        return download_bytes(Recipe("", {"": self._stage}), [""], False, one_host)
 
     def parts(self, plan: Json | None) -> dict[str, Part]:
         return {} if plan and plan["finished"] else {"tokenize": "before", "train": "cluster"}
 
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
-        from graft.commands.train import prepare, train
-
         if part == "before":
-            prepare(self.config, out)
+            self._stage.prepare(locate(out))
             return {}
-        return train(self.config, out, hosts, self.profile)
+        return self._stage.run(locate(out), hosts, self.profile)
+
+    @property
+    def _stage(self) -> "TrainStage":
+        from graft.pipeline.recipes.stages import TrainStage
+
+        return TrainStage("", self.config, amend=self.amend)
 
     def to_json(self) -> Json:
         config = self.config.model_dump(mode="json", exclude_unset=True)
-        return {"name": self.name, "config": config, "profile": self.profile}
+        return {"name": self.name, "config": config, "profile": self.profile} | ({"amend": True} if self.amend else {})
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
         from graft.trainer.config import TrainConfig
 
-        return cls(validate(TrainConfig, stored["config"], "train"), stored["profile"])
+        return cls(validate(TrainConfig, stored["config"], "train"), stored["profile"], stored.get("amend", False))
 
 
 @dataclass(frozen=True)
@@ -310,14 +305,16 @@ class RunCommand(Command):
             "stages": self.recipe.stages_to_json(),
             "finish_ids": self.finish_ids,
             "last_on_cluster": self.last_on_cluster,
-        }
+        } | ({"amend": True} if self.recipe.is_amending else {})
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
         from graft.pipeline.recipes import Recipe
 
         recipe = Recipe.from_json(stored["recipe"], stored["stages"])
-        return cls(recipe, stored["finish_ids"], stored["last_on_cluster"])
+        return cls(
+            recipe.amending() if stored.get("amend") else recipe, stored["finish_ids"], stored["last_on_cluster"]
+        )
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def _check_hardware(folder: RunFolder, actions: Mapping[str, Action], hosts: Hos
     topologies: dict[str, Topology] = {}
     with Problems() as problems:
         for name, run in unfinished_runs(folder.recipe, folder).items():
-            if name in to_do[1:] and run:  # the first makes the rest itself, as soon as it starts
+            if name.partition("/")[0] in to_do[1:] and run:  # the first makes the rest itself, as soon as it starts
                 accelerator = run.config.accelerator
                 with problems.checking(f"stage `{name}`"):
                     train.check_hosts(run, hosts)
@@ -138,12 +138,12 @@ def _tokenize(folder: RunFolder, stage: TrainStage, ready: set[str], stale: bool
     for ancestor in folder.recipe.ancestors(stage, stage.parent):
         if ancestor.name in ready:
             break
-        if stale or not isinstance(ancestor, TrainStage):
+        if stale or not isinstance(ancestor, TrainStage) or ancestor.config.changes_tokenizer_files:
             return
         model = ancestor.parent
     note(f"Tokenizing for {stage.name}.")
     _move_aside_if_stale(folder, stage)
-    train.prepare(folder.resolved(stage).config, folder.out(stage), folder.resolve(model))
+    folder.resolved(stage).prepare(folder.out(stage), folder.resolve(model))
 
 
 def _move_aside_if_stale(folder: RunFolder, stage: AnyStage) -> None:

@@ -10,7 +10,7 @@ from upath import UPath
 
 from graft.core.config import canonical_settings
 from graft.core.errors import InputError
-from graft.core.output import read_record, writable
+from graft.core.output import writable
 from graft.core.redaction import redact_json
 from graft.core.storage import Json, locate
 from graft.launch.clusters import backend_from
@@ -50,10 +50,9 @@ class Job:
         """Lists those of `training_runs` that have steps left."""
         unfinished = []
         for config, out in self.training_runs():
-            from graft.trainer.stages import last_step
+            from graft.commands.sweep import runs
 
-            if (read_record(out).get("result") or {}).get("steps") != last_step(config):
-                unfinished.append((config, out))
+            unfinished += [(arm, out / path) for path, arm in runs(config, out)]
         return unfinished
 
     def to_record(self, **launch: Any) -> JobRecord:

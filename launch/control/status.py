@@ -1,16 +1,19 @@
 """Works out the status of a job from the files in its folder."""
 
+from statistics import median
+
 from upath import UPath
 
 from graft.core.errors import InputError, JobError
 from graft.core.output import read_record, refuse_unfinished_move, writable
-from graft.core.storage import Json, Location, locate
+from graft.core.storage import Json, Location, is_file, list_names, locate
 from graft.launch.control.job_state import ControllerState, DriverState, Outcome, ProcessState, is_stop_requested
 from graft.launch.control.tracker import time_so_far
 from graft.launch.failures import RESUME, FailureKind
 from graft.launch.polling import poll_until
 
 ACTIVE = ("waiting", "running", "stopping")
+_SCORES, _SPEED_STEPS = ("bits_per_byte/", "accuracy/"), 20
 _FAILED = (FailureKind.REFUSED, FailureKind.CHECK_FAILED, FailureKind.BAD_HARDWARE, FailureKind.CRASHED)
 
 
@@ -53,6 +56,21 @@ def status(out: UPath) -> Json:
         "controller": _process(controller),
         "driver": _process(driver),
     }
+
+
+def latest_metrics(out: UPath) -> Json:
+    """Returns the speed and the newest held-out scores of the training run that a job is at, or was at last."""
+    from graft.trainer.metrics import read_metrics
+
+    is_recipe = read_record(out).get("command") == "run"
+    folders = [out / name for name in list_names(out) if "." not in name] if is_recipe else [out]
+    folders += [folder / "arms" / arm for folder in folders for arm in list_names(folder / "arms")]
+    runs = [lines for folder in folders if is_file(folder / "metrics.jsonl") and (lines := read_metrics(folder))]
+    lines = max(runs, key=lambda each: each[-1].get("time", 0), default=[])
+    speeds = [line["tokens_per_second"] for line in lines[-_SPEED_STEPS:] if line.get("tokens_per_second")]
+    scored = next((line for line in reversed(lines) if any(key.startswith(_SCORES) for key in line)), None)
+    scores = scored and {key: value for key, value in scored.items() if key == "step" or key.startswith(_SCORES)}
+    return {"tokens_per_second": median(speeds) if speeds else None, "scores": scores}
 
 
 def wait_for_outcome(out: UPath) -> Outcome:

@@ -171,7 +171,7 @@ def _rows(stream: Any, blocks: FileBlocks, wanted: list[int], source: DataSource
 def _lines(
     stream: IO[bytes], blocks: FileBlocks, wanted: list[int], read: Any, count_lines: bool
 ) -> Iterator[tuple[int, Record]]:
-    """A block holds the lines that start in its bytes. With `count_lines`, the first one's are numbered as in the file."""
+    """A block holds the lines that start in its bytes. `count_lines` numbers them as in the file, for one block."""
     for block in wanted:
         start, name, first_line = block * blocks.block_bytes, blocks.file.path, 1
         if count_lines and start <= _COUNTED_BYTES:

@@ -85,7 +85,7 @@ class SourceCache:
             self._add(pack, index)
 
     def tokenized(self, tokens: float, hosts: Hosts) -> TokenizedSource:
-        """Returns the fewest rounds that hold this many tokens, or the whole source. It tokenizes what the cache lacks."""
+        """Returns the fewest rounds that hold this many tokens, or all. It tokenizes what the cache lacks."""
         blocks, count = self.pin.blocks, self.pin.blocks.rounds[0]
         found: list[_Cached] = []
         tokens_per_byte = 0.0
@@ -121,10 +121,12 @@ class SourceCache:
                     pin.confirm({number: checksum for number, _, checksum, *_ in index["blocks"]})
                     bar.advance(int(pin.blocks.bytes[[block[0] for block in index["blocks"]]].sum()))
         self._keep_private()  # the corpus may have become private since it was tokenized
-        return [each for number in numbers if (each := self._usable(number))]
+        return list(filter(None, map(self._usable, numbers)))
 
     def _usable(self, number: int) -> _Cached | None:
-        return next((each for each in self._blocks.get(number, ()) if each.checksum == self.pin.checksums.get(number)), None)
+        return next(
+            (each for each in self._blocks.get(number, ()) if each.checksum == self.pin.checksums.get(number)), None
+        )
 
     def _tasks(self, numbers: list[int], share: float) -> Iterator[_Task]:
         """Cuts the work. A file that cannot seek is cut only to give each host its `share`, as each part rereads it."""
@@ -237,7 +239,7 @@ def _stamp(file: CorpusFile) -> int:
 
 
 def _tokenize(task: _Task) -> Json:
-    """Writes a pack. Its index is written after each part, so an interrupted task keeps the blocks that it has ended."""
+    """Writes a pack. Its index is written after each part, so an interrupted task keeps its finished blocks."""
     reader = BlockReader(task.encoder.source, task.files, task.held_out, task.encoder.prepare)
     stamps = {number: _stamp(blocks.file) for blocks in task.files for number in blocks.numbers}
     tokens_in, counts = Counter[int](), {number: Counter[str]() for number in stamps}

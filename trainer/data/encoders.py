@@ -55,9 +55,9 @@ class TextEncoder(Encoder):
         """Rendered text may spell the BOS and the EOS that every document gets."""
         if not self.source.special_tokens:
             return document
-        spelling, tokenizer = self.tokenizer.backend.id_to_token, self.tokenizer
-        text = document.removeprefix(spelling(tokenizer.start) if tokenizer.adds_bos else "")
-        return text.rstrip()[: -len(eos)] if text.rstrip().endswith(eos := spelling(tokenizer.eos)) else text
+        start, eos = (self.tokenizer.decode([token]) for token in (self.tokenizer.start, self.tokenizer.eos))
+        text = document.removeprefix(start if self.tokenizer.adds_bos else "")
+        return text.rstrip().removesuffix(eos) if text.rstrip().endswith(eos) else text
 
     def encode(self, documents: Iterable[tuple[int, str]]) -> Iterator[Encoded]:
         blocks: deque[int] = deque()
@@ -159,4 +159,6 @@ def encoder_for(source: DataSource, tokenizer: Tokenizer, chat: ChatFormat | Non
     if source.format == "chat":
         assert chat
         return ChatEncoder(source, tokenizer, chat, sequence_length)
-    return TokenEncoder(source, tokenizer, tokenizer.size) if source.format == "tokens" else TextEncoder(source, tokenizer)
+    return (
+        TokenEncoder(source, tokenizer, tokenizer.size) if source.format == "tokens" else TextEncoder(source, tokenizer)
+    )

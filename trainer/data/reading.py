@@ -34,7 +34,7 @@ class BlockFacts:
 
 
 class BlockReader:
-    """Yields each document to train on, with its block's number. A block's `facts` are whole once a later one is read."""
+    """Yields each document to train on, with its block's number. A block's `facts` are whole once it is left."""
 
     def __init__(
         self,

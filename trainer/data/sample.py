@@ -43,7 +43,7 @@ def sample_source(pin: Pin, encoder: Encoder, held_out: HeldOut) -> Sample:
     documents = [each for _, each in reader]
     pin.confirm({number: facts.checksum for number, facts in reader.facts.items()})
     counts, is_whole = reader.counts, count == len(blocks.order)
-    check_bad_share(source, counts, reader.first_error and reader.first_error.cause)
+    check_bad_share(source, counts, reader.first_error.cause if reader.first_error else None)
     if isinstance(encoder, TextEncoder) and source.special_tokens is None:
         _refuse_rendered_chat(encoder, [str(document) for document, _ in documents])
     lengths = _lengths(encoder, documents, counts)

@@ -86,7 +86,9 @@ def short_names(paths: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
     """Names sources for the metrics: by the last part of the path that is no pattern, without its extension."""
     names: list[str] = []
     for path in paths:
-        parts = [part for part in re.split(r"[/\\]", path.partition("?")[0] if "://" in path else path) if part.strip(".")]
+        parts = [
+            part for part in re.split(r"[/\\]", path.partition("?")[0] if "://" in path else path) if part.strip(".")
+        ]
         name = next((part for part in reversed(parts) if not glob.has_magic(part)), "data")
         kind, is_compressed = kind_of(name)
         if kind in READERS:

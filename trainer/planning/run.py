@@ -61,4 +61,7 @@ class PlannedRun:
 
     def __getstate__(self) -> dict[str, object]:
         """Hosts get no list of files."""
-        return {key: value for key, value in vars(self).items() if key != "run_data"} | {"data": None, "config": self.config}
+        return {key: value for key, value in vars(self).items() if key != "run_data"} | {
+            "data": None,
+            "config": self.config,
+        }

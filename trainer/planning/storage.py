@@ -30,15 +30,15 @@ def max_output_bytes(run: PlannedRun) -> int:
     return _output_bytes(run, last_step(run.config) if run.config.checkpoint.every_minutes else _scheduled_saves(run))
 
 
-def check_disk(run: PlannedRun, out: UPath) -> None:
+def check_disk(run: PlannedRun, out: UPath, arms: int = 1) -> None:
     """Refuses disks that cannot hold a new run's checkpoints and tokens. A cache that exists may have the tokens."""
     fix = "Make room, lower `checkpoint.keep`, or write to another disk."
-    cache, needed = locate(run.config.token_cache or out / "tokens"), _output_bytes(run, _scheduled_saves(run))
+    cache, needed = locate(run.config.token_cache or out / "tokens"), arms * _output_bytes(run, _scheduled_saves(run))
     require_room(out, needed, fix)
     if is_local(cache) and not list_names(cache):
         shares_disk = is_local(out) and os.stat(nearest_folder(out)).st_dev == os.stat(nearest_folder(cache)).st_dev
         require_room(cache, preview_data(run).cache_bytes + (needed if shares_disk else 0), ROOM_FIX)
-    free, most = free_bytes(out), max_output_bytes(run)
+    free, most = free_bytes(out), arms * max_output_bytes(run)
     if free is not None and free < most:
         warn(f"Checkpoints may come to take {format_size(most)}, and {out} has {format_size(free)} free. {fix}")
 

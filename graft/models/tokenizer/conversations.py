@@ -102,7 +102,7 @@ class ChatFormat:
             before = self.template.render([*messages[:answer], {"role": "assistant", "content": _PROBE}], tools=tools)
         start = len(os.path.commonprefix([text, before]))  # noqa: RUF071
         if not self.end_of_turn:
-            text += self.tokenizer.backend.id_to_token(self.tokenizer.eos)
+            text += self.tokenizer.decode([self.tokenizer.eos])
         return text, (start, len(text.removesuffix(self.after_turn)))
 
     def _with_end_of_turn(self, text: str, span: Span) -> Span:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 from upath import UPath
 
+from graft.commands.sweep import best_run
 from graft.core.config import map_refs
 from graft.core.errors import InputError
 from graft.core.output import PRIVATE, Output, read_record, writable
@@ -18,7 +19,15 @@ from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 from graft.models.lookup import open_adapters, open_model
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import AnyStage, ExpandStage, TrainStage, adapters_of, stage_named
+from graft.pipeline.recipes.stages import (
+    AnyStage,
+    BranchStage,
+    ExpandStage,
+    TrainStage,
+    adapters_of,
+    stage_named,
+    step_of,
+)
 from graft.trainer.metrics import read_metrics
 
 STAGE_INPUTS = RecordFormat("record of a stage's inputs")
@@ -52,8 +61,8 @@ class RunFolder:
     @cached_property
     def metrics(self) -> dict[str, list[Json]]:
         """The metrics of each train stage. They are read once, so ask only after the last has finished."""
-        trainings = (stage for stage in self.recipe.stages.values() if isinstance(stage, TrainStage))
-        return {stage.name: read_metrics(self.out(stage)) for stage in trainings}
+        trainings = (stage for stage in self.recipe.stages.values() if isinstance(stage, TrainStage | BranchStage))
+        return {stage.name: read_metrics(best_run(self.out(stage))) for stage in trainings}
 
     def finish_ids(self) -> dict[str, str | None]:
         """Returns, for each stage, the id that its job got when it last finished."""
@@ -68,7 +77,8 @@ class RunFolder:
                     self._pin(model, _base_and_adapters(open_model(model)))
             return self._pinned(model)
         stage = self.recipe.stages[name]
-        folder = str(stage.model_in(self.out(stage)))
+        step = step_of(model)
+        folder = str(best_run(self.out(stage)) / "checkpoints" / step if step else stage.model_in(self.out(stage)))
         return f"{folder}+{self.resolve_adapters(adapters_of(model))}" if adapters_of(model) else folder
 
     def resolve_adapters(self, adapters: str) -> str:
@@ -92,6 +102,8 @@ class RunFolder:
             return started_with if started_with in (model, pinned_base + plus + adapters) else self.resolve(model)
 
         stage = stage.map_refs("model", resolve)
+        if isinstance(stage, TrainStage) and (kept := self.recipe.kept_checkpoints(stage)) != stage.config.checkpoint:
+            return stage.updated(checkpoint=kept)
         if isinstance(stage, ExpandStage) and stage.config.add == "auto" and not stage.config.training_tokens:
             return stage.updated(training_tokens=self._training_budget(stage))
         return stage

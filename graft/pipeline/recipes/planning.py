@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Hashable
 from contextlib import suppress
 
-from graft.commands import train
 from graft.commands.expand import planned_vocab_size
 from graft.commands.plan import plan_run, read_run
 from graft.core.errors import InputError, Problems
@@ -19,7 +18,6 @@ from graft.pipeline.recipes.preflight import check_references
 from graft.pipeline.recipes.recipe import Recipe
 from graft.pipeline.recipes.stages import AnyStage, Changes, EvalStage, ExpandStage, MergeStage, TrainStage, stage_named
 from graft.trainer.planning.run import PlannedRun
-from graft.trainer.stages import last_step
 
 
 class UnknownDepth(InputError):
@@ -40,12 +38,12 @@ def plan_training(recipe: Recipe, target: str, compiled: bool, mfu: float) -> Js
 def all_runs(recipe: Recipe) -> dict[str, PlannedRun]:
     """Returns the run of each train stage, or raises the problems of all of them."""
     check_references(recipe)
-    runs = {}
+    runs: dict[str, PlannedRun] = {}
     with Problems() as problems:
-        for name, stage in recipe.stages.items():
+        for stage in recipe.stages.values():
             if isinstance(stage, TrainStage):
                 with problems.checking():
-                    runs[name] = _future_run(recipe, stage)
+                    runs |= _future_runs(recipe, stage)
     if not runs:
         cause = f"The recipe {recipe.name} has no train stage to plan."
         raise InputError(cause, "To check it, use `graft run --dry-run`.")
@@ -63,13 +61,15 @@ def unfinished_runs(recipe: Recipe, folder: RunFolder | None) -> dict[str, Plann
         with suppress(InputError):
             has_inputs = folder is not None and finished.issuperset(stage.reads) and not folder.redone_inputs(stage)
             result = folder.record(stage).get("result") if folder and has_inputs else None
-            if result and (not isinstance(stage, TrainStage) or result.get("steps") == last_step(stage.config)):
+            if result and not (
+                folder and isinstance(stage, TrainStage) and folder.resolved(stage).runs(folder.out(stage))
+            ):
                 finished.add(name)
             elif isinstance(stage, TrainStage) and folder and has_inputs:
-                runs[name] = train.checked_run(folder.resolved(stage).config, folder.out(stage))
+                runs |= {_in(name, path): run for path, run in folder.resolved(stage).planned_runs(folder.out(stage))}
             elif isinstance(stage, TrainStage):
                 try:
-                    runs[name] = _future_run(recipe, stage)
+                    runs |= _future_runs(recipe, stage)
                 except UnknownDepth:
                     runs[name] = None
     return runs
@@ -99,6 +99,16 @@ def download_bytes(recipe: Recipe, stages: Collection[str], from_bucket: bool, o
 
 def _stored_bytes(model: Model) -> int:
     return sum(tensor.nbytes for tensor in model.stored.tensors.values())
+
+
+def _in(stage: str, path: str) -> str:
+    return f"{stage}/{path}" if path else stage
+
+
+def _future_runs(recipe: Recipe, stage: TrainStage) -> dict[str, PlannedRun]:
+    return {
+        _in(stage.name, path): _future_run(recipe, TrainStage(stage.name, arm)) for path, arm in stage.runs(None).items()
+    }
 
 
 def _future_run(recipe: Recipe, stage: TrainStage) -> PlannedRun:

@@ -9,8 +9,10 @@ from graft.core.storage import refuse_link
 from graft.models.lookup import open_adapters, open_model
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import AnyStage, MergeStage, StandIn, TrainStage, adapters_of, stage_named
+from graft.pipeline.recipes.stages import AnyStage, MergeStage, StandIn, TrainStage, adapters_of, stage_named, step_of
+from graft.trainer.config import MAX_STEPS
 from graft.trainer.resume import RunHistory
+from graft.trainer.stages import last_step
 
 Action = Literal["run", "resume", "update", "redo", "skip"]
 FINISHED: tuple[Action, ...] = ("skip", "update")  # the stage's model exists, and will keep its shape
@@ -83,7 +85,17 @@ def _check_reference(recipe: Recipe, stage: AnyStage, model: str) -> None:
         )
     name = stage_named(model)
     if name is not None:
-        recipe.input_stage(stage, name)
+        _check_step(recipe.input_stage(stage, name), model)
+
+
+def _check_step(run: AnyStage, model: str) -> None:
+    if not (step := step_of(model)):
+        return
+    if not isinstance(run, TrainStage):
+        raise InputError(f"{model} names a checkpoint, and `{run.name}` is no train stage.", f"Write @{run.name}.")
+    last = MAX_STEPS if any(stage.epochs for stage in run.config.all_stages) else last_step(run.config)
+    if not (step.isascii() and step.isdecimal() and len(step) < 12 and step[0] != "0" and int(step) <= last):
+        raise InputError(f"`{run.name}` has no step {step}.", f"Name a step from 1 to {last}.")
 
 
 def _stand_in(folder: RunFolder, stage: AnyStage, model: str, actions: Mapping[str, Action]) -> StandIn:

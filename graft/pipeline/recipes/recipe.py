@@ -2,13 +2,27 @@
 
 import difflib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from graft.core.config import validate
 from graft.core.errors import InputError
 from graft.core.storage import Json
-from graft.pipeline.recipes.stages import STAGE_CLASSES, AnyStage, ExpandStage, TrainStage, adapters_of, stage_named
-from graft.trainer.stages import last_step
+from graft.pipeline.recipes.stages import (
+    STAGE_CLASSES,
+    AnyStage,
+    AverageStage,
+    ExpandStage,
+    TrainStage,
+    adapters_of,
+    stage_named,
+    step_of,
+)
+from graft.trainer.config import CheckpointConfig, TrainConfig
+from graft.trainer.data.pins import Pin
+from graft.trainer.stages import plan_stages
+
+_BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,23 @@ class Recipe:
     def default_out(self) -> str:
         return f"runs/{self.name}"
 
+    @property
+    def is_amending(self) -> bool:
+        return any(stage.amend for stage in self.stages.values())
+
+    def amending(self) -> "Recipe":
+        """Returns a copy whose started training runs take their changed settings as amendments."""
+        return replace(self, stages={name: replace(stage, amend=True) for name, stage in self.stages.items()})
+
+    def kept_checkpoints(self, run: TrainStage) -> CheckpointConfig:
+        """Returns a train stage's checkpoint settings, changed to keep what later stages read."""
+        settings, readers = run.config.checkpoint, [each for each in self.stages.values() if run.name in each.reads]
+        models = (model for stage in readers for model in stage.models if stage_named(model) == run.name)
+        steps = {int(step) for step in map(step_of, models) if step.isdecimal()}
+        counts = [stage.config.last or 2 for stage in readers if isinstance(stage, AverageStage)]
+        kept = {"keep_steps": sorted({*settings.keep_steps, *steps}), "keep": max([settings.keep, *counts])}
+        return settings.model_copy(update=kept) if steps or counts else settings
+
     def until(self, last: str | None) -> list[AnyStage]:
         """Returns the stages up to and with `last`, or all of them."""
         stages = list(self.stages.values())
@@ -51,7 +82,7 @@ class Recipe:
             name, adapters = stage_named(reference), adapters_of(reference)
             if name is None:
                 return model(reference)
-            return f"@{name}+{model(adapters)}" if adapters else reference
+            return f"{reference.partition('+')[0]}+{model(adapters)}" if adapters else reference
 
         stages = {name: stage.map_refs("model", rename).map_refs("text", text) for name, stage in self.stages.items()}
         return replace(self, stages=stages)
@@ -103,8 +134,21 @@ class Recipe:
             if stage.writes_model and stage.reads and (parent := stage_named(stage.parent)) in totals:
                 totals[name] = totals[parent]
                 if isinstance(stage, TrainStage):
-                    config = stage.config
-                    own = [source for source in config.data if source.path in corpus] or config.data
-                    share = sum(source.weight for source in own) / sum(source.weight for source in config.data)
-                    totals[name] += share * last_step(config) * config.tokens_per_step
+                    totals[name] += _tokens_of(corpus, stage.config)
         return round(max(totals.values())) or None
+
+
+def _tokens_of(corpus: set[str], config: TrainConfig) -> float:
+    """Returns how many tokens a run reads of these paths. An epoch is guessed from the files' sizes."""
+    names_corpus, tokens = any(source.path in corpus for source in config.sources), 0.0
+    for stage, settings in zip(plan_stages(config), config.all_stages, strict=True):
+        data = settings.data or []
+        own = [source for source in data if source.path in corpus or not names_corpus]
+        if settings.epochs:
+            with suppress(InputError):
+                sizes = (int(Pin.of(source).blocks.bytes.sum()) for source in own)
+                tokens += settings.epochs * sum(sizes) / _BYTES_PER_TOKEN
+        else:
+            share = sum(source.weight for source in own) / sum(source.weight for source in data)
+            tokens += share * len(stage.steps) * stage.tokens_per_step
+    return tokens

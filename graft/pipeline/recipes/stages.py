@@ -1,22 +1,25 @@
 """The stages of a recipe: one class for each command, which holds that command's typed config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from upath import UPath
 
-from graft.commands import eval, expand, export, merge, train
+from graft.commands import average, branch, eval, expand, export, merge, sweep, train
 from graft.core.config import Config, RefKind, list_refs, map_refs
 from graft.core.corpus import find_files
-from graft.core.errors import InputError
+from graft.core.errors import InputError, Problems
 from graft.core.hosts import Hosts
 from graft.core.output import ALL_KEYS
 from graft.core.storage import Json, is_file, write_json
 from graft.models.output import ModelOutput
 from graft.models.writing.completion import is_complete
 from graft.pipeline.verdicts import require_passed_check
+from graft.trainer.planning.run import PlannedRun
 from graft.trainer.planning.storage import check_disk
 
 C = TypeVar("C", bound=Config)
@@ -25,8 +28,13 @@ _SCORES = "scores.json"
 
 
 def stage_named(model: str) -> str | None:
-    """Returns the stage's name in `@name` or `@name+adapter`, and None for a model from outside the recipe."""
-    return model[1:].partition("+")[0] if model.startswith("@") else None
+    """Returns the stage's name in `@name`, `@name:STEP` or `@name+adapter`, and None for a model from outside."""
+    return model[1:].partition("+")[0].partition(":")[0] if model.startswith("@") else None
+
+
+def step_of(model: str) -> str:
+    """Returns what follows the colon in `@name:STEP`, or "" if nothing does."""
+    return model.partition("+")[0].partition(":")[2] if model.startswith("@") else ""
 
 
 def adapters_of(model: str) -> str:
@@ -64,6 +72,7 @@ class Stage(ABC, Generic[C]):
 
     name: str
     config: C
+    amend: bool = field(default=False, compare=False, kw_only=True)  # whether a started training run may change
 
     command: ClassVar[str]
     config_class: ClassVar[type[Config]]
@@ -173,21 +182,107 @@ class TrainStage(Stage[train.TrainConfig]):
         return out / "model"
 
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
-        changes = Changes.by(self._pending(stand_ins))
-        train.check(self._config_with(stand_ins), changes.new_tokens, changes.trainings)
+        if step_of(self.parent) and self.config.restart is None and not self.config.lora:
+            fix = (
+                "Set `restart: true` to go on with it, or `restart: false` to start at step 0. Or use a `branch` stage."
+            )
+            raise InputError(f"{self.parent} is a checkpoint, which holds optimizer state.", fix)
+        changes, config = Changes.by(self._pending(stand_ins)), self._config_with(stand_ins)
+        with Problems() as problems:
+            for arm in sweep.arms(config).values() if config.sweep else [config]:
+                with problems.checking():
+                    train.check(arm, changes.new_tokens, changes.trainings)
 
     def check_disk(self, stand_ins: Mapping[str, StandIn], out: UPath) -> None:
         """Refuses a disk that is too small for the stand-in's checkpoints, before earlier stages spend their time."""
-        check_disk(train.planned_run(self._config_with(stand_ins), None), out)
+        with suppress(InputError):  # of data that only the real model's tokenizer can read
+            check_disk(train.planned_run(self._config_with(stand_ins), None), out, len(self.runs(None)))
 
     def output(self, out: UPath) -> ModelOutput:
-        return train.output(self.config, out)
+        return train.output(self.config, out, self.amend)
 
     def check_inputs(self, output: ModelOutput) -> None:
-        train.preflight(self.config, output.path)
+        self.preflight(output.path)
+
+    def preflight(self, out: UPath) -> Json | None:
+        """Checks the run or each arm. Returns the result if all is finished."""
+        return (sweep if self.config.sweep else train).preflight(self.config, out, self.amend)
+
+    def runs(self, out: UPath | None) -> dict[str, train.TrainConfig]:
+        """Returns the run or the arms that have steps left, by their paths in `out`."""
+        return dict(sweep.runs(self.config, out))
+
+    def planned_runs(self, out: UPath | None) -> Iterator[tuple[str, PlannedRun]]:
+        for path, config in self.runs(out).items():
+            yield path, train.checked_run(config, None if out is None else out / path)
+
+    def prepare(self, out: UPath, tokenizer_of: str | None = None) -> None:
+        """Fills the token cache."""
+        if not self.config.sweep:
+            train.prepare(self.config, out, tokenizer_of, self.amend)
+            return
+        with self.output(out).claim():
+            for path, arm in self.runs(out).items():
+                train.prepare(arm, out / path, tokenizer_of, self.amend)
+
+    def run(self, out: UPath, hosts: Hosts, profile: bool = False) -> Json:
+        if self.config.sweep:
+            return sweep.sweep(self.config, out, hosts, self.amend)
+        return train.train(self.config, out, hosts, profile, self.amend)
+
+
+class BranchStage(Stage[branch.BranchConfig]):
+    """Its train config is known only once its checkpoint exists."""
+
+    command, config_class = "branch", branch.BranchConfig
+    writes_model, uses_cluster = True, True
+
+    @property
+    def parent(self) -> str:
+        return self.config.model
+
+    def model_in(self, out: UPath) -> UPath:
+        return out / "model"
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        if stage_named(self.parent) and not step_of(self.parent):
+            raise InputError(f"{self.parent} is a model, with no optimizer state.", f"Name a step: {self.parent}:STEP.")
+        if not (pending := self._pending(stand_ins)):
+            with TemporaryDirectory() as empty:
+                train.check(branch.train_config(self._config_with(stand_ins), empty))
+        elif isinstance(pending[0], TrainStage):
+            branch.check_changes(self.config, pending[0].config)
+
+    def output(self, out: UPath) -> ModelOutput:
+        with suppress(InputError):  # the checkpoint is yet to be written
+            return train.output(branch.train_config(self.config, out), out, self.amend)
+        return ModelOutput(out, "train", safe=ALL_KEYS)
 
     def run(self, out: UPath, hosts: Hosts) -> Json:
-        return train.train(self.config, out, hosts)
+        return branch.branch(self.config, out, hosts, self.amend)
+
+
+class AverageStage(Stage[average.AverageConfig]):
+    command, config_class = "average", average.AverageConfig
+    writes_model, uses_cluster = True, True
+
+    @property
+    def parent(self) -> str:
+        return self.config.run
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        if not (pending := self._pending(stand_ins)):
+            average.check(self._config_with(stand_ins))
+        elif step_of(self.parent) or not isinstance(pending[0], TrainStage | BranchStage):
+            raise InputError(f"{self.parent} is not a training run.", "Name a train or a branch stage.")
+        elif isinstance(pending[0], TrainStage):
+            average.check_to_come(self.config, pending[0].config)
+
+    def output(self, out: UPath) -> ModelOutput:
+        return average.output(self.config, out)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        return average.average(self.config, out, hosts)
 
 
 class MergeStage(Stage[merge.MergeConfig]):
@@ -290,7 +385,7 @@ class ExportStage(Stage[export.ExportConfig]):
 
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
         config, pending = self._config_with(stand_ins), self._pending(stand_ins)
-        if pending and isinstance(pending[0], TrainStage):  # the optimizer state does not exist yet
+        if pending and isinstance(pending[0], TrainStage | BranchStage):  # the optimizer state does not exist yet
             config = config.model_copy(update={"optimizer": False})
         export.check(config)
         changes = Changes.by(pending)
@@ -309,5 +404,6 @@ class ExportStage(Stage[export.ExportConfig]):
 
 AnyStage = Stage[Any]
 STAGE_CLASSES: dict[str, type[AnyStage]] = {
-    kind.command: kind for kind in (ExpandStage, TrainStage, MergeStage, EvalStage, ExportStage)
+    kind.command: kind
+    for kind in (ExpandStage, TrainStage, BranchStage, AverageStage, MergeStage, EvalStage, ExportStage)
 }

@@ -1,12 +1,15 @@
 # What an editor shows for a key, by the class that declares it. The pages in docs/ say more.
 TrainConfig:
   model: The model to start from. A folder, a Hub id, a bucket URL or a training checkpoint.
-  data: The text to train on. Each entry is a file, a glob, or {path, weight, text_field}.
+  data: The text to train on. Each entry is a file, a glob, a folder, or {path, weight, format}.
+  chat_template: The template for conversations, by name or as Jinja text. The model's own by default.
+  valid_fraction: The share of each source's documents that is held out and scored.
+  sweep: Maps dotted keys to lists of values. Each combination is trained, and the best on held-out text is kept.
   valid: Held-out texts, as a map from name to file. They are scored in bits per byte.
   sequence_length: Tokens per sequence.
   rope: Changes to the model's RoPE that extend its context. The trained model keeps them.
   batch_size: Sequences per step, across all hosts.
-  stages: Phases of training, each with the parts of the model to train and a budget. Give this, or steps, or tokens.
+  stages: Phases of training, each with the parts of the model to train and a budget. Give this, or steps, tokens or epochs.
   lora: Trains a LoRA adapter, and keeps the model's own weights frozen.
   restart: Whether to continue from the optimizer state that is stored with the model.
   seed: The random seed for the order of the sequences.
@@ -22,9 +25,14 @@ TrainConfig:
   out_dtype: The dtype of the final model. That of the source by default.
 TrainLength:
   steps: How many steps to train.
-  tokens: How many tokens to train on, rounded up to whole steps.
+  tokens: How many tokens to train on, such as 20B. It is rounded up to whole steps.
+  epochs: How many times to go through the data.
 DataSource:
-  path: A file or a glob of .jsonl, .json, .csv, .tsv, .parquet, .arrow or .txt, on a disk, in a bucket or at hf://datasets/.
+  format: What a record is. lines takes each line of a text file, tokens takes input_ids, and chat takes conversations.
+  special_tokens: Whether text that spells a special token, as rendered chat does, is that token.
+  on_bad_record: Whether a malformed record stops the job, or is skipped and counted.
+  max_bad_share: The largest share of the records that may be skipped as malformed.
+  path: A file, a glob or a folder of .jsonl, .json, .csv, .tsv, .parquet, .arrow or .txt, on a disk, in a bucket or at hf://datasets/.
   weight: This source's share of the tokens, relative to the other weights.
   text_field: The key or column that holds the text. Dots lead into nested fields.
   min_document_tokens: Shorter documents are left out, so that long positions are trained.
@@ -35,6 +43,7 @@ StageConfig:
   train: The parts of the model to train in this stage. The rest are frozen.
   layers: Of the layers, train only these, as in [[0, 3], -1]. Each is a number or a range, and -1 is the last layer.
   learning_rate: This stage's peak learning rate. That of the optimizer by default.
+  data: This stage's own sources. Those of the run by default.
 OptimizerConfig:
   learning_rate: The peak learning rate.
   new_token_lr_scale: The embeddings of new tokens learn this many times as fast.
@@ -46,6 +55,16 @@ OptimizerConfig:
   balance_loss: The weight of the experts' load-balancing loss. The model's router_aux_loss_coef by default.
 CheckpointConfig:
   keep: How many of the newest checkpoints to keep.
+  keep_every_steps: Every multiple of this step is saved, and never pruned.
+  keep_steps: These steps are saved, and never pruned.
+BranchConfig:
+  model: The checkpoint to go on from, such as "@trained:8000".
+  cooldown: Takes this many more steps, in which the learning rate falls to zero.
+  set: Changes to the checkpoint's train config, by their dotted keys.
+AverageConfig:
+  run: The training run, such as "@trained".
+  last: How many of its newest checkpoints to average.
+  weights: equal, or decay for the weights that stand in for a decay of the learning rate.
 EvaluationConfig:
   every_steps: How often to score the valid texts. They are always scored at the end.
   max_bytes: How much of each held-out text to score, such as 2MB.

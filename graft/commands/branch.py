@@ -1,0 +1,176 @@
+"""`graft branch`: trains on from a checkpoint in a new folder, with the settings that were saved with it."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import Field
+from upath import UPath
+
+from graft.commands.train import TrainConfig, train
+from graft.core.config import Config, ModelRef, map_refs, validate
+from graft.core.corpus_files import list_corpus
+from graft.core.errors import InputError, Problems
+from graft.core.hosts import THIS_PROCESS, Hosts
+from graft.core.output import check_unused, read_record
+from graft.core.storage import Json, Location, copy_tree, is_file, is_folder, locate, read_json
+from graft.core.yaml_files import override, with_values
+from graft.models.lookup import open_model
+from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD
+from graft.models.optimizer_state import open_optimizer_state
+from graft.trainer.config import BUDGET_KEYS, Steps
+from graft.trainer.resume import RunHistory, other_texts
+from graft.trainer.run_state import RunState, read_run_state, saved_config
+from graft.trainer.stages import stage_at
+from graft.weights.training import MANIFEST, TRAIN_CONFIG
+from graft.weights.training.manifest import read_manifest
+
+__all__ = ["BranchConfig", "branch"]
+
+_HIDDEN = "digest:"  # stands for a path in an export
+
+
+class BranchConfig(Config):
+    """The settings of `graft branch`."""
+
+    model: ModelRef
+    cooldown: Steps | None = None
+    set: dict[str, Any] = Field(default={})
+
+
+def branch(config: BranchConfig, out: Location, hosts: Hosts = THIS_PROCESS, amend: bool = False) -> Json:
+    """Trains on from a checkpoint, or from an export with optimizer state. Calling it again resumes.
+
+    Args:
+        config: `model` is the checkpoint. `cooldown` is a number of steps in which the learning rate falls to zero.
+            `set` has changes to the saved train config, by their dotted keys.
+        out: A new or empty folder, a gs:// location, or the folder of an earlier attempt.
+        hosts: Where the work runs. By default that is this process.
+        amend: As for `train`, once the branch has begun.
+
+    Returns:
+        What `train` returns.
+
+    Raises:
+        InputError: `model` has no optimizer state, or the settings are wrong.
+        JobError: As for `train`.
+    """
+    settings = train_config(config, out)
+    return train(settings, out, hosts, amend=start_adapter(config, settings, out) or amend)
+
+
+def train_config(config: BranchConfig, out: Location, overrides: Sequence[str] = ()) -> TrainConfig:
+    """Returns the train config of a branch. `overrides` are those of `--set`."""
+    folder = locate(out)
+    record = read_record(folder)
+    try:
+        saved, run = _saved(config.model)
+    except InputError:
+        if record.get("command") != "train" or not RunHistory(folder).newest_checkpoint:
+            raise
+        return _changed(record["settings"], config.set, overrides)  # the checkpoint has been pruned since
+    settings = _in_reach(saved, locate(config.model).parent.parent, folder).model_dump(mode="json")
+    settings |= _cooldown(saved, run, config.cooldown) if config.cooldown else {}
+    changed = _changed(settings, config.set, overrides)
+    _check_hidden_paths(saved, changed, run, [*config.set, *(text.partition("=")[0] for text in overrides)])
+    if not record and run.last_step(changed) <= run.step and not changed.all_stages[-1].epochs:
+        fix = "Give it more, as with `--set steps=N`, or take a `--cooldown`."
+        raise InputError(f"{config.model} stands at step {run.step:,}, so the budget leaves no step to take.", fix)
+    return changed
+
+
+def start_adapter(config: BranchConfig, settings: TrainConfig, out: Location) -> bool:
+    """Starts the branch of a LoRA run, as an amendment to a copy of the small checkpoint. Tells whether it is one."""
+    folder, checkpoint = locate(out), locate(config.model)
+    if settings.lora and not read_record(folder):
+        check_unused(folder, ["checkpoints"])
+        copy_tree(checkpoint, folder / "checkpoints" / str(read_manifest(checkpoint).step), last=MANIFEST)
+    return settings.lora is not None and not read_record(folder)
+
+
+def check_changes(config: BranchConfig, parent: TrainConfig) -> None:
+    """Checks `set` against the settings of the run that will write the checkpoint."""
+    _changed(parent.model_dump(mode="json"), config.set, ())
+
+
+def _saved(reference: str) -> tuple[TrainConfig, RunState]:
+    """Returns the saved settings, changed to go on from this state, and that state."""
+    folder = locate(reference)
+    if is_file(folder / BASE_RECORD):
+        base = BASE_FORMAT.read(folder / BASE_RECORD)["model"]
+        config = saved_config(read_json(folder / TRAIN_CONFIG) | {"model": base})
+        return config, read_run_state(folder, read_manifest(folder))
+    if newest := RunHistory(folder).newest_checkpoint:
+        raise InputError(f"{reference} is a run, not one of its checkpoints.", f"Name one, such as {newest}.")
+    state = open_optimizer_state(open_model(reference))
+    config = saved_config(state.settings | {"model": reference, "restart": True})
+    return config, RunState.from_json(state.run_state, state.step, state.settings)
+
+
+def _in_reach(config: TrainConfig, parent: UPath, out: UPath) -> TrainConfig:
+    """Follows relative paths from where the parent was started, and shares the parent's tokens."""
+    with suppress(InputError):
+        remembered = read_record(parent).get("remembered", {})
+
+        def find(pattern: str) -> str:
+            there = os.path.join(remembered.get("directory", ""), pattern)
+            return next((each for each in (pattern, there) if "://" in pattern or _exists(each)), pattern)
+
+        config = map_refs(config, "text", find)
+        cache = parent / "tokens"
+        is_usable = cache.protocol == out.protocol and (cache.protocol or os.access(str(cache), os.W_OK))
+        if remembered and not config.token_cache and is_usable and is_folder(cache):
+            config = config.model_copy(update={"token_cache": str(cache)})
+    return config
+
+
+def _exists(pattern: str) -> bool:
+    try:
+        return bool(list_corpus(pattern))
+    except InputError:
+        return False
+
+
+def _cooldown(config: TrainConfig, run: RunState, steps: int) -> Json:
+    """Returns the keys of a run that had this linear decay from the start, after a plateau at the present rate."""
+    if not run.learning_rate:
+        raise InputError(f"The learning rate is 0 at step {run.step:,} already.", "Name an earlier checkpoint.")
+    stage = stage_at(run.plan(config), run.step)
+    taken = run.step - stage.steps[0] + 1
+    warmup = min(stage.warmup_steps, taken - 1)
+    own = dict.fromkeys(BUDGET_KEYS) | {"steps": taken + steps}
+    rate = {"learning_rate": run.learning_rate, "warmup_steps": warmup}
+    decay = {"schedule": "wsd", "final_rate_share": 0.0, "decay_share": steps / (taken + steps - warmup - 1)}
+    optimizer = config.optimizer.model_dump(mode="json") | decay
+    if not config.stages:
+        return own | {"optimizer": optimizer | rate}
+    *earlier, last = (each.model_dump(mode="json") for each in config.stages[: stage.index + 1])
+    return {"stages": [*earlier, last | own | rate], "optimizer": optimizer}
+
+
+def _changed(settings: Json, values: Json, overrides: Sequence[str]) -> TrainConfig:
+    """Applies the changes. A new budget replaces the saved one, whichever key that had."""
+    changed = override(with_values(settings, values), overrides)
+    budgets = (*BUDGET_KEYS, "stages")
+    for old, new in [
+        (settings, changed),
+        *zip(settings.get("stages") or [], changed.get("stages") or [], strict=False),
+    ]:
+        if isinstance(new, dict) and any(new.get(key) and not old.get(key) for key in budgets):
+            new |= {key: [] if key == "stages" else None for key in budgets if old.get(key)}
+    return validate(TrainConfig, changed, "the branch")
+
+
+def _check_hidden_paths(saved: TrainConfig, changed: TrainConfig, run: RunState, keys: list[str]) -> None:
+    """An export names no paths, so each must be given, and must hold the text that the run has read."""
+    hidden = [key for key, source in changed.sources_by_key.items() if source.path.startswith(_HIDDEN)]
+    if hidden:
+        fix = f"Give {'it' if len(hidden) == 1 else 'each'}, as in {' '.join(f'--set {key}=PATH' for key in hidden)}."
+        raise InputError(f"{saved.model} is an export, which does not say where its data lies.", fix)
+    given = [key for key, source in saved.sources_by_key.items() if source.path.startswith(_HIDDEN) and key in keys]
+    with Problems() as problems:
+        for key, is_other in other_texts(run, changed).items() if given else ():
+            if is_other and key in given:
+                cause = f"{changed.sources_by_key[key].path} holds other text than the run has read as `{key}`."
+                problems.add(cause, "Give the same files. To train on other data, set `data` as a whole.")
