@@ -173,7 +173,7 @@ class CheckpointConfig(Config):
     every_minutes: PositiveFloat | None = 15
     keep: PositiveInt = 3
     keep_every_steps: PositiveInt | None = None
-    keep_steps: Annotated[list[PositiveInt], BeforeValidator(as_list, list[int] | int)] = Field(default=[])
+    keep_steps: Annotated[list[PositiveInt], BeforeValidator(as_list)] = Field(default=[])
 
 
 class EvaluationConfig(Config):

@@ -61,7 +61,7 @@ class RunHistory:
         if not self.newest_checkpoint:
             return []
         earlier = (name for name in list_names(self.path) if name.startswith(("model.old-", "adapter.old-")))
-        return [*_RUN_FOLDERS, "metrics.jsonl", *earlier]
+        return [*_RUN_FOLDERS, "metrics.jsonl", "report.html", *earlier]
 
     def intact_checkpoints(self) -> Iterator[tuple[UPath, RunState]]:
         for folder in self._checkpoints():

@@ -138,9 +138,7 @@ class RunData:
                 note(sentence)
             cut = source.counts.get("truncated", 0) + source.counts.get("without_answer", 0)
             if cut > MANY_CUT * source.counts.get("records", 0):
-                warn(
-                    f"Many conversations of {source.path} exceed {mix.length:,} tokens. Raise `sequence_length`."
-                )
+                warn(f"Many conversations of {source.path} exceed {mix.length:,} tokens. Raise `sequence_length`.")
 
 
 def _findings(source: TokenizedSource, sample: Sample | None) -> Iterator[str]:

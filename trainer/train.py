@@ -273,12 +273,22 @@ class Trainer:
                 loss = float(result.metrics.loss)
                 line |= {"loss": loss, "gradient_norm": float(result.metrics.grad_norm)}
                 line |= {name: float(value) for name, value in result.metrics.experts.items()}
+                line |= self._source_losses(*np.reshape(result.metrics.by_sequence, (2, -1)))
             else:
                 warn(f"Step {step} has a non-finite loss or gradient, so it was skipped.")
                 line["skipped"], loss = "non-finite", math.nan
         self.run = self.run.after_step(self.config, stage, loss)
         line["tokens"] = self.run.tokens
         return _FinishedStep(line, result.seconds, result.data_wait, is_newest=len(queue) == 0)
+
+    def _source_losses(self, nats_B: np.ndarray, targets_B: np.ndarray) -> Json:
+        """Returns the loss of each source in the next step's batch, if the run has several."""
+        if len({source.path for source in self.config.sources}) == 1:
+            return {}
+        places = (self.mixture.source_of(self.run.sequences + index) for index in range(len(nats_B)))
+        names = np.array([self.segment.source_names[place] for place in places])
+        own = {name: names == name for name in dict.fromkeys(names[targets_B > 0].tolist())}
+        return {f"loss/{name}": float(nats_B[rows].sum() / targets_B[rows].sum()) for name, rows in own.items()}
 
     @property
     def _detector(self) -> DivergenceDetector:

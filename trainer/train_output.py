@@ -9,13 +9,14 @@ from graft.core.corpus_files import list_corpus, one_of_each_access
 from graft.core.errors import InputError
 from graft.core.fingerprint import FileFingerprint, Fingerprint
 from graft.core.output import ALL_KEYS
-from graft.core.storage import Json
+from graft.core.storage import Json, is_folder
 from graft.models.output import ModelOutput
 from graft.trainer.amendments import AMENDABLE_KEYS
 from graft.trainer.config import TrainConfig
 from graft.trainer.data.run_sources import RunSources
 from graft.trainer.resume import RunHistory
 
+ARMS = "arms"  # the folder of a sweep's runs
 AMEND = "To change the run from its newest checkpoint on, add `--amend`."
 
 
@@ -27,7 +28,7 @@ class TrainOutput(ModelOutput):
         # Before the first step nothing can be lost.
         super().__init__(
             history.path,
-            "sweep" if config.sweep else "train",
+            "train",
             config,
             safe if history.has_started else ALL_KEYS,
             history.own_names,
@@ -47,10 +48,12 @@ class TrainOutput(ModelOutput):
         return RunSources(stored, self.private / "data", self.config.valid_fraction or 0)
 
     def check(self) -> None:
-        """Also refuses to go on from an earlier check if another attempt has trained since then."""
+        """Also refuses a sweep's folder to a single run, and to go on if another job has trained since a check."""
         earlier = self.record.get("attempt", 0) if self._is_checked else None
         super().check()
         self._is_checked = True
+        if not self.config.sweep and self.record.get("settings", {}).get("sweep") and is_folder(self.path / ARMS):
+            raise InputError(f"{self.path} holds a sweep.", "Put `sweep` back, or choose another output folder.")
         if earlier is not None and earlier != self.record.get("attempt", 0) and RunHistory(self.path).has_started:
             raise InputError(f"Another job has just written to {self.path}.", "Run the command again.")
 

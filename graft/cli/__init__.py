@@ -21,7 +21,7 @@ Examples:
 
 def build_app() -> typer.Typer:
     """Returns the app with all of its commands."""
-    from graft.cli import checkpoints, clusters, expand, jobs, merge, recipes, steering, training
+    from graft.cli import checkpoints, clusters, expand, jobs, merge, recipes, report, steering, training
     from graft.cli.common import CliCommand
 
     app = typer.Typer(
@@ -47,6 +47,7 @@ def build_app() -> typer.Typer:
     app.command("reshard", cls=CliCommand)(checkpoints.reshard)
     app.command("heal", cls=CliCommand)(checkpoints.heal)
     app.command("status", cls=CliCommand)(jobs.status)
+    app.command("report", cls=CliCommand)(report.report)
     app.command("logs", cls=CliCommand)(jobs.logs)
     app.command("wait", cls=CliCommand)(jobs.wait)
     app.command("stop", cls=CliCommand)(jobs.stop)

@@ -100,6 +100,8 @@ def print_trained(result: Result) -> None:
         print(f"The adapter is {result['adapter']}")
     if result.get("skipped_steps"):
         print(f"Skipped {count_of(result['skipped_steps'], 'step')}. Their tokens are not counted.")
+    if result.get("report"):
+        print(f"Report: {result['report']}")
 
 
 def plan(

@@ -26,11 +26,11 @@ from graft.models.writing.completion import is_complete, mark_complete
 from graft.trainer.metrics import read_metrics
 from graft.trainer.planning.step_plan import require_fit
 from graft.trainer.planning.storage import check_disk, check_host_memory
-from graft.trainer.train_output import TrainOutput
+from graft.trainer.train_output import ARMS, TrainOutput
 
 __all__ = ["TrainConfig", "sweep"]
 
-ARMS, MAX_ARMS = "arms", 64
+MAX_ARMS = 64
 # Arms must be scored alike, and a launch finds a job's inputs only where they are written in the config.
 _FIXED = re.compile(r"(model|valid|valid_fraction|tasks|evaluation|token_cache|sweep)(\..*)?|(.*\.)?(data|path)|stages")
 _OUTPUTS = {"adapter": ADAPTER_CONFIG, "model": CONFIG_FILE}  # each with the file that completes it

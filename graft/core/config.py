@@ -41,7 +41,7 @@ def path_as_str(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
-Count = Annotated[int, BeforeValidator(parse_count, int | str)]  # such as 20B
+Count = Annotated[int, BeforeValidator(parse_count)]  # such as 20B
 ModelRef = Annotated[str, BeforeValidator(path_as_str), _Ref("model")]  # a folder, file or Hub id, with any +adapters
 TextRef = Annotated[str, BeforeValidator(path_as_str), _Ref("text")]  # a text file, a glob or a folder
 PathRef = Annotated[str, BeforeValidator(path_as_str), _Ref("path")]  # any other location, such as a cache folder

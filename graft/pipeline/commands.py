@@ -132,10 +132,12 @@ class TrainCommand(Command):
         return {} if plan and plan["finished"] else {"tokenize": "before", "train": "cluster"}
 
     def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        from graft.pipeline.report import with_train_report
+
         if part == "before":
             self._stage.prepare(locate(out))
             return {}
-        return self._stage.run(locate(out), hosts, self.profile)
+        return with_train_report(out, lambda: self._stage.run(locate(out), hosts, self.profile))
 
     @property
     def _stage(self) -> "TrainStage":

@@ -15,7 +15,7 @@ from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.planning import unfinished_runs
 from graft.pipeline.recipes.preflight import FINISHED, Action, preflight
 from graft.pipeline.recipes.stages import AnyStage, EvalStage, ExpandStage, ExportStage, TrainStage
-from graft.pipeline.report import verdict, write_report
+from graft.pipeline.report import add_scores_to_cards, save_outline, verdict, write_report
 from graft.trainer.hardware import choose_platform
 from graft.trainer.planning.step_plan import require_fit
 from graft.trainer.topology import Topology
@@ -111,6 +111,7 @@ def _claimed(folder: RunFolder, last: str | None = None) -> Iterator[None]:
             export.reserve_repository(folder.resolved(stage).config)
     with folder.output.claim():
         folder.save_pins()
+        save_outline(folder)
         yield
 
 
@@ -129,6 +130,7 @@ def _run_stage(folder: RunFolder, stage: AnyStage, hosts: Hosts, old_finish_id: 
     if isinstance(stage, EvalStage):  # show the models under the names that the recipe gave them
         entries = zip(result["models"], stage.config.models, strict=True)
         result = result | {"models": [entry | {"model": model} for entry, model in entries]}
+        add_scores_to_cards(folder, stage, result)
     return {"command": stage.command, "skipped": skipped, "result": result}
 
 

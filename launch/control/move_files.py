@@ -64,13 +64,13 @@ def needed_by(folder: UPath) -> Callable[[str], bool]:
         started = (name for name in list_names(folder) - {PRIVATE} if read_record(folder / name))
         stages = {name: needed_by(folder / name) for name in started if ".old-" not in name}
         names = {"report.html"}
-    elif record.get("command") == "sweep":
+    elif record.get("command") == "train" and record["settings"].get("sweep"):
         arms = {arm: needed_by(folder / "arms" / arm) for arm in list_names(folder / "arms")}
         stages = {"arms": lambda name: arms.get(name.partition("/")[0], bool)(name.partition("/")[2])}
-        names = {"model", "adapter"} if "result" in record else {"tokens"}
+        names = {"model", "adapter", "report.html"} if "result" in record else {"tokens"}
     elif record.get("command") == "train":
         outputs = ("model", "adapter") if "result" in record else ("tokens",)
-        names = {"metrics.jsonl", "tensorboard", "valid", *outputs, *_checkpoints(folder)}
+        names = {"metrics.jsonl", "report.html", "tensorboard", "valid", *outputs, *_checkpoints(folder)}
 
     def is_needed(name: str) -> bool:
         first, _, rest = name.partition("/")

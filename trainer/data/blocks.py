@@ -31,7 +31,7 @@ from graft.core.storage import locate
 from graft.trainer.data.sources import DataSource, Document, content_of
 
 # Sizes are nominal: those of a compressed file's text cannot be known without reading it.
-COMPRESSION_RATIO = 4
+COMPRESSION_RATIO, PARQUET_RATIO = 8, 4
 FILE_BYTES = 4 << 10  # what it costs to open a file
 MIN_BLOCK_BYTES, MAX_BLOCK_BYTES, BLOCKS_PER_FILE = 32 << 10, 1 << 20, 256
 CHAT_BLOCK_BYTES = 256 << 10  # a block's conversations are packed together, which takes many of them
@@ -66,7 +66,9 @@ class Blocks:
         self.files = files
         kinds = [kind_of(file.path) for file in files]
         sizes = np.array([file.size for file in files], np.int64)
-        sizes *= np.where([is_compressed or kind == "parquet" for kind, is_compressed in kinds], COMPRESSION_RATIO, 1)
+        is_compressed = np.array([is_compressed for _, is_compressed in kinds])
+        is_parquet = np.array([kind == "parquet" for kind, _ in kinds])
+        sizes *= np.where(is_parquet, PARQUET_RATIO, np.where(is_compressed, COMPRESSION_RATIO, 1))
         least = max(CHAT_BLOCK_BYTES if source.format == "chat" else MIN_BLOCK_BYTES, int(sizes.sum()) // MAX_BLOCKS)
         self.block_bytes = np.maximum(least, np.minimum(sizes // BLOCKS_PER_FILE, MAX_BLOCK_BYTES))
         readers = [READERS[kind] for kind, _ in kinds]
@@ -74,15 +76,16 @@ class Blocks:
         self.counts = np.where(is_one_document, 1, np.maximum(1, -(-sizes // self.block_bytes)))
         self.firsts = np.cumsum(self.counts) - self.counts
         self.file_of = np.repeat(np.arange(len(files), dtype=np.int32), self.counts)
-        self.can_seek = np.array([read in (read_json, read_plain_text) for read in readers])
-        self.can_seek &= ~np.array([is_compressed for _, is_compressed in kinds])
+        self.can_seek = np.array([read in (read_json, read_plain_text) for read in readers]) & ~is_compressed
         self.bytes = np.maximum(FILE_BYTES, sizes // self.counts)[self.file_of]
         if self.bytes.sum() <= WHOLE_BYTES:
             self.order, self.rounds = np.arange(len(self.file_of)), [len(self.file_of)]
             return
-        can_skip = np.array([read is read_parquet for read in readers])
-        starts = np.where(can_skip, max(1, FIRST_ROUND_BLOCKS // len(files)), 1)
-        self.order = self._even_order(np.where(self.can_seek | (sizes.sum() <= SCANNED_BYTES), self.counts, starts))
+        starts = np.where(is_parquet, max(1, FIRST_ROUND_BLOCKS // len(files)), 1)
+        times = self._even_times(np.where(self.can_seek | (sizes.sum() <= SCANNED_BYTES), self.counts, starts))
+        # A compressed file's last block holds all that is past its nominal size, which may be most of it.
+        times[(self.firsts + self.counts - 1)[is_compressed & (self.counts > 1)]] += 1
+        self.order = np.argsort(times, kind="stable")
         first = max(FIRST_ROUND_BLOCKS, self.covering(FIRST_ROUND_BYTES))
         self.rounds = [min(first, len(self.order))]
         while self.rounds[-1] < len(self.order):
@@ -100,15 +103,15 @@ class Blocks:
             place = (int(array[index]) for array in (self.firsts, self.counts, self.block_bytes))
             yield FileBlocks(self.files[index], next(place), next(place), next(place), list(group))
 
-    def _even_order(self, starts: np.ndarray) -> np.ndarray:
-        """Reads each file from so many places on, in stripes. All stripes advance at the same relative speed."""
+    def _even_times(self, starts: np.ndarray) -> np.ndarray:
+        """Returns when each block is read, from 0 to 1. A file is read from so many places on, all at an even pace."""
         starts = np.minimum(starts, self.counts)
         counts, stripes = self.counts[self.file_of], starts[self.file_of]
         block = np.arange(len(self.file_of)) - self.firsts[self.file_of]
         stripe = block * stripes // counts
         first, end = (-(-index * counts // stripes) for index in (stripe, stripe + 1))
         phase = ((np.cumsum(starts) - starts)[self.file_of] + stripe + 1) * _GOLDEN_RATIO % 2**32 / 2**32
-        return np.argsort((block - first + phase) / (end - first), kind="stable")
+        return (block - first + phase) / (end - first)
 
 
 def read_blocks(blocks: FileBlocks, source: DataSource, count_lines: bool = False) -> Iterator[tuple[int, str, Entry]]:

@@ -7,13 +7,14 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from graft.core.config import as_list
-from graft.core.sizes import parse_size
+from graft.core.sizes import parse_count, parse_size
 from graft.core.storage import Json
 from graft.core.yaml_files import read_yaml
 
 # Editors' YAML parsers take some of these for text: 10_000, 3e-4, yes.
 _NUMBER = r"^[-+]?[0-9_.]+([eE][-+]?[0-9]+)?$"
 _BOOLEAN = "^([Yy]es|[Nn]o|[Oo]n|[Oo]ff|[Tt]rue|[Ff]alse|YES|NO|ON|OFF)$"
+_COUNT = r"^[0-9.]+ *[KMBGTkmbgt]$"
 _SIZE = r"^\s*[0-9.]+\s*([kmgtKMGT][iI]?)?[bB]?\s*$"
 
 
@@ -29,6 +30,8 @@ class LenientSchemaGenerator(GenerateJsonSchema):
         strict, convert = super().function_before_schema(schema), schema["function"]["function"]
         if convert is as_list:
             return {"anyOf": [strict, strict["items"]]}
+        if convert is parse_count:
+            return strict | {"pattern": f"{_NUMBER}|{_COUNT}"}
         return {"type": ["number", "string"], "pattern": _SIZE} if convert is parse_size else strict
 
     def int_schema(self, schema: Any) -> Json:

@@ -7,7 +7,8 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.data import encoding
-from graft.trainer.data.encoding import DOCUMENT_START, cut, encode
+from graft.trainer.data.encoding import cut, encode
+from graft.trainer.data.tokens import DOCUMENT_START
 from tests.support.outside import SMOL, cached_model
 from tests.support.tiny import SAMPLE
 

@@ -3,13 +3,12 @@ from collections import Counter
 from itertools import accumulate, pairwise
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from upath import UPath
 
-from graft.trainer.data import Mixture, TokenizedSource
-from graft.trainer.data.cache import TokenPart
+from graft.trainer.data import Mix, Mixture, TokenizedSource
+from graft.trainer.data.tokens import TokenPart
 
 LENGTHS = st.lists(st.integers(2, 30), min_size=1, max_size=8)
 
@@ -19,22 +18,28 @@ def numbered(lengths, first=0):
     return [list(range(start, end)) for start, end in pairwise(accumulate(lengths, initial=first))]
 
 
-def stored(documents, weight=1.0, name="a", part=17, folder=None):
+def stored(documents, part=17, folder=None, **keys):
     """A source whose parts have no checksums."""
     folder = folder or UPath(f"memory://mixture/{uuid.uuid4().hex}")
     tokens = np.array([token + (i == 0) * 2**31 for document in documents for i, token in enumerate(document)], "<u4")
     starts = range(0, len(tokens), part)
     for start in starts:
         (folder / str(start)).write_bytes(tokens[start : start + part].tobytes())
-    return TokenizedSource(
-        name, weight, folder, tuple(TokenPart(str(start), "", False) for start in starts), (*starts, len(tokens))
-    )
+    parts = tuple(TokenPart(str(start), "", False) for start in starts)
+    return TokenizedSource("a", folder, parts, (*starts, len(tokens)), (0,), (0, len(tokens)), **keys)
 
 
-@given(LENGTHS, st.integers(1, 40), st.integers(0, 2**64))
-def test_each_epoch_sees_every_target_once(lengths, length, seed):
+def mixed(sources, length, seed, weights=None):
+    return Mixture(dict(enumerate(sources)), Mix(length, tuple(enumerate(weights or [1] * len(sources)))), seed)
+
+
+@given(LENGTHS, st.integers(1, 40), st.integers(0, 2**64), st.integers(0, 8))
+def test_each_epoch_sees_every_target_once(lengths, length, seed, rounds):
     documents = numbered(lengths)
-    mixture, total = Mixture([stored(documents)], length, seed), sum(lengths)
+    mixture, total = (
+        mixed([stored(documents, round_ends=tuple(accumulate(lengths[:rounds])))], length, seed),
+        sum(lengths),
+    )
     following = {token: target for document in documents for token, target in pairwise([*document, -1])}
     for epochs in (1, 2):
         batch = mixture.batch(range(-(-epochs * total // length)))
@@ -46,7 +51,7 @@ def test_each_epoch_sees_every_target_once(lengths, length, seed):
 @given(LENGTHS, st.integers(1, 40), st.integers(0, 10**12))
 def test_segments_and_positions_follow_the_documents(lengths, length, index):
     documents = numbered(lengths)
-    batch = Mixture([stored(documents)], length, 0).batch([index, index + 1])
+    batch = mixed([stored(documents)], length, 0).batch([index, index + 1])
     assert all(array.shape == (2, length) and array.dtype == np.int32 for array in batch)
     firsts = {document[0] for document in documents}
     for tokens, _, segments, positions in zip(*batch, strict=True):
@@ -59,18 +64,20 @@ def test_segments_and_positions_follow_the_documents(lengths, length, index):
 
 @given(st.lists(st.integers(0, 99), max_size=6))
 def test_a_sequence_is_the_same_whichever_sequences_are_read_with_it(indices):
-    sources = [stored(numbered([9, 30, 4]), 2), stored(numbered([50], 100), 1)]
-    together = Mixture(sources, 8, 3).batch(np.array(indices))
+    sources = [stored(numbered([9, 30, 4])), stored(numbered([50], 100))]
+    together = mixed(sources, 8, 3, [2, 1]).batch(np.array(indices))
     assert together.tokens.shape == (len(indices), 8)
     for at, index in enumerate(indices):
-        np.testing.assert_array_equal(np.array(Mixture(sources, 8, 3).batch([index]))[:, 0], np.array(together)[:, at])
+        np.testing.assert_array_equal(
+            np.array(mixed(sources, 8, 3, [2, 1]).batch([index]))[:, 0], np.array(together)[:, at]
+        )
 
 
 def test_each_epoch_seed_and_source_has_its_own_order(tmp_path):
     source = stored(numbered([400]), folder=UPath(tmp_path))
     orders = [
-        *Mixture([source, source], 8, 0).batch(range(200)).tokens[:, 0].reshape(2, 50, 2).swapaxes(1, 2).reshape(4, 50),
-        Mixture([source], 8, 1).batch(range(50)).tokens[:, 0],
+        *mixed([source, source], 8, 0).batch(range(200)).tokens[:, 0].reshape(2, 50, 2).swapaxes(1, 2).reshape(4, 50),
+        mixed([source], 8, 1).batch(range(50)).tokens[:, 0],
         range(0, 400, 8),
     ]
     assert all(sorted(order) == list(range(0, 400, 8)) for order in orders)
@@ -78,15 +85,30 @@ def test_each_epoch_seed_and_source_has_its_own_order(tmp_path):
 
 
 def test_a_weight_is_a_share_of_the_tokens_even_for_a_source_shorter_than_a_sequence():
-    mixture = Mixture([stored(numbered([100] * 4, 10), 0.75, "long"), stored(numbered([5]), 0.25, "short")], 16, 0)
+    mixture = mixed([stored(numbered([100] * 4, 10)), stored(numbered([5]))], 16, 0, [0.75, 0.25])
     assert (mixture.batch(range(1001, 1025)).tokens < 10).mean() == 0.25
-    assert mixture.epochs(100) == pytest.approx({"long": 75 * 16 / 400, "short": 25 * 16 / 5})
+    assert mixture.mix.cursors_at(100) == {0: (75, 16), 1: (25, 16)}
 
 
 def test_a_hundred_billion_tokens_need_no_table(tmp_path):
     np.arange(10**6, dtype="<u4").tofile(tmp_path / "part")
-    source = TokenizedSource(
-        "huge", 1, UPath(tmp_path), (TokenPart("part", "", False),) * 10**5, tuple(range(0, 10**11 + 1, 10**6))
-    )
-    batch = Mixture([source], 4096, 0).batch([0, 10**7, 10**9])
+    parts, offsets = (TokenPart("part", "", False),) * 10**5, tuple(range(0, 10**11 + 1, 10**6))
+    source = TokenizedSource("huge", UPath(tmp_path), parts, offsets, (0,), (0, 10**11))
+    batch = mixed([source], 4096, 0).batch([0, 10**7, 10**9])
     np.testing.assert_array_equal(batch.targets, (batch.tokens + 1) % 10**6)
+
+
+@given(st.lists(st.tuples(st.sampled_from([4, 7, 16]), st.integers(0, 3), st.integers(0, 12)), min_size=1, max_size=4))
+def test_a_changed_mix_repeats_no_text_and_one_of_the_same_length_skips_none(changes):
+    sources = {n: stored(numbered([2000], 2000 * n), round_ends=tuple(range(100, 2000, 100))) for n in range(2)}
+    mix, first, read = Mix(), 0, []
+    for length, weight, count in changes:
+        mix = mix.changed(first, length, ((0, 1), (1, weight)) if weight else ((0, 1),), sources)
+        read += Mixture(sources, mix, 0).batch(range(first, first + count)).tokens.tolist()
+        first += count
+    # Where the length changes, the sequences on either side of a round's end may overlap.
+    seen = Counter(token for sequence in read for token in sequence)
+    assert all(count == 1 or token % 100 >= 84 for token, count in seen.items())
+    if len({length for length, _, _ in changes}) == 1:
+        alone = mixed([sources[0]], mix.length, 0).batch(range(mix.cursors_at(first)[0].sequences))
+        assert [sequence for sequence in read if sequence[0] < 2000] == alone.tokens.tolist()

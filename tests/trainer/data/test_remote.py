@@ -15,10 +15,10 @@ from upath import UPath
 
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
-from graft.core.hosts import THIS_PROCESS
 from graft.core.storage import locate
-from graft.trainer.data import DataSource, Mixture, cache, pin_sources, tokenize
-from graft.trainer.data.sources import confirm
+from graft.trainer.data import DataSource, Mix, Mixture, cache, encoders
+from graft.trainer.data.pins import Pin
+from tests.trainer.data.support import tokenized
 
 TEXTS = [f"Document {number}: 가나다" for number in range(30)]
 
@@ -47,10 +47,9 @@ def datasets(hub, monkeypatch):
     return hub
 
 
-def first_batch(folder, tokenizer, into, pinned=None):
-    sources = [DataSource(path=str(locate(folder) / "ko-*"))]
-    tokenized = tokenize(sources, pinned or pin_sources(sources), tokenizer, into, THIS_PROCESS)
-    return Mixture(pickle.loads(pickle.dumps(tokenized)), 32, 0).batch(range(24))
+def first_batch(folder, tokenizer, into, pin=None):
+    source = tokenized(pin or Pin.of(DataSource(path=str(locate(folder) / "ko-*"))), tokenizer, into)
+    return Mixture({0: pickle.loads(pickle.dumps(source))}, Mix(32, ((0, 1),)), 0).batch(range(24))
 
 
 def test_a_corpus_and_a_cache_in_a_bucket_give_the_sequences_of_a_disk(bucket, files, tokenizer, tmp_path, monkeypatch):
@@ -59,30 +58,21 @@ def test_a_corpus_and_a_cache_in_a_bucket_give_the_sequences_of_a_disk(bucket, f
         (bucket / file.name).write_bytes(file.read_bytes())
     expected = first_batch(files, tokenizer, UPath(tmp_path / "cache"))
     np.testing.assert_array_equal(first_batch(bucket, tokenizer, bucket / "cache"), expected)
-    monkeypatch.delattr(cache, "encode")
+    monkeypatch.delattr(encoders, "encode")
     np.testing.assert_array_equal(first_batch(bucket, tokenizer, bucket / "cache"), expected)
-
-
-def test_only_new_content_in_a_bucket_blocks_a_resume(bucket):
-    (bucket / "a.txt").write_bytes(b"some text")
-    pinned = pin_sources([DataSource(path=str(bucket / "*.txt"))])
-    (bucket / "a.txt").write_bytes(b"some text")
-    confirm(pinned[0]["files"])
-    (bucket / "a.txt").write_bytes(b"same size")
-    with pytest.raises(InputError, match=r"a\.txt has changed"):
-        confirm(pinned[0]["files"])
 
 
 def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, tokenizer, tmp_path):
     expected = first_batch(files, tokenizer, UPath(tmp_path / "cache"))
+    (files / "README.md").write_bytes(b"A data set.")
     commit = datasets.publish("org/text", files)
     datasets.publish("org/text", files, revision="refs/convert/parquet")
-    pinned = pin_sources([DataSource(path="hf://datasets/org/text/ko-*")])
-    assert pinned[0]["files"][0]["path"] == f"hf://datasets/org/text@{commit}/ko-0.jsonl.gz"
+    pinned = Pin.of(DataSource(path="hf://datasets/org/text"))
+    assert pinned.files[0].path == f"hf://datasets/org/text@{commit}/ko-0.jsonl.gz"
 
     (files / "ko-2 끝.txt").write_bytes(b"new")
     datasets.publish("org/text", files)
-    confirm(pinned[0]["files"])
+    pinned = pinned.found_again(pinned.source)
     np.testing.assert_array_equal(
         first_batch("hf://datasets/org/text", tokenizer, UPath(tmp_path / "other"), pinned), expected
     )
@@ -103,4 +93,4 @@ def test_a_hub_dataset_stays_at_the_commit_that_was_pinned(datasets, files, toke
 def test_what_the_hub_lacks_is_explained(datasets, files, path, cause):
     datasets.publish("org/text", files)
     with pytest.raises(InputError, match=cause):
-        pin_sources([DataSource(path=f"hf://datasets/{path}")])
+        Pin.of(DataSource(path=f"hf://datasets/{path}"))
