@@ -68,7 +68,7 @@ def test_a_small_source_is_its_files_documents_in_order(folder, tokenizer, hosts
 
 
 KINDS = WRITERS | {
-    "a.jsonl.gz": lambda texts: gzip.compress(as_jsonl(texts), 1),
+    "a.jsonl.gz": lambda texts: gzip.compress(as_jsonl(texts), 0),
     "a.txt": lambda texts: b"\xef\xbb\xbf" + "\r\n".join(texts).encode(),
 }
 
