@@ -14,11 +14,12 @@ import os
 import shlex
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from io import FileIO
 from typing import Any, ClassVar
 
 import xxhash
@@ -133,6 +134,7 @@ def fingerprint_file(
 
     With `sample`, a large file is only sampled. The samples then include the edges of `tensors`, which are byte ranges.
     """
+    tensors = tensors if isinstance(tensors, Hashable) else tuple(tensors)
     with translate_storage_errors(path):
         info = path.fs.info(path.path)
     size = info["size"]
@@ -225,12 +227,12 @@ def _fingerprint_samples(path: UPath, info: Json, tensors: Sequence[range]) -> F
     status, place = os.stat(path.path), os.path.realpath(path.path)
     is_settled = time.time() - status.st_ctime > 2  # else another write may yet get the same dates
     version = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns if is_settled else time.time_ns())
-    checksum = _samples_of_version(place, size, tuple(tensors), version)
+    checksum = _samples_of_version(place, size, tensors, version)
     return FileFingerprint(size, checksum, str(status.st_mtime_ns), place, socket.gethostname(), status.st_ino, tensors)
 
 
 @lru_cache(4096)
-def _samples_of_version(place: str, size: int, tensors: tuple[range, ...], version: tuple[int, ...]) -> str:
+def _samples_of_version(place: str, size: int, tensors: Sequence[range], version: tuple[int, ...]) -> str:
     """Samples each version of a local file once, however often a job checks it. Seeks are slow on some disks."""
     return _hash_samples(locate(place), "samples", size, tensors)
 
@@ -275,8 +277,7 @@ def _hash_samples(path: UPath, method: str, size: int, tensors: Sequence[range])
     if is_local(path):
         with open(path.path, "rb", buffering=0) as file:
             for start, stop in samples:
-                file.seek(start)
-                hasher.update(file.read(stop - start))
+                hasher.update(_read_at(file, start, stop - start))
     else:
         with translate_storage_errors(path), ThreadPoolExecutor(16) as pool:
             for block in pool.map(lambda sample: path.fs.cat_file(path.path, start=sample[0], end=sample[1]), samples):
@@ -284,6 +285,14 @@ def _hash_samples(path: UPath, method: str, size: int, tensors: Sequence[range])
     return f"{method}:{hasher.hexdigest()}"
 
 
+def _read_at(file: FileIO, start: int, size: int) -> bytes:
+    if hasattr(os, "pread"):  # threads queue for the GIL after each system call, so one is faster than two
+        return os.pread(file.fileno(), size, start)
+    file.seek(start)
+    return file.read(size)
+
+
+@lru_cache(256)  # fine-tunes of one base have the same offsets
 def _telling_offsets(tensors: Sequence[range]) -> list[int]:
     """Returns the edges of the tensors, since training may change only a few of them.
 

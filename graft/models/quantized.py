@@ -67,6 +67,8 @@ def promises_codes(config: ModelConfig) -> bool:
 class Fp8Weights(Derived):
     """Multiplies each FP8 value by the scale of its tensor, channel or block."""
 
+    tables = ("tensors", "computed", "scales")
+
     def __init__(self, stored: Checkpoint, scales: dict[str, Scales], dtype: str, block: object) -> None:
         super().__init__(stored)
         self.scales, self.computed = scales, set(scales)
@@ -115,7 +117,9 @@ def _is_codes(tensor: Tensor, config: ModelConfig) -> bool:
 
 def _find_scales(tensors: dict[str, Tensor], config: ModelConfig, model: str) -> dict[str, Scales]:
     """Finds the scales of each tensor that has them. FP8 with no scale and no config is a plain, narrow float."""
-    found = {}
+    found: dict[str, Scales] = {}
+    if not config.is_fp8 and not any("scale" in name or _is_fp8(tensor) for name, tensor in tensors.items()):
+        return found
     for name, tensor in tensors.items():
         scales = [tensors[other] for other in _scale_names(tensor, config) if other in tensors]
         if not scales and not (config.is_fp8 and _is_fp8(tensor)):

@@ -20,6 +20,8 @@ class View(NamedTuple):
 
 
 class Rearranged(Checkpoint):
+    tables = ("tensors", "views")
+
     def __init__(self, base: Checkpoint, views: Mapping[str, View]) -> None:
         self.base, self.views = base, dict(views)
         self.files, self.metadata = base.files, base.metadata
