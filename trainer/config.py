@@ -28,7 +28,8 @@ BUDGET_KEYS = ("steps", "tokens", "epochs")
 # These may change between attempts, since they alter neither the data nor the mathematics.
 FREE_KEYS = (
     *("accelerator", "mesh", "attention", "remat", "gradient_accumulation", "token_cache", "out_dtype"),
-    *("checkpoint", "valid", "evaluation", "logging", "skip_steps", "max_bad_steps", "max_high_loss_steps"),
+    *("checkpoint", "valid", "tasks", "evaluation", "logging"),
+    *("skip_steps", "max_bad_steps", "max_high_loss_steps"),
 )
 
 
@@ -180,6 +181,8 @@ class EvaluationConfig(Config):
     every_steps: PositiveInt | None = None
     text_field: str = "text"
     max_bytes: Annotated[Size, Field(gt=0)] = 2_000_000
+    num_fewshot: Annotated[int, Field(ge=0, le=1000)] = 0
+    limit: PositiveInt | None = None  # of each task's items
 
 
 class LoggingConfig(Config):
@@ -199,6 +202,7 @@ class TrainConfig(TrainLength):
     data: Sources
     chat_template: str | None = None
     valid: dict[str, TextRef] = Field(default={})
+    tasks: dict[str, TextRef] = Field(default={})
     valid_fraction: Annotated[float, Field(ge=1e-6, le=0.5)] | None = None
     sequence_length: SequenceLength = 256
     rope: RopeConfig | None = None

@@ -10,11 +10,12 @@ from upath import UPath
 from graft.core.corpus_files import look_at
 from graft.core.errors import InputError
 from graft.core.progress import warn
+from graft.core.redaction import redact
 from graft.core.storage import is_file, write_whole
 from graft.trainer.config import TrainConfig
-from graft.trainer.data.encoders import ChatEncoder
+from graft.trainer.data.encoders import ChatEncoder, Encoder, encoder_for
 from graft.trainer.data.held_out import HeldOut
-from graft.trainer.data.mixture import pack_windows
+from graft.trainer.data.mixture import to_batch
 from graft.trainer.data.pins import Pin
 from graft.trainer.data.reading import BlockReader
 from graft.trainer.data.sources import DataSource, Document, as_record, plain_text, short_names
@@ -26,24 +27,26 @@ FOLDER = "valid"
 SCANNED_BYTES = 256 << 20  # of a source, at most
 
 
-def held_out_texts(data: RunData, config: TrainConfig, out: UPath) -> dict[str, PackedText]:
-    """Returns the held-out text of each source that the run has yet to read, by its name in the metrics."""
-    if not config.valid_fraction:
+def held_out_texts(data: RunData, stage: TrainConfig, out: UPath) -> dict[str, PackedText]:
+    """Returns each source's held-out text by its name in the metrics, in sequences of a stage's length."""
+    if not stage.valid_fraction:
         return {}
-    names, texts = source_names(config), {}
-    for number, pin in data.sources.pins.items():
-        name = names.get(pin.source.path)
-        if not name or name in texts or not isinstance(pin, Pin):
+    names, texts = source_names(stage), {}
+    sources = {redact(source.path): source for source in reversed(stage.sources)}
+    for number, entry in enumerate(data.sources.entries):
+        if not (source := sources.pop(entry.get("path", ""), None)):
             continue
-        if not is_file(file := out / FOLDER / f"{name}-{pin.content[:8]}.jsonl"):
-            documents = _find(pin, config.valid_fraction, config.evaluation.max_bytes)
+        name, pin = names[source.path], data.sources.pins.get(number)
+        if not is_file(file := out / FOLDER / f"{name}-{entry['content'][:8]}.jsonl") and isinstance(pin, Pin):
+            documents = _find(pin, stage.valid_fraction, stage.evaluation.max_bytes)
             lines = (json.dumps(as_record(each), ensure_ascii=False, default=str) + "\n" for each in documents)
             write_whole(file, "".join(lines).encode())
-        if packed := _packed(data, number, file, config.longest_sequence):
+        encoder = encoder_for(source, data.tokenizer, data.chat, stage.sequence_length)
+        if is_file(file) and (packed := _packed(encoder, file, stage.sequence_length)):
             texts[name] = packed
         else:
-            warn(f"`valid_fraction` holds out no document of {pin.source.path}, so that source gets no score.")
-    if not texts and not config.valid:
+            warn(f"`valid_fraction` holds out no document of {source.path}, so that source gets no score.")
+    if not texts and not stage.valid:
         raise InputError("`valid_fraction` holds out no document at all.", "Raise it, or name a file under `valid`.")
     return texts
 
@@ -67,8 +70,8 @@ def _find(pin: Pin, fraction: float, max_bytes: int) -> Iterator[Document]:
                     return
 
 
-def _packed(data: RunData, number: int, file: UPath, length: int) -> PackedText | None:
-    encoder, tokenizer = data.encoder(number, length), data.tokenizer
+def _packed(encoder: Encoder, file: UPath, length: int) -> PackedText | None:
+    tokenizer = encoder.tokenizer
     kind = "text" if encoder.source.format == "lines" else encoder.source.format
     pin = Pin(DataSource(path=str(file), format=kind, on_bad_record="skip"), [look_at(str(file))])
     documents = list(BlockReader(pin.source, list(pin.blocks.by_file(pin.blocks.order)), prepare=encoder.prepare))
@@ -79,6 +82,6 @@ def _packed(data: RunData, number: int, file: UPath, length: int) -> PackedText 
     sequences = [row for _, tokens, _ in encoder.encode(documents) for row in tokens.reshape(-1, length)]
     if not sequences:
         return None
-    batch = pack_windows(np.pad(sequences, ((0, 0), (0, 1)), constant_values=DOCUMENT_START))
+    batch = to_batch(np.pad(sequences, ((0, 0), (0, 1)), constant_values=DOCUMENT_START))
     answers = tokenizer.backend.decode_batch([row[row >= 0].tolist() for row in batch.targets])
     return PackedText(batch, max(1, sum(len(text.encode()) for text in answers)))

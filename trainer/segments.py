@@ -54,7 +54,7 @@ def next_segment(
         sources=data.sources.to_json(),
         epoch_tokens=run.epoch_tokens,
         is_last=not amended_after and last == len(stages) - 1,
-        held_out=held_out_texts(data, config, job.path),
+        held_out=held_out_texts(data, settings, job.path),
     )
     return config, segment, list(reads.values())
 

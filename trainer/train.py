@@ -33,7 +33,7 @@ from graft.trainer.devices import (
     require_held_devices,
 )
 from graft.trainer.divergence import Diverged, DivergenceDetector, Health
-from graft.trainer.evaluation.validation import Validate
+from graft.trainer.evaluation.validation import TaskScorer, Validate
 from graft.trainer.hooks import Hook, LogMetrics, Profile, SaveCheckpoint, catch_stop_signals
 from graft.trainer.job import TrainJob
 from graft.trainer.lora_run import LoraRun
@@ -394,21 +394,21 @@ class Trainer:
         for first in range(first_sequence, first_sequence + count * size, size):
             yield global_batch(self.mixture.batch, first, shape, self.mesh)
 
+    def _validation(self) -> Validate:
+        config, decoder, size = self.config, self.decoder, self.microbatch_size
+        tasks = TaskScorer(config, decoder, self.plan.options, self.mesh) if config.tasks else None
+        held_out = self.segment.held_out
+        return Validate(config, decoder.tokenizer, self.eval_step, self.mesh, size, self.last_step, held_out, tasks)
+
     def _hooks(self, stack: ExitStack) -> tuple[list[Hook], SaveCheckpoint]:
         config, chip, out, step = self.config, self.topology.chip, self.job.out, self.run.step
         signals = stack.enter_context(catch_stop_signals())
         log = stack.enter_context(MetricsLog(out, step, config.logging.wandb_project)) if is_first_host() else None
         bar = stack.enter_context(progress("train", self.last_step, "steps", step))
         flops = flops_per_token(self.decoder.architecture, config.sequence_length, frozen=bool(self.lora))
-        validate = Validate(
-            config, self.decoder.tokenizer, self.eval_step, self.mesh, self.microbatch_size, self.last_step
-        )
-        validate.texts |= self.segment.held_out
-        if step == 0:
-            scores: Json = {}
-            validate(self.last_step, self.state._replace(params=self._model_params), scores)
-            if scores and log:
-                log.write({"step": 0, "loss": None, "tokens": 0, "time": round(time.time(), 3)} | scores)
+        validate = self._validation()
+        if step == 0 and (scores := validate.score(0, self._model_params)) and log:
+            log.write({"step": 0, "loss": None, "tokens": 0, "time": round(time.time(), 3)} | scores)
         hooks: list[Hook] = [
             validate,
             LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None),

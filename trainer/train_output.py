@@ -1,6 +1,6 @@
 """The output folder of `graft train`. It knows a corpus by what the run has read of it, which may be very little."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -57,9 +57,6 @@ class TrainOutput(ModelOutput):
         if earlier is not None and earlier != self.record.get("attempt", 0) and RunHistory(self.path).has_started:
             raise InputError(f"Another job has just written to {self.path}.", "Run the command again.")
 
-    def input_files(self) -> list[str]:
-        return [*super().input_files(), *(path for paths in self._corpus_files().values() for path in paths)]
-
     def _changed_settings_fix(self) -> str:
         if self.changes((*self.safe, *AMENDABLE_KEYS)):
             return f"{super()._changed_settings_fix()} `--amend` changes only the schedule, the stages and the data."
@@ -73,20 +70,14 @@ class TrainOutput(ModelOutput):
             return bool(self.sources and self.sources.has_moved(old, source))
         return super()._is_same_input(key, old)
 
-    def _restrict_to(self, inputs: Mapping[tuple[RefKind, str], Fingerprint], applied: int) -> int:
-        corpora: dict[tuple[RefKind, str], Fingerprint] = {
-            ("text", pattern): Fingerprint({path: FileFingerprint(0, "", path=path) for path in paths})
-            for pattern, paths in self._corpus_files().items()
-        }
-        return super()._restrict_to({**corpora, **inputs}, applied)
-
-    def _corpus_files(self) -> dict[str, list[str]]:
-        """Returns enough of each local source's files to tell how private it is."""
-        files = {}
-        for source in self.config.sources:
+    def _other_inputs(self) -> dict[str, Fingerprint]:
+        """Names enough of each local source's files to tell how private it is."""
+        found = {}
+        for path in {source.path for source in self.config.sources if "://" not in source.path}:
             with suppress(InputError):  # the command says what is wrong
-                files[source.path] = [] if "://" in source.path else one_of_each_access(list_corpus(source.path))
-        return files
+                files = one_of_each_access(list_corpus(path))
+                found[path] = Fingerprint({str(n): FileFingerprint(0, "", path=file) for n, file in enumerate(files)})
+        return found
 
     def _save(self) -> None:
         self.record["remembered"] |= self.remembered_with_settings

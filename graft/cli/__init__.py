@@ -21,7 +21,7 @@ Examples:
 
 def build_app() -> typer.Typer:
     """Returns the app with all of its commands."""
-    from graft.cli import checkpoints, clusters, expand, jobs, merge, recipes, report, steering, training
+    from graft.cli import checkpoints, clusters, evaluation, expand, jobs, merge, recipes, report, steering, training
     from graft.cli.common import CliCommand
 
     app = typer.Typer(
@@ -41,7 +41,8 @@ def build_app() -> typer.Typer:
     app.command("average", cls=CliCommand)(steering.average)
     app.command("merge", cls=merge.WithMergekitFlags)(merge.merge)
     app.command("export", cls=CliCommand)(checkpoints.export)
-    app.command("eval", cls=CliCommand)(training.evaluate)
+    app.command("eval", cls=CliCommand)(evaluation.evaluate)
+    app.command("chat", cls=CliCommand)(evaluation.chat)
     app.command("plan", cls=CliCommand)(training.plan)
     app.command("inspect", cls=CliCommand)(checkpoints.inspect)
     app.command("reshard", cls=CliCommand)(checkpoints.reshard)

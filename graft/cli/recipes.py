@@ -16,6 +16,7 @@ from graft.cli.common import (
     print_table,
 )
 from graft.cli.dry_run import OnOption, check_job, refuse_target
+from graft.cli.evaluation import print_scores
 from graft.cli.jobs import start_job
 from graft.cli.training import AmendOption, print_arms
 
@@ -89,7 +90,9 @@ def _print_scores(scores: Result) -> None:
 
     texts, rows = score_table(scores)
     print()
-    print_table(["model", *(f"{text}\n{unit}" for text in texts for unit in ("tokens/kB", "bits/byte"))], rows)
+    if texts:
+        print_table(["model", *(f"{text}\n{unit}" for text in texts for unit in ("tokens/kB", "bits/byte"))], rows)
+    print_scores(scores["models"], "tasks", "lm_eval")
     for prompt, samples in samples_by_prompt(scores).items():
         print(f"\nPrompt: {prompt!r}")
         for sample in samples:

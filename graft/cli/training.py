@@ -1,4 +1,4 @@
-"""`graft train`, `graft plan` and `graft eval`."""
+"""`graft train` and `graft plan`."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +10,6 @@ from graft.cli.common import (
     DetachOption,
     HostsOption,
     JsonOption,
-    ModelArgument,
     OutArgument,
     QuietOption,
     Result,
@@ -214,38 +213,3 @@ def _print_plan(name: str, plan: Result) -> None:
         print(f"  {label:8}{line}")
     for advice in plan["advice"]:
         print(f"  {'try':8}{advice}")
-
-
-def evaluate(
-    model: ModelArgument,
-    text: Annotated[str, typer.Option(metavar="FILE", help="Held-out text: .txt, .jsonl or .parquet.")],
-    prompt: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Also generate an answer to this prompt. Repeatable.")
-    ] = None,
-    overrides: SetOption = None,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Score a model on a text, in bits per byte.
-
-    It loads one layer at a time, so the model need not fit in memory.
-
-    \b
-    Example:
-      graft eval runs/trained/model --text ko.valid.txt --prompt "Name three colours."
-    """
-    from graft.commands.eval import EvalConfig, evaluate
-    from graft.core.config import validate
-    from graft.core.yaml_files import override
-
-    settings = override({"models": [model], "text": {"text": text}, "prompt": prompt or []}, overrides or [])
-    scores = evaluate(validate(EvalConfig, settings, "graft eval"))["models"][0]
-    result = {"model": model, **scores["text"]["text"], "samples": scores["samples"]}
-    if as_json:
-        print_json(result)
-        return
-    print(f"bits per byte        {result['bits_per_byte']:.4f}")
-    print(f"tokens per kilobyte  {result['tokens_per_kilobyte']:.1f}")
-    print(f"perplexity           {result['perplexity']:.2f}")
-    for sample in result["samples"]:
-        print(f"\n> {sample['prompt']}\n{sample['answer']}{'' if sample['stopped'] else ' [cut off]'}")

@@ -34,6 +34,7 @@ from graft.trainer.data.mixture import document_lengths
 from graft.trainer.data.pins import Pin
 from graft.trainer.data.reading import BlockReader
 from graft.trainer.data.run_sources import RunSources
+from graft.trainer.evaluation.suite import training_tasks
 from graft.trainer.hardware import choose_platform, host_memory, temporary_env
 from graft.trainer.job import TrainJob
 from graft.trainer.metrics import check_wandb, read_metrics
@@ -332,6 +333,8 @@ def _check_decoder(config: TrainConfig, decoder: StoredDecoder, new_tokens_to_co
         with problems.checking():
             tensors = [decoder.model.weights.tensors[name] for name in (*decoder.tensors, *decoder.carried_tensors)]
             check_output(tensors, side_files(decoder.model), decoder.config)
+        with problems.checking():
+            training_tasks(config, decoder)
 
 
 @contextmanager

@@ -50,7 +50,9 @@ def test_epochs_of_chat_and_a_folder_of_text_with_a_fraction_held_out(tiny, tmp_
     assert summary["duplicates"]["train"] == {data[0]: pytest.approx(0.2, abs=0.05), chats: 0}
 
     said = graft("train", config, tmp_path / "run").stderr
-    held_out = {file.name.partition("-")[0]: file.read_bytes().count(b"\n") for file in (tmp_path / "run/valid").iterdir()}
+    held_out = {
+        file.name.partition("-")[0]: file.read_bytes().count(b"\n") for file in (tmp_path / "run/valid").iterdir()
+    }
     assert "1 null or empty, 2 also in `valid`, " in said and f"{held_out['chats']} held out" in said
     assert said.count("will see 2") == 2 and "of the documents of" in said
     first, *_, last = metrics(tmp_path / "run")

@@ -11,7 +11,9 @@ from graft.trainer.run_state import RunState
 
 
 def config(steps, **optimizer):
-    return TrainConfig(model="a", data="a.txt", steps=steps, optimizer={"learning_rate": 1, "warmup_steps": 5} | optimizer)
+    return TrainConfig(
+        model="a", data="a.txt", steps=steps, optimizer={"learning_rate": 1, "warmup_steps": 5} | optimizer
+    )
 
 
 def rates_after(step, old, new):
@@ -37,11 +39,15 @@ def test_a_shorter_plateau_is_the_schedule_that_the_run_could_have_had():
 
 def test_a_lower_peak_holds_at_once_and_a_higher_one_is_warmed_up_to():
     old = config(100)
-    assert rates_after(40, old, config(100, learning_rate=0.5))[1:] == pytest.approx([r / 2 for r in rates_after(40, old, old)[1:]])
+    assert rates_after(40, old, config(100, learning_rate=0.5))[1:] == pytest.approx(
+        [r / 2 for r in rates_after(40, old, old)[1:]]
+    )
     higher = rates_after(40, config(100, schedule="constant"), config(100, schedule="constant", learning_rate=2))
     assert higher[:12] == pytest.approx([1 + step / 10 for step in range(11)] + [2])
 
 
-@pytest.mark.parametrize(("written", "tokens"), [("20B", 20 * 10**9), ("1.5m", 1_500_000), ("2 T", 2 * 10**12), ("7", 7)])
+@pytest.mark.parametrize(
+    ("written", "tokens"), [("20B", 20 * 10**9), ("1.5m", 1_500_000), ("2 T", 2 * 10**12), ("7", 7)]
+)
 def test_a_budget_may_have_a_suffix(written, tokens):
     assert TrainConfig(model="a", data="a.txt", stages=[{"tokens": written}]).stages[0].tokens == tokens

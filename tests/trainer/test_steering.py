@@ -95,7 +95,9 @@ def test_an_amended_run_that_is_killed_or_loses_a_checkpoint_equals_one_that_is_
     train(config(base, **AMENDED), whole, amend=True)
     assert column(whole, "learning_rate")[2:] == [0.01] * 2 + [0.004] * 5
     assert column(whole, "loss")[:4] == column(parent, "loss")[:4]
-    assert [None not in (en, fi) for en, fi in zip(*(column(whole, f"loss/{n}.train") for n in ("en", "fi")), strict=True)] == [False] * 9
+    assert [
+        None not in (en, fi) for en, fi in zip(*(column(whole, f"loss/{n}.train") for n in ("en", "fi")), strict=True)
+    ] == [False] * 9
     [amendment] = read_record(locate(whole))["remembered"]["amendments"]
     assert amendment["step"] == 4 and "steps: 8 -> 9" in amendment["changes"]
 
@@ -129,7 +131,9 @@ def test_an_added_stage_has_its_own_data_and_shape_and_equals_one_that_was_plann
     assert result["tokens"] == 8 * 256 + len(batches) * 64 == column(amended, "tokens")[-1]
     train(config(base, **staged), planned := tmp_path / "planned")
     assert weight_bytes(planned) == weight_bytes(amended) != weight_bytes(parent)
-    assert saved_steps(locate(planned / "checkpoints")) == sorted({*range(5, result["steps"], 5), result["steps"]})[::-1]
+    assert (
+        saved_steps(locate(planned / "checkpoints")) == sorted({*range(5, result["steps"], 5), result["steps"]})[::-1]
+    )
 
 
 def test_each_sources_loss_is_that_of_its_sequences(base, tmp_path, batches):
@@ -151,9 +155,14 @@ def test_a_branch_with_no_change_equals_its_parent_also_from_an_export(parent, t
     assert weight_bytes(tmp_path / "same") == weight_bytes(parent) and not (tmp_path / "same" / "tokens").exists()
     assert read_record(locate(tmp_path / "same"))["remembered"]["parent"] == {"run": str(parent), "step": 4}
 
-    export(ExportConfig(model=str(parent / "checkpoints" / "4"), format="hf", optimizer=True), sent := tmp_path / "sent")
+    export(
+        ExportConfig(model=str(parent / "checkpoints" / "4"), format="hf", optimizer=True), sent := tmp_path / "sent"
+    )
     copy = shutil.copy(KO, tmp_path / "korean.jsonl")
-    for given, cause in [({}, "--set data.0.path=PATH --set data.1"), ({"data.0.path": EN, "data.1.path": FI}, "other text")]:
+    for given, cause in [
+        ({}, "--set data.0.path=PATH --set data.1"),
+        ({"data.0.path": EN, "data.1.path": FI}, "other text"),
+    ]:
         with pytest.raises(InputError, match=cause):
             branch(BranchConfig(model=sent, set=given), tmp_path / "taken")
     branch(BranchConfig(model=sent, set={"data.0.path": EN, "data.1.path": str(copy)}), tmp_path / "taken")

@@ -97,7 +97,7 @@ class Mixture:
         else:
             with ThreadPoolExecutor(READS_AT_ONCE) as pool:
                 windows = list(pool.map(self._window, indices))
-        return pack_windows(np.array(windows, TOKEN).reshape(len(indices), self.mix.length + 1))
+        return to_batch(np.array(windows, TOKEN).reshape(len(indices), self.mix.length + 1))
 
     def source_of(self, index: int) -> int:
         """Returns the place in the mix of the source that a sequence comes from."""
@@ -132,7 +132,7 @@ def document_lengths(mixture: Mixture, sequences: range, position: int) -> Docum
     return DocumentLengths(float(np.mean(positions >= position)), int(positions.max()) + 1)
 
 
-def pack_windows(windows: np.ndarray) -> Batch:
+def to_batch(windows: np.ndarray) -> Batch:
     """Turns stored tokens into a batch. Each window has one token more than a sequence."""
     starts = windows >= DOCUMENT_START
     ids = (windows & (NO_LOSS - 1)).astype(np.int32)

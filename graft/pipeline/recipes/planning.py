@@ -107,7 +107,8 @@ def _in(stage: str, path: str) -> str:
 
 def _future_runs(recipe: Recipe, stage: TrainStage) -> dict[str, PlannedRun]:
     return {
-        _in(stage.name, path): _future_run(recipe, TrainStage(stage.name, arm)) for path, arm in stage.runs(None).items()
+        _in(stage.name, path): _future_run(recipe, TrainStage(stage.name, arm))
+        for path, arm in stage.runs(None).items()
     }
 
 

@@ -6,6 +6,7 @@ TrainConfig:
   valid_fraction: The share of each source's documents that is held out and scored.
   sweep: Maps dotted keys to lists of values. Each combination is trained, and the best on held-out text is kept.
   valid: Held-out texts, as a map from name to file. They are scored in bits per byte.
+  tasks: Files of items with context, choices and answer, as a map from name to file. They are scored with valid.
   sequence_length: Tokens per sequence.
   rope: Changes to the model's RoPE that extend its context. The trained model keeps them.
   batch_size: Sequences per step, across all hosts.
@@ -68,6 +69,8 @@ AverageConfig:
 EvaluationConfig:
   every_steps: How often to score the valid texts. They are always scored at the end.
   max_bytes: How much of each held-out text to score, such as 2MB.
+  num_fewshot: How many solved items come before each item of a task.
+  limit: Score only this many items of each task.
 LoraConfig:
   rank: The rank of each update.
   alpha: An update is scaled by alpha / rank. Twice the rank by default.
@@ -96,9 +99,19 @@ InitKeys:
   init_tokens: How many tokens of text calibrated or distill runs the model on.
   donor: A model that already has the new tokens, for omp or transplant.
   untie: Untie the output head from the input embeddings.
+DeviceSettings:
+  memory: The most that the weights may take on each device. A larger model is sharded, or read a layer at a time.
+ScoringSettings:
+  num_fewshot: How many solved items come before each item of a task.
+  chat_template: Put each item to the model as a user's message.
+  limit: Score only this many items of each task.
 EvalConfig:
-  models: The models to score.
-  text: A map from name to file, or one file.
+  models: The models to score. Later ones are compared with the first.
+  text: Held-out text, as a map from name to file, a list of files, or one file.
+  tasks: Files of items with context, choices and answer, as a map from name to file, a list, or one file.
+  per_item: Also give the log-probability of every choice.
+  lm_eval: Tasks of lm-evaluation-harness, by name or as YAML files.
+  lm_eval_folder: A folder of further lm-eval tasks.
   prompt: Prompts for each model to answer.
 ExportConfig:
   dtype: For GGUF, f16, bf16, q8_0 or f32. That of the source by default.
@@ -127,7 +140,7 @@ MergeConfig:
   truncate_embeddings: Cut the embeddings to the smallest vocabulary size, without matching tokens.
   unshared_tensors: What to do with a tensor that some inputs lack.
   max_shard_size: The size of the largest output file, such as 5GB.
-  check: A text on which to compare the merged model with the first input. A far worse result exits with 1.
+  check: Texts or tasks on which to compare the merged model with the first input. A far worse result exits with 1.
   memory: The memory limit per host, such as 2GiB. It does not change the result.
   threads: Threads per host. All cores by default.
 
