@@ -68,8 +68,8 @@ def read_run(
     tied = read_architecture(model.config).tie_word_embeddings and says_tied(model.config) and not untie
     base = model.config.settled()
     for run in earlier:
-        base = with_rope(base, run.rope, run.sequence_length)
-    arch = read_architecture(with_rope(base, config.rope, config.sequence_length))
+        base = with_rope(base, run.rope, run.longest_sequence)
+    arch = read_architecture(with_rope(base, config.rope, config.longest_sequence))
     arch = replace(arch, tie_word_embeddings=tied)
     if vocab_size:
         per_layer = arch.per_layer_embeddings and replace(arch.per_layer_embeddings, vocab_size=vocab_size)
