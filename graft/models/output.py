@@ -96,6 +96,10 @@ class ModelOutput(Output):
                 found |= {key: (kind, value) for key, value, _ in changed_values(next(dumps), next(dumps), skip)}
         return found
 
+    def _other_inputs(self) -> dict[str, Fingerprint]:
+        """Returns the texts whose content a command checks by itself, for the folder to be as private as they are."""
+        return {}
+
     def _stored(self) -> Json:
         return INPUTS.read(self.private / "fingerprints.json").get("inputs", {}) if self.record else {}
 
@@ -109,6 +113,8 @@ class ModelOutput(Output):
             )
         for key, each in references.items():
             inputs[key] = stored[key] if key in stored and _is_gone(found[each], stored[key]) else found[each].to_json()
+        for reference, fingerprint in sorted(self._other_inputs().items()):
+            found["text", reference], inputs[f"file:{redact(reference)}"] = fingerprint, fingerprint.to_json()
         record = INPUTS.read(self.private / "fingerprints.json")
         mask = self._restrict_to(found, record.get("mode_mask", ANYONE))
         if inputs != stored or mask != record.get("mode_mask"):
