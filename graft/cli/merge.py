@@ -66,8 +66,8 @@ def merge(
       graft merge slerp.yaml runs/merged --dry-run
       graft merge slerp.yaml runs/merged --set parameters.t=0.3 --check held-out.txt
     """
-    # Importing numba creates many long-lived objects. Collecting them, at import and at exit, takes half a second.
-    gc.set_threshold(200_000)
+    # Imports create many long-lived objects. Collecting them, on the way and at exit, takes half a second.
+    gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     from graft.launch.control.job import Job
     from graft.merge.config_files import read_merges

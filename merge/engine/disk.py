@@ -1,15 +1,17 @@
-"""Reads plain tensors of local files from inside the kernels, so that threads do not wait for each other's Python.
+"""Fetches a block of every input from local files in one call, so that threads do not wait for each other's Python.
 
-The files are read and not mapped. A mapped file that is cut short kills the process, and its pages count as memory.
-A read that is small enough to stay in the CPU's cache costs little more.
+Where it is safe, the block is mapped from the page cache and not copied. Each thread maps over its previous block,
+because mapped pages count as memory.
 """
 
 import ctypes
+import mmap
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -22,29 +24,59 @@ from graft.merge.methods.jit import kernel
 from graft.weights.reader import Checkpoint
 from graft.weights.sources import OpenFile
 
-PREAD, DESCRIPTOR, OFFSET, KIND = range(4)  # the columns of `DiskInputs.places`
+_DESCRIPTOR, _OFFSET, _VALUE_BYTES = range(3)  # the columns of `DiskInputs.places`
+_PREAD, _MMAP, _MADVISE, _FCNTL = range(4)  # in `_c_functions`
+# Linux's numbers. Blocks are mapped only under a lease, which no other system has.
+_PROT_READ, _MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED, _MAP_ANONYMOUS = 1, 1, 2, 0x10, 0x20
+_MADV_POPULATE_READ, _F_GETLEASE, _F_RDLCK = 22, 1025, 0
+
+_windows = threading.local()
 
 
-@dataclass(frozen=True)
+class Block(NamedTuple):
+    """The same values of each input, as they are stored. Those of input i begin at `halves[i, shifts[i]]`."""
+
+    halves: np.ndarray  # uint16
+    shifts: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class DiskInputs:
     """Where one tensor lies in each input."""
 
     files: list[OpenFile]
-    places: np.ndarray  # int64 [inputs, 4]
+    places: np.ndarray  # int64 [inputs, 3]
 
     @staticmethod
     def of(plan: TensorPlan, checkpoints: Sequence[Checkpoint]) -> "DiskInputs | None":
         """Returns None unless each input's values lie in a local file, in the output's order."""
-        if not _pread_address() or plan.remaps_tokens:
+        if not hasattr(os, "pread") or plan.remaps_tokens:
             return None
         files, places = [], []
         for source in plan.sources:
-            place = checkpoints[source.model].on_disk(source.tensor.name)
-            if not place or source.tensor.dtype not in KINDS or not (file := place[0].held_open()):
+            place, kind = checkpoints[source.model].on_disk(source.tensor.name), KINDS.get(source.tensor.dtype)
+            if not place or kind is None or not (file := place[0].held_open()):
                 return None
             files.append(file)
-            places.append((_pread_address(), file.fileno(), place[1], KINDS[source.tensor.dtype]))
+            places.append((file.fileno(), place[1], 4 if kind == F32 else 2))
         return DiskInputs(files, np.array(places, np.int64))
+
+    def read(self, start: int, count: int, halves: np.ndarray) -> bool:
+        """Copies values into the rows of `halves`. Returns False if that fails: `Checkpoint` can then say why."""
+        return _read(_c_functions(), self.places, start, count, halves)
+
+    def map(self, start: int, count: int) -> Block | None:
+        """Maps values until this thread's next call. The files must be leased. Returns None if that fails."""
+        width = (count * int(self.places[:, _VALUE_BYTES].max()) // mmap.PAGESIZE + 2) * mmap.PAGESIZE // 2
+        size = len(self.files) * width
+        if len(getattr(_windows, "room", ())) < size:
+            _windows.room = np.frombuffer(mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE), np.uint16)
+        block = Block(_windows.room[:size].reshape(-1, width), np.empty(len(self.files), np.int64))
+        is_mapped, _windows.held = getattr(_windows, "held", None) == (self, start, count), None  # by the last pass
+        if not _map(_c_functions(), self.places, start, count, mmap.PAGESIZE, is_mapped, *block):
+            return None
+        _windows.held = self, start, count
+        return block
 
     def require_unchanged(self) -> None:
         for file in self.files:
@@ -52,34 +84,59 @@ class DiskInputs:
 
 
 @cache
-def _pread_address() -> int:
-    """Returns 0 on Windows, which has no `pread`. Kernels call it by address, as a missing name would stop them all."""
-    return ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value or 0 if hasattr(os, "pread") else 0
+def _c_functions() -> np.ndarray:
+    """Kernels call these by address, since a name that the system lacks would keep them from loading."""
+    functions = (getattr(ctypes.CDLL(None), name) for name in ("pread", "mmap", "madvise", "fcntl"))
+    return np.array([ctypes.cast(function, ctypes.c_void_p).value for function in functions], np.int64)
 
 
-@intrinsic
-def _pread(context: Any, address: Any, descriptor: Any, buffer: Any, size: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        function = ir.FunctionType(ir.IntType(64), [argument.type for argument in arguments[1:]])
-        return builder.call(builder.inttoptr(arguments[0], function.as_pointer()), arguments[1:])
+def _call_signature(context: Any, address: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * len(arguments))
+        words = [builder.extract_value(values[1], i) for i in range(len(arguments))]
+        return builder.call(builder.inttoptr(values[0], function.as_pointer()), words)
 
-    return numba.int64(numba.int64, numba.int32, numba.uint64, numba.int64, numba.int64), generate
+    return numba.int64(numba.int64, numba.types.UniTuple(numba.int64, len(arguments))), generate
 
 
-@kernel
-def read_row(place: np.ndarray, start: int, count: int, row: np.ndarray) -> bool:
-    """Reads values of one input into `row` (uint16). Returns False if it fails: `Checkpoint` can then say why."""
-    size = 4 if place[KIND] == F32 else 2
-    if count * size > row.nbytes:
-        return False
-    offset = place[OFFSET] + start * size
-    return _pread(place[PREAD], place[DESCRIPTOR], row.ctypes.data, count * size, offset) == count * size
+_call: Any = intrinsic(_call_signature)  # calls a C function whose arguments and result are integers or pointers
 
 
 @kernel
-def read_rows(places: np.ndarray, start: int, count: int, block: np.ndarray) -> bool:
-    """Reads the same values of each input into its row of `block`."""
-    for i in range(len(places)):  # noqa: SIM110 (numba has no generator expressions)
-        if not read_row(places[i], start, count, block[i]):
+def _read(functions: np.ndarray, places: np.ndarray, start: int, count: int, halves: np.ndarray) -> bool:
+    for i in range(len(places)):
+        size, offset = count * places[i, _VALUE_BYTES], places[i, _OFFSET] + start * places[i, _VALUE_BYTES]
+        arguments = places[i, _DESCRIPTOR], np.int64(halves[i].ctypes.data), size, offset
+        if size > halves[i].nbytes or _call(functions[_PREAD], arguments) != size:
+            return False
+    return True
+
+
+@kernel
+def _map(
+    functions: np.ndarray,
+    places: np.ndarray,
+    start: int,
+    count: int,
+    page: int,
+    is_mapped: bool,
+    halves: np.ndarray,
+    shifts: np.ndarray,
+) -> bool:
+    for i in range(len(places)):
+        offset, address = places[i, _OFFSET] + start * places[i, _VALUE_BYTES], np.int64(halves[i].ctypes.data)
+        skip, descriptor = offset % page, places[i, _DESCRIPTOR]
+        size, shifts[i] = skip + count * places[i, _VALUE_BYTES], skip // 2
+        if skip % places[i, _VALUE_BYTES]:
+            return False
+        window = address, size, _PROT_READ
+        of_file = _MAP_SHARED | _MAP_FIXED, descriptor, offset - skip
+        if not is_mapped and _call(functions[_MMAP], (*window, *of_file)) != address:
+            _call(functions[_MMAP], (*window, _MAP_PRIVATE | _MAP_ANONYMOUS | _MAP_FIXED, -1, 0))  # leaves no hole
+            return False
+        if np.int32(_call(functions[_MADVISE], (address, size, _MADV_POPULATE_READ))):  # a disk's error shows here
+            return False
+    for i in range(len(places)):  # last, since a slow disk may have outlasted a writer's wait
+        if np.int32(_call(functions[_FCNTL], (places[i, _DESCRIPTOR], _F_GETLEASE))) != _F_RDLCK:
             return False
     return True

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, uint16, uint32
 
-from graft.merge.methods.jit import bits_of, float_of, kernel, prefer_wide_vectors
+from graft.merge.methods.jit import bits_of, float_of, inner_kernel, kernel, prefer_wide_vectors
 
 BF16, F16, F32 = range(3)
 KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
@@ -11,18 +11,20 @@ KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
 OVERFLOW = {"F16": 65520.0, "BF16": 2.0**128 - 2.0**119}
 
 
-@kernel
-def widen(block: np.ndarray, kinds: np.ndarray, start: int, x: np.ndarray, peaks: np.ndarray) -> None:
-    """Fills each row of `x` from the same row of `block` (uint16), and raises `peaks` to its largest magnitude.
+@inner_kernel
+def widen(
+    halves: np.ndarray, shifts: np.ndarray, kinds: np.ndarray, start: int, x: np.ndarray, peaks: np.ndarray
+) -> None:
+    """Fills each row of `x` from the same row of a `Block`, and raises `peaks` to its largest magnitude.
 
     Peaks are kept as bits, which order like the magnitudes and put NaN above infinity.
     """
     for i in range(len(x)):
-        first = 2 * start if kinds[i] == F32 else start
-        peaks[i] = max(peaks[i], widen_row(block[i, first:], kinds[i], x[i]))
+        first = shifts[i] + (2 * start if kinds[i] == F32 else start)
+        peaks[i] = max(peaks[i], widen_row(halves[i, first:], kinds[i], x[i]))
 
 
-@kernel
+@inner_kernel
 def widen_row(halves: np.ndarray, kind: int, row: np.ndarray) -> uint32:
     """Fills `row` from the start of `halves` (uint16), and returns the bits of its largest magnitude."""
     prefer_wide_vectors()

@@ -5,28 +5,31 @@ with those totals and stops it where it asks for one more. So no host keeps stat
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import xxhash
 
 from graft.core.errors import InputError
-from graft.merge.engine.disk import DiskInputs
+from graft.merge.engine.disk import Block
 from graft.merge.engine.embeddings import EmbeddingFiller
 from graft.merge.engine.floats import F32, KINDS, OVERFLOW, narrow
-from graft.merge.engine.fused import FusedPart, ReadFailed
+from graft.merge.engine.fused import add_gram, sample, sum_block
 from graft.merge.engine.health import InputStats
 from graft.merge.engine.reader import TileReader, buffer
 from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Combine, Tile
 from graft.merge.methods.algebra import GramSum, WeightedSum
+from graft.merge.methods.jit import STRIP
+from graft.merge.methods.products import may_use_wide
 from graft.models.health import sample_stride
 from graft.weights.dtypes import NUMPY
-from graft.weights.reader import Checkpoint
+
+Add = Callable[[Tile, np.ndarray], None]
 
 
 class Sink(Protocol):
@@ -67,7 +70,7 @@ def fits(peak: float, dtype: str) -> bool:
 class _Gather(Exception):
     """Stops a method where it asks for a total that is not known yet."""
 
-    add: Callable[[Tile, np.ndarray], None]
+    add: Add
     shape: tuple[int, ...]
     dtype: type
 
@@ -85,7 +88,7 @@ class _Replay:
         names = [f"{self._seed} {self._plan.output.name} {source.position}" for source in self._plan.sources]
         return np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
 
-    def total(self, add: Callable[[Tile, np.ndarray], None], shape: tuple[int, ...], dtype: type = float) -> np.ndarray:
+    def total(self, add: Add, shape: tuple[int, ...], dtype: type = float) -> np.ndarray:
         for known in self._totals:
             return known
         raise _Gather(add, shape, dtype)
@@ -96,21 +99,23 @@ def _count_differences(tile: Tile, count: np.ndarray) -> None:
     count += np.count_nonzero(bits[1:] != bits[0])
 
 
+@dataclass
+class _PartWork:
+    """What the health check gathers in one part."""
+
+    part: int
+    peaks: np.ndarray  # the bits of each input's largest magnitude
+    samples: list[np.ndarray] = field(default_factory=list)
+
+
 class Pass:
     """The pass that follows those whose `totals` are given."""
 
-    def __init__(
-        self,
-        plan: TensorPlan,
-        totals: Sequence[np.ndarray],
-        checkpoints: Sequence[Checkpoint],
-        writer: Sink,
-        seed: int,
-        block: int,
-    ) -> None:
-        self.output, self.writer, self.is_first = plan.output, writer, not totals
-        self.reader = TileReader(plan, checkpoints, block)
-        self.filler = EmbeddingFiller(plan, checkpoints) if plan.remaps_tokens else None
+    def __init__(self, reader: TileReader, totals: Sequence[np.ndarray], writer: Sink, seed: int) -> None:
+        plan = reader.plan
+        self.reader, self.output, self.writer, self.is_first = reader, plan.output, writer, not totals
+        self.filler = EmbeddingFiller(plan, reader.checkpoints) if plan.remaps_tokens else None
+        self.may_fuse = not self.filler and not self.reader.rounds
         self.step: _Gather | Combine
         try:
             self.step = self._combiner(plan, _Replay(plan, totals, seed))
@@ -132,77 +137,62 @@ class Pass:
 
     def over(self, part: int) -> PassResult:
         """Runs the pass on one part of the tensor."""
-        if self.reader.disk and not self.reader.rounds:
-            with suppress(ReadFailed):  # the pass over tiles meets the same error, and explains it
-                if result := self._fused(self.reader.disk, part):
-                    return result
         result = PassResult()
-        tiles = self._tiles(part, result)
-        with np.errstate(all="ignore"):  # the health check names the input that holds a NaN
-            if isinstance(self.step, _Gather):
-                result.sums.append(np.zeros(self.step.shape, self.step.dtype))
-                for tile in tiles:
-                    self.step.add(tile, result.sums[0])
-            else:
-                result.peak = self._write(part, self.reader.block, partial(_combine_tiles, tiles, self.step))
-                next(tiles, None)  # it adds its statistics as it ends
-        return result
-
-    def require_unchanged_inputs(self) -> None:
-        """Call it before using what the pass has found. The kernels do not check the files that they read."""
-        if self.reader.disk:
-            self.reader.disk.require_unchanged()
-
-    def _fused(self, disk: DiskInputs, part: int) -> PassResult | None:
-        step = self.step.add if isinstance(self.step, _Gather) else self.step
-        if not isinstance(step, GramSum | WeightedSum):
-            return None
-        result, inputs = PassResult(), len(disk.files)
-        fused = FusedPart(disk, *self.reader.tiling.span(part), sample_stride(self.output) if self.is_first else 0)
-        if isinstance(step, GramSum):
-            result.sums.append(np.zeros((inputs - step.from_base,) * 2))
-            fused.add_gram(step, self.reader.tiling.tile, result.sums[0])
-        else:  # the output takes the room that the inputs' blocks would
-            result.peak = self._write(part, self.reader.block * min(inputs, 8), partial(fused.sum, step))
+        if isinstance(self.step, _Gather):
+            result.sums.append(np.zeros(self.step.shape, self.step.dtype))
+        work = _PartWork(part, np.zeros(len(self.reader.kinds), np.uint32))
+        # The health check names the input that holds a NaN.
+        with np.errstate(all="ignore"), closing(self.reader.blocks(part)) as blocks:
+            for start, count, block in blocks:
+                if isinstance(self.step, _Gather):
+                    self._gather(work, start, count, block, self.step.add, result.sums[0])
+                else:
+                    result.peak = self._write(work, start, count, block, self.step, result.peak)
         if self.is_first:
-            result.stats.append(fused.stats())
+            result.stats.append(InputStats(work.peaks.view(np.float32), np.hstack(work.samples)))
         return result
 
-    def _tiles(self, part: int, result: PassResult) -> Iterator[Tile]:
-        peaks, samples = np.zeros(len(self.reader.kinds), np.uint32), []
+    def _gather(self, work: _PartWork, start: int, count: int, block: Block, add: Add, sums: np.ndarray) -> None:
+        if self.may_fuse and isinstance(add, GramSum):
+            kinds, tile = self.reader.kinds, self.reader.tiling.tile
+            room = buffer("tile", (len(kinds) * min(STRIP, tile),), np.float32)
+            add_gram(*block, kinds, work.peaks, count, tile, add.from_base, may_use_wide(), room, sums)
+            self._sample(work, start, count, block)
+        else:
+            for each in self._tiles(work, start, count, block):
+                add(each, sums)
+
+    def _write(self, work: _PartWork, start: int, count: int, block: Block, combine: Combine, peak: float) -> float:
+        """Returns the largest magnitude so far. It writes nothing more once that is not finite in the output's type."""
+        kind = KINDS.get(self.output.dtype, F32)
+        halves = 2 if kind == F32 else 1
+        out, bits = buffer("output", (count * halves,), np.uint16), 0
+        if self.may_fuse and isinstance(combine, WeightedSum):
+            bits = sum_block(
+                *block, self.reader.kinds, work.peaks, count, combine.weights, combine.from_base, kind, out
+            )
+            self._sample(work, start, count, block)
+        else:
+            for tile in self._tiles(work, start, count, block):
+                merged = np.ascontiguousarray(combine(tile), np.float32).reshape(tile.x.shape[1])
+                bits = max(bits, narrow(merged, kind, out[(tile.start - start) * halves :]))
+        peak = float(np.maximum(peak, np.uint32(bits).view(np.float32)))
+        if fits(peak, self.output.dtype):
+            self.writer.write(self.output.name, start, out.view("f4" if kind == F32 else NUMPY[self.output.dtype]))
+        return peak
+
+    def _tiles(self, work: _PartWork, start: int, count: int, block: Block) -> Iterator[Tile]:
         stride = sample_stride(self.output)
-        for tile in self.reader.tiles(part, peaks):
+        for tile in self.reader.tiles(work.part, start, count, block, work.peaks):
             if self.filler:
                 self.filler.fill(tile)
             if self.is_first:
-                samples.append(tile.x[:, -tile.start % stride :: stride].copy())
+                work.samples.append(tile.x[:, -tile.start % stride :: stride].copy())
             yield tile
+
+    def _sample(self, work: _PartWork, start: int, count: int, block: Block) -> None:
+        """Takes from a block the samples that `_tiles` would."""
         if self.is_first:
-            result.stats.append(InputStats(peaks.view(np.float32), np.hstack(samples)))
-
-    def _write(self, part: int, length: int, fill: Callable[[int, int, int, np.ndarray], int]) -> float:
-        """Writes `length` values at a time, and nothing more once a value is not finite in the output's type.
-
-        `fill` takes a start, a count, a kind of float and the block, and returns the bits of the largest magnitude.
-        """
-        begin, end = self.reader.tiling.span(part)
-        kind = KINDS.get(self.output.dtype, F32)
-        block = buffer("output", (min(length, end - begin) * (2 if kind == F32 else 1),), np.uint16)
-        values = block.view(np.float32 if kind == F32 else NUMPY[self.output.dtype])
-        peak = np.zeros(1, np.uint32)
-        for start in range(begin, end, length):
-            count = min(length, end - start)
-            peak[0] = max(peak[0], fill(start, count, kind, block))
-            if fits(float(peak.view(np.float32)[0]), self.output.dtype):
-                self.writer.write(self.output.name, start, values[:count])
-        return float(peak.view(np.float32)[0])
-
-
-def _combine_tiles(tiles: Iterator[Tile], combine: Combine, start: int, count: int, kind: int, out: np.ndarray) -> int:
-    peak, filled = 0, 0
-    while filled < count:
-        tile = next(tiles)
-        merged = np.ascontiguousarray(combine(tile), np.float32).reshape(tile.x.shape[1])
-        peak = max(peak, narrow(merged, kind, out[filled * (2 if kind == F32 else 1) :]))
-        filled += len(merged)
-    return peak
+            stride, kinds = sample_stride(self.output), self.reader.kinds
+            work.samples.append(np.empty((len(kinds), len(range(-start % stride, count, stride))), np.float32))
+            sample(*block, kinds, -start % stride, stride, work.samples[-1])

@@ -2,19 +2,23 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
-from graft.merge.engine.disk import DiskInputs, read_rows
+from graft.merge.engine.disk import Block, DiskInputs
 from graft.merge.engine.floats import F32, KINDS, round_to, widen
 from graft.merge.engine.tensor_plan import InputTensor, TensorPlan
-from graft.merge.engine.tiling import tiling
+from graft.merge.engine.tiling import Resources, tiling
 from graft.merge.methods import Tile
 from graft.weights.dtypes import NUMPY
+from graft.weights.leases import LEASES
 from graft.weights.reader import Checkpoint
 
 MAX_RUNS = 16
+COPIED_VALUES = 1 << 17  # of each input. A larger block would not stay in the CPU's cache
+MIN_MAPPED_VALUES = 1 << 16  # fewer are quicker to copy
 
 _buffers = threading.local()
 
@@ -50,37 +54,54 @@ def _covering_runs(token_ids: np.ndarray) -> list[tuple[int, int]]:
 class TileReader:
     """Reads blocks of each input, and converts them to float32 one tile at a time."""
 
-    def __init__(self, plan: TensorPlan, checkpoints: Sequence[Checkpoint], block: int) -> None:
-        self.plan, self.checkpoints, self.tiling = plan, checkpoints, tiling(plan)
-        self.block = max(1, block // self.tiling.tile) * self.tiling.tile
+    def __init__(self, plan: TensorPlan, checkpoints: Sequence[Checkpoint], resources: Resources) -> None:
+        self.plan, self.checkpoints, self.tiling, self.resources = plan, checkpoints, tiling(plan), resources
         stored = [source.tensor.dtype for source in plan.sources]
         self.kinds = np.array([KINDS.get(dtype, F32) for dtype in stored])
         self.rounds = plan.load_dtype in ("BF16", "F16") and set(stored) != {plan.load_dtype}
         self.disk = DiskInputs.of(plan, checkpoints)
 
-    def tiles(self, part: int, peaks: np.ndarray) -> Iterator[Tile]:
-        """Yields the tiles of one part, with zeros for the tokens that an input lacks.
+    def blocks(self, part: int) -> Generator[tuple[int, int, Block], None, None]:
+        """Yields one part as (start, count, block), with zeros for the tokens that an input lacks. Close it after use.
 
-        Raises `peaks` to the bits of each input's largest magnitude.
+        Each block holds whole tiles, and lasts until the next.
         """
-        begin, end = self.tiling.span(part)
-        inputs, length = len(self.kinds), min(self.tiling.tile, end - begin)
-        halves_per_value = 2 if F32 in self.kinds else 1
-        block = buffer("block", (inputs, min(self.block, end - begin) * halves_per_value), np.uint16)
-        whole_tile = buffer("tile", (inputs, length), np.float32)
-        for start in range(begin, end, self.block):
-            count = min(self.block, end - start)
-            if not (self.disk and read_rows(self.disk.places, start, count, block)):
-                self._read_block(start, count, block)
-            for offset in range(0, count, length):
-                x = whole_tile if count - offset >= length else buffer("tile", (inputs, count - offset), np.float32)
-                widen(block, self.kinds, offset, x, peaks)
-                if self.rounds:
-                    round_to(x.ravel(), KINDS[str(self.plan.load_dtype)])
-                yield Tile(x, start + offset, part, start + offset == begin)
+        start, end = self.tiling.span(part)
+        mapped = max(1, self.resources.block // self.tiling.tile) * self.tiling.tile
+        disk = self.disk if self.resources.may_map and min(mapped, end - start) >= MIN_MAPPED_VALUES else None
+        with LEASES.holding(disk.files) if disk else nullcontext(False) as is_leased:
+            while disk and is_leased and start < end:
+                count = min(mapped, end - start)
+                if not (block := disk.map(start, count)):
+                    LEASES.give_up()
+                    break
+                yield start, count, block
+                start += count
+        copied = min(mapped, max(1, COPIED_VALUES // self.tiling.tile) * self.tiling.tile)
+        for first in range(start, end, copied):
+            count = min(copied, end - first)
+            halves = buffer("block", (len(self.kinds), count * (2 if F32 in self.kinds else 1)), np.uint16)
+            if not (self.disk and self.disk.read(first, count, halves)):
+                self._read_block(first, count, halves)
+            yield first, count, Block(halves, np.zeros(len(halves), np.int64))
 
-    def _read_block(self, start: int, count: int, block: np.ndarray) -> None:
-        for source, row in zip(self.plan.sources, block, strict=True):
+    def tiles(self, part: int, start: int, count: int, block: Block, peaks: np.ndarray) -> Iterator[Tile]:
+        """Yields the tiles of one block. Raises `peaks` to the bits of each input's largest magnitude."""
+        begin, _ = self.tiling.span(part)
+        for offset in range(0, count, self.tiling.tile):
+            x = buffer("tile", (len(self.kinds), min(self.tiling.tile, count - offset)), np.float32)
+            widen(*block, self.kinds, offset, x, peaks)
+            if self.rounds:
+                round_to(x.ravel(), KINDS[str(self.plan.load_dtype)])
+            yield Tile(x, start + offset, part, start + offset == begin)
+
+    def require_unchanged(self) -> None:
+        """Call it before using what was read, since the files are not checked at each block."""
+        if self.disk:
+            self.disk.require_unchanged()
+
+    def _read_block(self, start: int, count: int, halves: np.ndarray) -> None:
+        for source, row in zip(self.plan.sources, halves, strict=True):
             out = row.view(NUMPY[source.tensor.dtype if source.tensor.dtype in KINDS else "F32"])[:count]
             if source.token_ids is None:
                 self._read_run(source, start, out)

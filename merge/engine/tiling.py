@@ -17,7 +17,8 @@ TILE_VALUES = 1 << 18  # over all inputs
 PART_VALUES = 1 << 25  # over all inputs
 MIN_PART_VALUES = 1 << 20  # of each input
 MAX_PARTS = 512
-BLOCK_VALUES = 1 << 17  # of each input
+BLOCK_VALUES = 1 << 20  # of each input, and at most PART_VALUES over all
+MAX_MAPPING_THREADS = 8  # a process maps one block at a time, so more threads would queue
 HISTOGRAM_BYTES = 4 << 16
 PROGRAM_BYTES = 300 << 20  # Python and its libraries
 UPLOAD_BYTES = 200 << 20  # what writing to a bucket holds
@@ -68,6 +69,10 @@ class Resources:
     block: int  # values of each input
     bytes: int  # what the process will need
 
+    @property
+    def may_map(self) -> bool:
+        return self.threads <= MAX_MAPPING_THREADS
+
 
 def choose_resources(plan: TensorPlan, memory: int, cores: int, out: UPath) -> Resources:
     """Chooses the most threads, then the largest blocks, that fit in `memory`: at least one thread and one tile."""
@@ -77,5 +82,6 @@ def choose_resources(plan: TensorPlan, memory: int, cores: int, out: UPath) -> R
     fixed = PROGRAM_BYTES + (0 if is_local(out) else UPLOAD_BYTES)
     spare = memory - fixed
     threads = max(1, min(cores, spare // (working + 4 * tile_bytes)))
-    tiles = max(1, min(BLOCK_VALUES // tile, (spare // threads - working) // tile_bytes))
+    wanted = math.ceil(min(BLOCK_VALUES, PART_VALUES // inputs) / tile)
+    tiles = max(1, min(wanted, (spare // threads - working) // tile_bytes))
     return Resources(threads, tiles * tile, fixed + threads * (working + tiles * tile_bytes))

@@ -14,8 +14,10 @@ from typing import TypeVar
 import numpy as np
 
 from graft.core.storage import is_local
+from graft.merge.engine import read_ahead
 from graft.merge.engine.passes import Pass, PassResult
-from graft.merge.engine.reader import prefetch
+from graft.merge.engine.read_ahead import ReadAhead
+from graft.merge.engine.reader import TileReader, prefetch
 from graft.merge.engine.tensor_plan import TensorPlan
 from graft.merge.engine.tensors import TensorResult, copy_tensor, merge_tensor
 from graft.merge.engine.tiling import Resources, choose_resources, tiling
@@ -49,10 +51,14 @@ class MergeWorker:
         if not is_local(self.writer.out):
             upload_bytes = sum(plan.output.nbytes for plan in plans) // UPLOADS_PER_TASK
             sync_bytes = min(SYNC_BYTES, max(LEAST_UPLOAD_BYTES, upload_bytes))
-        with _single_threaded_blas():
-            for (resources, at_once), alike in groupby(range(len(plans)), lambda i: self._concurrency(plans[i])):
+        with _single_threaded_blas(), _pool(read_ahead.THREADS) as readers:
+            work = ((plan, range(tiling(plan).parts)) for plan in plans if not plan.is_copied)
+            ahead = ReadAhead(work, self.checkpoints, readers)
+            groups = groupby(range(len(plans)), lambda i: self._concurrency(plans[i]))
+            for (resources, at_once, is_split), alike in groups:
                 with _pool(at_once) as tensors, _pool(resources.threads) as parts:
-                    for result in tensors.map(partial(self._merge, parts, resources, plans), alike):
+                    merge = partial(self._merge, parts if is_split else None, resources, ahead, plans)
+                    for result in tensors.map(merge, alike):
                         results.append(result)
                         unsynced += plans[len(results) - 1].output.nbytes
                         if unsynced > sync_bytes:  # now, while the other threads work, so that little is left for last
@@ -66,39 +72,60 @@ class MergeWorker:
         plan, totals, parts = task
         resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
         prefetch(plan, self.checkpoints, tiling(plan).span(parts[0])[0], tiling(plan).span(parts[-1])[1])
-        with _single_threaded_blas(), _pool(resources.threads) as pool:
-            result = self._run(pool, resources, plan, totals, parts)
+        with _single_threaded_blas(), _pool(resources.threads) as pool, _pool(read_ahead.THREADS) as readers:
+            ahead = ReadAhead([(plan, parts)], self.checkpoints, readers)
+            reader = TileReader(plan, self.checkpoints, resources)
+            result = self._run(pool, ahead, reader, totals, parts)
+        reader.require_unchanged()
         if not result.sums:
             self.writer.sync()
         return result
 
-    def _concurrency(self, plan: TensorPlan) -> tuple[Resources, int]:
-        """Returns the resources, and how many such tensors at once keep the threads busy."""
-        resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
-        return resources, min(resources.threads + 1, math.ceil(4 * resources.threads / max(1, tiling(plan).parts)))
+    def _concurrency(self, plan: TensorPlan) -> tuple[Resources, int, bool]:
+        """Returns the resources, how many such tensors at once keep the threads busy, and whether they share each."""
+        resources, parts = choose_resources(plan, self.memory, self.cores, self.writer.out), tiling(plan).parts
+        if parts <= 1:
+            return resources, resources.threads, False
+        return resources, min(resources.threads + 1, math.ceil(4 * resources.threads / parts)), True
 
-    def _merge(self, pool: Executor, resources: Resources, plans: list[TensorPlan], index: int) -> TensorResult:
+    def _merge(
+        self, pool: Executor | None, resources: Resources, ahead: ReadAhead, plans: list[TensorPlan], index: int
+    ) -> TensorResult:
         if any(checkpoint.remote_bytes for checkpoint in self.checkpoints):
             for soon in plans[index : index + 1 + TENSORS_AHEAD]:
                 prefetch(soon, self.checkpoints, 0, soon.output.size)
         plan = plans[index].unpacked()
         if plan.is_copied:
             return copy_tensor(plan, self.checkpoints, self.writer)
-        return merge_tensor(plan, partial(self._run, pool, resources), self.absurd_ratio, self.skip_bad)
+        whole = TileReader(plan, self.checkpoints, resources)
+
+        def run(current: TensorPlan, totals: list[np.ndarray]) -> PassResult:
+            reader = whole if current is plan else TileReader(current, self.checkpoints, resources)
+            return self._run(pool, ahead, reader, totals)
+
+        result = merge_tensor(plan, run, self.absurd_ratio, self.skip_bad)
+        whole.require_unchanged()
+        return result
 
     def _run(
         self,
-        pool: Executor,
-        resources: Resources,
-        plan: TensorPlan,
+        pool: Executor | None,
+        ahead: ReadAhead,
+        reader: TileReader,
         totals: list[np.ndarray],
         parts: range | None = None,
     ) -> PassResult:
-        this = Pass(plan, totals, self.checkpoints, self.writer, self.seed, resources.block)
-        parts = parts or range(this.reader.tiling.parts)
-        result = PassResult.joined(_in_order(pool, this.over, parts, resources.threads + 1))
-        this.require_unchanged_inputs()
-        return result
+        this = Pass(reader, totals, self.writer, self.seed)
+
+        def over(part: int) -> PassResult:
+            if parts or this.is_first:  # a later pass over a whole tensor finds it in the cache
+                ahead.reached(reader.plan)
+            return this.over(part)
+
+        if not pool:  # on one thread, the next pass finds the tensor still mapped
+            return over(0)
+        results = _in_order(pool, over, parts or range(reader.tiling.parts), reader.resources.threads + 1)
+        return PassResult.joined(results)
 
 
 @contextmanager

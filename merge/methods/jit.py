@@ -22,13 +22,18 @@ def kernel(function: Function) -> Function:
     return _compiled(function, fastmath=False)
 
 
+def inner_kernel(function: Function) -> Function:
+    """Like `kernel`, for one that is called very often. It cannot allocate, so it counts no references to arrays."""
+    return _compiled(function, fastmath=False, _nrt=False)
+
+
 def summing_kernel(function: Function) -> Function:
     """Compiles a function whose sums may be regrouped into vector lanes. The grouping is fixed for one CPU type."""
     return _compiled(function, fastmath={"reassoc", "contract"})
 
 
-def _compiled(function: Callable[..., Any], fastmath: Any) -> Any:
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
     with suppress(RuntimeError):  # numba has no folder that it may write to, so each run compiles
         dispatcher._cache = _QuickCache(function)
     return dispatcher
@@ -50,8 +55,7 @@ class _QuickCache(FunctionCache):
             super().save_overload(sig, data)
 
 
-@intrinsic
-def prefer_wide_vectors(context: Any) -> Any:
+def _wide_vectors(context: Any) -> Any:
     """Lets the calling kernel use 512-bit vectors, which LLVM avoids on Intel. It would regroup a `summing_kernel`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -67,5 +71,6 @@ def _bitcast(source: Any, target: Any) -> Any:
     return intrinsic(lambda context, value: (target(source), generate))
 
 
+prefer_wide_vectors: Any = intrinsic(_wide_vectors)
 bits_of = _bitcast(numba.float32, numba.uint32)
 float_of = _bitcast(numba.uint32, numba.float32)

@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 from graft.merge.methods.jit import STRIP, kernel, summing_kernel
 
 LANES, ROWS = 16, 4
+NOTHING_UPCOMING = np.zeros(1, np.int64)
 
 
 @summing_kernel
@@ -53,25 +54,29 @@ def may_use_wide() -> bool:
     x = np.sin(np.arange(6 * (STRIP + LANES), dtype=np.float32) ** 2).reshape(6, -1)
     grams = np.zeros((2, 6, 6))
     add_products(x, grams[0])
-    add_products_wide(x, grams[1])
+    add_products_wide(x, grams[1], NOTHING_UPCOMING)
     return np.array_equal(*np.tril(grams))
 
 
 @kernel
-def add_products_wide(x: np.ndarray, gram: np.ndarray) -> None:
-    """Does what `add_products` does, four rows by four at a time."""
+def add_products_wide(x: np.ndarray, gram: np.ndarray, upcoming: np.ndarray) -> None:
+    """Does what `add_products` does, four rows by four at a time.
+
+    Meanwhile it fetches, from each address in `upcoming`, a strip of 16-bit values into the CPU's cache.
+    """
     if x.shape[1] % LANES:
         add_products(x, gram)
         return
-    sums = np.empty(ROWS * ROWS, np.float32)
+    sums, done = np.empty(ROWS * ROWS, np.float32), 0
     for start in range(0, x.shape[1], STRIP):
         stop = min(start + STRIP, x.shape[1])
         for i in range(0, len(x), ROWS):
             for k in range(0, i + 1, ROWS):
+                ahead, done = upcoming[min(done, len(upcoming) - 1)] or np.int64(x.ctypes.data), done + 1
                 if k < i:
-                    _block(x, i, k, start, stop, sums)
+                    _block(x, i, k, start, stop, ahead, sums)
                 else:
-                    _diagonal_block(x, i, k, start, stop, sums)
+                    _diagonal_block(x, i, k, start, stop, ahead, sums)
                 for row in range(min(ROWS, len(x) - i)):
                     for column in range(min(ROWS, len(x) - k)):
                         gram[i + row, k + column] += sums[ROWS * row + column]
@@ -86,12 +91,16 @@ def _block_products(is_diagonal: bool) -> Any:
     pairs = [(min(r, c), max(r, c)) if is_diagonal else (r, c) for r in range(ROWS) for c in range(ROWS)]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, i, k, start, stop, _ = arguments
+        _, i, k, start, stop, ahead, _ = arguments
         x, sums = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, -1))
         height, width = cgutils.unpack_tuple(builder, x.shape)
         last = builder.sub(height, height.type(1))
         multiply_add = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{LANES}f32"
+        )
+        pointer, flag = cgutils.voidptr_t, ir.IntType(32)
+        prefetch = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag]), "llvm.prefetch.p0"
         )
 
         def load(first: Any, row: int, column: Any) -> Any:
@@ -102,6 +111,8 @@ def _block_products(is_diagonal: bool) -> Any:
 
         totals = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in dict.fromkeys(pairs)}
         with cgutils.for_range_slice(builder, start, stop, start.type(LANES)) as (column, _):
+            soon = builder.inttoptr(builder.add(ahead, builder.add(column, column)), pointer)
+            builder.call(prefetch, [soon, flag(0), flag(2), flag(1)])  # to read, into the second level, as data
             left = [load(i, row, column) for row in range(ROWS)]
             right = left if is_diagonal else [load(k, row, column) for row in range(ROWS)]
             for (r, c), total in totals.items():
@@ -109,7 +120,7 @@ def _block_products(is_diagonal: bool) -> Any:
         lane_sums = _sums_of_lanes(builder, [builder.load(totals[pair]) for pair in pairs])
         builder.store(lane_sums, builder.bitcast(sums.data, vector.as_pointer()), align=4)
 
-    return intrinsic(lambda _, x, i, k, start, stop, sums: (numba.void(x, *[numba.intp] * 4, sums), generate))
+    return intrinsic(lambda _, x, i, k, start, stop, ahead, sums: (numba.void(x, *[numba.intp] * 5, sums), generate))
 
 
 def _sums_of_lanes(builder: Any, vectors: list[Any]) -> Any:

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.parametrize("dtype", ["BF16", "F16"]), pytest.mark.fil
 
 def widened(halves, dtype):
     x, peaks = np.empty((1, len(halves)), np.float32), np.zeros(1, np.uint32)
-    widen(halves[None], np.array([KINDS[dtype]]), 0, x, peaks)
+    widen(halves[None], np.zeros(1, int), np.array([KINDS[dtype]]), 0, x, peaks)
     return x[0], peaks.view(np.float32)[0]
 
 

@@ -79,7 +79,7 @@ def test_only_unfinished_work_is_redone_and_the_bytes_are_the_same(fault, code, 
 def test_a_failure_among_the_last_files_is_resumed_with_no_merging(tmp_path, monkeypatch):
     settings = average(*family(tmp_path)[1])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(folder, "write_whole", lambda *_: 1 / 0)
+        patch.setattr(folder, "write_side_file", lambda *_: 1 / 0)
         run(settings, tmp_path / "out")
     run(settings, tmp_path / "out", hosts := PretendHosts(1))
     run(settings, tmp_path / "undisturbed")
