@@ -231,7 +231,7 @@ class MergeConfig(MergekitConfig):
     max_shard_size: Size = Field(DEFAULT_SHARD_SIZE, gt=0)
     copy_tokenizer: bool = True
     write_model_card: bool = True
-    check: TextRef | None = None
+    check: Annotated[list[TextRef], BeforeValidator(as_list)] | None = None
     memory: Size = 1 << 30
     threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
 

@@ -45,7 +45,10 @@ def merge(
         bool, typer.Option("--allow-token-clash", help="Merge embeddings even where one id means different tokens.")
     ] = False,
     check: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Score the result on FILE. Exit with 1 if it is bad.")
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help="Score the result on a text or a task. Exit with 1 if it is bad. Repeatable."
+        ),
     ] = None,
     intermediate_dir: Annotated[
         str | None, typer.Option(metavar="DIR", help="The folder for the named merges, if CONFIG has several.")
@@ -139,6 +142,14 @@ def _print_results(results: Result) -> None:
             rows = [(each["model"], f"{each['distance']:.3g}") for each in result["distances"][:3]]
             print_table(["farthest from the rest", "distance"], rows)
         if check := result.get("check"):
-            rows = [("the result", check["bits_per_byte"]), (check["first_input"], check["first_input_bits_per_byte"])]
-            print_table(["model", "bits per byte"], [(name, f"{bits:.3f}") for name, bits in rows])
+            _print_check(check)
         print(f"Wrote {result['model']}")
+
+
+def _print_check(check: Result) -> None:
+    rows = []
+    for kind, key, form in (("text", "bits_per_byte", ".3f"), ("tasks", "accuracy", ".1%")):
+        for name, scores in check[kind].items():
+            figures = (f"{scores[each]:{form}}" for each in (key, f"first_input_{key}"))
+            rows.append([f"{name}, {key.replace('_', ' ')}", *figures])
+    print_table(["check", "the result", check["first_input"]], rows)

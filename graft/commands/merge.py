@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 __all__ = ["MergeConfig", "check", "dry_run", "merge", "merge_all", "output"]
 
-FAR_WORSE = 1.25  # times the first input's bits per byte
 _RESULT_KEYS = ("model", "report", "files", "skipped", "distances")  # those that a dry run lacks
 _NOT_FOLDERS = {
     ".gguf": "Then `graft export FOLDER FILE.gguf --format gguf` converts it.",
@@ -75,7 +74,7 @@ def merge(config: MergeConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Js
     Returns:
         The keys of `dry_run`, and `model` (the folder), `report` (its report.html), `files`, `skipped` (the damaged
         tensors that were left out) and `distances` (each input's distance from the rest). With `config.check`,
-        `check` holds the bits per byte of the result and of the first input, and `far_worse`.
+        `check` holds the scores of the result and of the first input, `far_worse`, and the `reasons` for that.
 
     Raises:
         InputError: The settings, the models or the folder cannot be used.
@@ -92,7 +91,9 @@ def merge(config: MergeConfig, out: Location, hosts: Hosts = THIS_PROCESS) -> Js
     # Not the recorded paths: the folder may have been renamed since.
     result = (folder.result or {}) | {"model": str(folder.path), "report": str(folder.path / "report.html")}
     if config.check:
-        result["check"] = _score(config, result["model"], hosts)
+        from graft.commands.merge_check import compare
+
+        result["check"] = compare(config.check, config.first_model(), result["model"], config.memory, hosts)
     return result
 
 
@@ -177,20 +178,9 @@ def _plan(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
 
     with Problems() as problems:
         if config.check:
-            from graft.commands import eval
+            from graft.commands.merge_check import check_files
 
             with problems.checking("check"):
                 first = config.first_model()
-                eval.check(eval.EvalConfig(models=[pins.get(first, first)], text={"check": config.check}))
+                check_files(config.check, pins.get(first, first))
         return plan_merge(config, pins)
-
-
-def _score(config: MergeConfig, model: str, hosts: Hosts) -> Json:
-    """Scores the merged model and the first input on the text that `config.check` names."""
-    from graft.commands.eval import EvalConfig, evaluate
-
-    first = config.first_model()
-    scores = evaluate(EvalConfig(models=[model, first], text={"check": str(config.check)}), hosts)["models"]
-    ours, theirs = (each["text"]["check"]["bits_per_byte"] for each in scores)
-    far_worse = not ours <= FAR_WORSE * theirs  # a NaN counts too
-    return {"bits_per_byte": ours, "first_input": first, "first_input_bits_per_byte": theirs, "far_worse": far_worse}
