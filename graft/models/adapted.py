@@ -8,10 +8,10 @@ from upath import UPath
 from graft.core.errors import InputError
 from graft.models.adapter import Adapted
 from graft.models.adapter_settings import AdapterSettings
-from graft.models.config import ModelConfig
+from graft.models.config import ModelConfig, is_token_id_key
 from graft.models.folder import Model
 from graft.models.shards import Shards
-from graft.models.tokenizer.files import TokenizerFiles, is_tokenizer_file
+from graft.models.tokenizer.files import GENERATION_CONFIG, TokenizerFiles, is_tokenizer_file
 from graft.weights.reader import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -38,7 +38,12 @@ class WithAdapter(Model):
 
     def _read_config(self) -> ModelConfig:
         assert isinstance(self.stored, Adapted)
-        return self.stored.adapt_config(self.base.config) if self.base.config else self.base.config
+        if not self.base.config:
+            return self.base.config
+        config = self.stored.adapt_config(self.base.config)
+        stated = self.adapter.json(GENERATION_CONFIG) if self._has_own_generation_config else {}
+        ids = {key: value for key, value in stated.items() if is_token_id_key(key) and key in config.stated_values}
+        return config.with_text_values(ids) if ids else config
 
     @property
     def owns_folder(self) -> bool:
@@ -57,20 +62,28 @@ class WithAdapter(Model):
         raise InputError(cause, f"Name it, as in {self.base.name.rstrip('/')}/{name}+{self.adapter.name}.")
 
     def tree(self) -> dict[str, int]:
-        return self.base.tree()
+        own = [GENERATION_CONFIG] if self._has_own_generation_config else []
+        return self.base.tree() | {name: self.adapter.tree()[name] for name in own}
 
     def fetch(self, names: list[str]) -> None:
-        self.base.fetch(names)
+        self.base.fetch([name for name in names if name != GENERATION_CONFIG or not self._has_own_generation_config])
 
     @property
     def on_hub(self) -> bool:
         return self.base.on_hub or self.adapter.on_hub
 
     def file(self, name: str) -> UPath:
+        if name == GENERATION_CONFIG and self._has_own_generation_config:
+            return self.adapter.file(name)
         own = is_tokenizer_file(name) and self.folder == self.adapter.folder
         if own and "chat_template" in name:  # saving a tokenizer leaves out the template that its processor has
             own = self._has_own_template
         return (self.adapter if own else self.base).file(name)
+
+    @cached_property
+    def _has_own_generation_config(self) -> bool:
+        """Whether the adapter brings the stop tokens that go with its tokenizer."""
+        return self.folder == self.adapter.folder and GENERATION_CONFIG in self.adapter.file_names()
 
     @cached_property
     def _has_own_template(self) -> bool:

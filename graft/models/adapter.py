@@ -30,7 +30,7 @@ from graft.weights.reader import Checkpoint, Derived, float_rows
 Factors = dict[str, Tensor]  # the tensors of one LoRA, by their kind, such as "A"
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
-_WRAPPED = ".base_layer"  # when several parameters of one module have a LoRA, each wraps the one before
+WRAPPED = ".base_layer"  # when several parameters of one module have a LoRA, each wraps the one before
 _TOKENS = ".token_adapter.trainable_tokens_delta"  # it holds the tokens' embeddings, and not a difference
 _CHECK_THE_BASE = "Check that it was trained on this base model."
 
@@ -68,6 +68,9 @@ class Adapted(Derived):
         saved = {self._stored_name(name, layout): key for name, key in whole.items()}
         on_experts = self._add_expert_loras(loras, layout)
         modules = {module: self._stored_name(f"{module}.weight", layout) for module in loras.keys() - on_experts}
+        both = [saved[name] for name in (embedding, layout.head) if name in saved]
+        if len(both) == 2 and all(map(self._keeps_ties, both)) and is_tied(config, base):
+            del saved[layout.head]  # peft loads both into one matrix
         changed = {*saved, *modules.values()}
         if embedding:
             self._untie(layout, embedding, saved, changed)
@@ -85,7 +88,7 @@ class Adapted(Derived):
         if embedding and layout.head in self.tensors and not self.unties_head:
             self._keep_tied(layout, embedding)
         self.computed = {*self.origins, *self.patches, *self.tokens}
-        if embedding in saved:
+        if embedding in saved and any(self._is_resized(name) for name in (embedding, layout.head)):
             self._resize_vocabulary(embedding, layout.head)
 
     def adapt_config(self, config: ModelConfig) -> ModelConfig:
@@ -127,7 +130,7 @@ class Adapted(Derived):
     def _stored_name(self, name: str, layout: Layout) -> str:
         """Returns the base's name for a parameter, or the name itself if the base has none."""
         parameter = layout.conversions.without_prefix(name)
-        if parameter == HEAD:
+        if parameter == HEAD and (layout.head in self.tensors or not layout.find(HEAD)):
             return layout.head
         loaded = layout.conversions.load(name)
         parts = layout.find(parameter) or layout.find(loaded.parameter)
@@ -141,15 +144,20 @@ class Adapted(Derived):
         short = name.partition(".")[2]  # a type that transformers does not know may have any prefix
         return short if short in self.tensors else name
 
+    def _keeps_ties(self, key: str | None) -> bool:
+        """Whether what is tied to a changed matrix follows it. `key` is that of the whole matrix, if there is one."""
+        is_loaded_in_place = key is not None and WRAPPED not in key and not self.settings.saves_module_of(key)
+        return is_loaded_in_place or self.settings.is_on("ensure_weight_tying")
+
     def _untie(self, layout: Layout, embedding: str, saved: dict[str, str], changed: set[str]) -> None:
         """Separates a tied head from the embedding if the adapter changes either: PEFT trains only the one named."""
         head = layout.head
-        if head not in changed and (embedding not in changed or self.settings.is_on("ensure_weight_tying")):
+        if head not in changed and (embedding not in changed or self._keeps_ties(saved.get(embedding))):
             return
         if head not in self.tensors:
             if not may_be_tied(layout.config):
                 return
-            resized = f"{_WRAPPED}." in saved.get(embedding, "")
+            resized = f"{WRAPPED}." in saved.get(embedding, "")
             weights, key = self.origins[head] = (self.adapter, saved[embedding]) if resized else (self.base, embedding)
             self.tensors[head] = replace(self.tensors[embedding], name=head, shape=weights.tensors[key].shape)
         self.unties_head = True
@@ -181,6 +189,9 @@ class Adapted(Derived):
             if embedding in self.tokens:
                 self.tokens[layout.head] = self.tokens[embedding]
 
+    def _is_resized(self, name: str) -> bool:
+        return name in self.base.tensors and self.tensors[name].shape != self.base.tensors[name].shape
+
     def _resize_vocabulary(self, embedding: str, head: str) -> None:
         size = self.vocab_size = self.tensors[embedding].shape[0]
         if head in self.tensors and self.tensors[head].shape[0] != size:
@@ -210,7 +221,7 @@ class Adapted(Derived):
         """Adds the LoRAs that involve fused experts, in the adapter or in the base. Returns their modules."""
         by_module: dict[str, list[str]] = defaultdict(list)
         for module in sorted(loras, key=len, reverse=True):  # the innermost wrapper first
-            by_module[module.replace(_WRAPPED, "")].append(module)
+            by_module[module.replace(WRAPPED, "")].append(module)
         added = set()
         for module, wrappers in by_module.items():
             if parameters := self._fused_parameters(module, layout):
@@ -225,7 +236,7 @@ class Adapted(Derived):
         targets = self.settings.values.get("target_parameters") or ()
         names = {f"{module}.{str(target).rpartition('.')[2]}" for target in targets}
         found = {}
-        for name in sorted(filter(self.settings.targets_parameter, names), key=lambda name: ("down" in name, name)):
+        for name in sorted(filter(self.settings.targets_parameter, names), key=wrapping_order):
             parts = layout.find(layout.conversions.without_prefix(name))
             if parts and len(_fused_shape(parts, layout)) == 3:
                 found[name] = parts
@@ -297,6 +308,11 @@ class Adapted(Derived):
     def _misfit(self, factors: Factors, tensor: Tensor) -> InputError:
         shapes = " and ".join(f"{kind} {list(factor.shape)}" for kind, factor in sorted(factors.items()))
         return InputError(f"{self.name}: {shapes} do not fit {tensor.name} {list(tensor.shape)}.", _CHECK_THE_BASE)
+
+
+def wrapping_order(parameter: str) -> tuple[bool, str]:
+    """Sorts a module's fused parameters as it declares them. peft wraps it in that order."""
+    return "down" in parameter, parameter
 
 
 def _sort_tensors(adapter: Checkpoint) -> tuple[dict[str, str], dict[str, Factors]]:

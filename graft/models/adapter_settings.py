@@ -52,6 +52,11 @@ class AdapterSettings:
         targets = self.values.get("target_parameters")
         return isinstance(targets, list) and any(f".{parameter}".endswith(f".{target}") for target in targets)
 
+    def saves_module_of(self, key: str) -> bool:
+        """Whether a tensor of the adapter belongs to one of `modules_to_save`."""
+        modules = self.values.get("modules_to_save")
+        return any(f"{module}." in key for module in (modules if isinstance(modules, list) else ()))
+
     def token_ids(self, module: str) -> list[int]:
         """Returns the tokens whose embeddings the adapter replaces in a module, in the order in which it holds them."""
         ids = self.values.get("trainable_token_indices")
