@@ -1,0 +1,1 @@
+"""Extracts the difference between a model and its base as a LoRA adapter."""
