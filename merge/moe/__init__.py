@@ -1,0 +1,1 @@
+"""Builds a mixture of experts from dense models, as mergekit-moe does."""
