@@ -38,7 +38,7 @@ for adapter in adapters:
     product = lambda name: torch.matmul(*(saved[name.replace("weight", f"lora_{x}.weight")] for x in "BA"))
     errors = torch.stack([(change - product(name)).norm() for name, change in changes.items()])
     print(f"{adapter.rpartition('/')[2]:9} error {errors.norm() / best.norm():.4f} times the exact SVD's,"
-          f" and at most {(errors / best).max():.4f} in any matrix")
+          f" and at most {(errors / best)[best > 0].max():.4f} in any matrix")
 """
 ROUTING = """
 import json, sys, torch, transformers
