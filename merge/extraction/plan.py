@@ -11,7 +11,7 @@ from graft.core.progress import note
 from graft.merge.extraction.config import ExtractLoraConfig
 from graft.merge.extraction.pair import Pair
 from graft.models.adapter_writing import AdapterPlan
-from graft.models.conversions import Form, conversions_of
+from graft.models.conversions import NUMBER, Form, conversions_of
 from graft.models.families import FAMILIES, decoder_type
 from graft.models.module_types import has_transposed_linears, is_causal_lm, is_linear, is_shared_by_layers
 from graft.models.tensor_names import is_embedding
@@ -135,8 +135,8 @@ class ExtractionPlan:
             for fault, (first, *others) in faults.items():
                 listed = f"{first} and {len(others):,} more" if others else first
                 is_spare = first not in pair.old.tensors or "converts" in fault
-                ending = re.escape(".".join(self.parameters[first].split(".")[-2:]))
-                fix = f"To make an adapter without that change, add --exclude-regex '{ending}'."
+                in_any_layer = NUMBER.sub("#", self.parameters[first]).replace(".", r"\.").replace("#", r"\d+")
+                fix = f"To make an adapter without that change, add --exclude-regex '^{in_any_layer}'."
                 problems.add(fault.format(listed), fix if is_spare else "Give the base that the model was made from.")
             example = f"Names are like {self.parameters[pair.names[len(pair.names) // 2]]}." if pair.names else ""
             for matches, patterns in (
