@@ -408,7 +408,8 @@ class Trainer:
         flops = flops_per_token(self.decoder.architecture, config.sequence_length, frozen=bool(self.lora))
         validate = self._validation()
         if step == 0 and (scores := validate.score(0, self._model_params)) and log:
-            log.write({"step": 0, "loss": None, "tokens": 0, "time": round(time.time(), 3)} | scores)
+            line = {"step": 0, "loss": None, "tokens_per_second": 0.0, "learning_rate": 0.0, "tokens": 0}
+            log.write(line | scores | {"time": round(time.time(), 3)})
         hooks: list[Hook] = [
             validate,
             LogMetrics(bar, log, chip.flops * self.topology.devices / flops if chip.flops else None),

@@ -32,7 +32,6 @@ from graft.trainer.config import TrainConfig
 from graft.trainer.data import DamagedCache
 from graft.trainer.data.mixture import document_lengths
 from graft.trainer.data.pins import Pin
-from graft.trainer.data.reading import BlockReader
 from graft.trainer.data.run_sources import RunSources
 from graft.trainer.evaluation.suite import training_tasks
 from graft.trainer.hardware import choose_platform, host_memory, temporary_env
@@ -315,8 +314,10 @@ def _with_data_problems(config: TrainConfig, problems: Problems) -> Iterator[Non
     except InputError:
         for source in config.sources:
             with problems.checking():
-                blocks = Pin.of(source).blocks
-                BlockReader(source, list(blocks.by_file(blocks.order[: blocks.rounds[0]]))).checksums()
+                if source.format == "text" and source.on_bad_record == "error":
+                    check_corpus(source.path, source.text_field, "train")
+                else:
+                    Pin.of(source)
         raise
 
 

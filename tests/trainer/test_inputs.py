@@ -40,7 +40,7 @@ def test_all_problems_are_reported_together_before_any_work(tmp_path):
     ("assignment", "named"),
     [
         ("optimizer.learning_rte=1", "Did you mean `learning_rate`?"),
-        ("tokens=1e6", "exactly one of `steps`, `tokens` and `stages`"),
+        ("tokens=1e6", "exactly one of `steps`, `tokens`, `epochs` and `stages`"),
         ("sequence_length=512", "has 256 positions"),
         ("accelerator=tpu", "has no TPU"),
     ],
@@ -80,7 +80,7 @@ def test_configs_take_paths_and_list_their_inputs(tmp_path):
 
 
 def test_a_bad_mesh_is_found_before_a_large_corpus_is_tokenized(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("graft.commands.train._SLOW_CORPUS_BYTES", 1000)
+    monkeypatch.setattr("graft.commands.train._SLOW_TOKENS", 100)
     with pytest.raises(InputError, match="does not fit 1 devices"):
         train_here(tiny, tmp_path / "out", mesh={"fsdp": 4})
     assert not (tmp_path / "out" / "tokens").exists()

@@ -150,7 +150,7 @@ def test_only_safe_changes_are_accepted(model, unfinished, capsys):
     with pytest.raises(InputError, match="checkpoint 300 has already learned from it"):
         train_here(model, unfinished, **LONG, skip_steps=[290])
     train_here(model, unfinished, steps=330, checkpoint={"every_minutes": 1e-3, "keep": 50})
-    assert "the learning rate warms up to it" in capsys.readouterr().err and len(metrics(unfinished)) == 330
+    assert "the learning rate goes on from" in capsys.readouterr().err and len(metrics(unfinished)) == 330
     assert {int(folder.name) for folder in (unfinished / "checkpoints").iterdir()} > {280, 300, 330}
 
 

@@ -167,7 +167,7 @@ def test_scores_during_a_run_are_those_of_eval(tiny, tmp_path):
     valid = {name: str(SAMPLE / f"{name}.valid.jsonl") for name in ("en", "ko")}
     train_here(tiny, tmp_path / "out", profile=True, valid=valid, evaluation={"every_steps": 4})
     lines = metrics(tmp_path / "out")
-    assert [line["step"] for line in lines if "bits_per_byte/ko" in line] == [4, 6]
+    assert [line["step"] for line in lines if "bits_per_byte/ko" in line] == [0, 4, 6]
     model = str(tmp_path / "out" / "model")
     scores = evaluate(EvalConfig(models=[model], text=valid, sequence_length=32, precision="float32"))
     for name, figures in scores["models"][0]["text"].items():

@@ -18,6 +18,7 @@ from graft.trainer.planning.run import PlannedRun
 from graft.trainer.stages import last_step, plan_stages, state_table
 
 BUFFER_FACTOR = 1.1  # a save needs this many times the state, for the buffers of its writes
+TOKEN_BYTES = 100  # that each token takes in the tokenizer's files, which every checkpoint has
 
 
 def checkpoint_bytes(run: PlannedRun) -> int:
@@ -34,6 +35,9 @@ def check_disk(run: PlannedRun, out: UPath, arms: int = 1) -> None:
     """Refuses disks that cannot hold a new run's checkpoints and tokens. A cache that exists may have the tokens."""
     fix = "Make room, lower `checkpoint.keep`, or write to another disk."
     cache, needed = locate(run.config.token_cache or out / "tokens"), arms * _output_bytes(run, _scheduled_saves(run))
+    needed += (
+        arms * (min(_scheduled_saves(run), run.config.checkpoint.keep + 1) + 1) * TOKEN_BYTES * run.arch.vocab_size
+    )
     require_room(out, needed, fix)
     if is_local(cache) and not list_names(cache):
         shares_disk = is_local(out) and os.stat(nearest_folder(out)).st_dev == os.stat(nearest_folder(cache)).st_dev
