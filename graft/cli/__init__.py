@@ -21,7 +21,19 @@ Examples:
 
 def build_app() -> typer.Typer:
     """Returns the app with all of its commands."""
-    from graft.cli import checkpoints, clusters, evaluation, expand, jobs, merge, recipes, report, steering, training
+    from graft.cli import (
+        checkpoints,
+        clusters,
+        evaluation,
+        expand,
+        jobs,
+        merge,
+        merge_tools,
+        recipes,
+        report,
+        steering,
+        training,
+    )
     from graft.cli.common import CliCommand
 
     app = typer.Typer(
@@ -40,6 +52,8 @@ def build_app() -> typer.Typer:
     app.command("branch", cls=CliCommand)(steering.branch)
     app.command("average", cls=CliCommand)(steering.average)
     app.command("merge", cls=merge.WithMergekitFlags)(merge.merge)
+    app.command("moe", cls=merge.WithMergekitFlags)(merge_tools.moe)
+    app.command("extract-lora", cls=merge.WithMergekitFlags)(merge_tools.extract_lora)
     app.command("export", cls=CliCommand)(checkpoints.export)
     app.command("eval", cls=CliCommand)(evaluation.evaluate)
     app.command("chat", cls=CliCommand)(evaluation.chat)

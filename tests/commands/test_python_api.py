@@ -20,6 +20,8 @@ API = {
     "plan": ("plan", "TrainConfig"),
     "eval": ("evaluate", "EvalConfig"),
     "merge": ("merge", "MergeConfig"),
+    "moe": ("moe", "MoeConfig"),
+    "extract_lora": ("extract_lora", "ExtractLoraConfig"),
     "export": ("export", "ExportConfig"),
     "inspect": ("inspect", "InspectConfig"),
     "reshard": ("reshard", "ReshardConfig"),
@@ -68,6 +70,8 @@ def test_every_location_may_be_a_path(name, outcomes, folder):
     result = outcomes[name]["result"]
     if name in ("inspect", "eval"):
         assert result["models"][0]["model"] == str(folder / "base")
+    elif name == "extract_lora":
+        assert Path(result["adapter"]) == folder / "out" / name
     elif name == "plan":
         assert result["fits"]
     else:
