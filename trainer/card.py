@@ -6,7 +6,6 @@ from typing import Any
 
 from upath import UPath
 
-from graft.core.config import list_refs
 from graft.core.output import read_record
 from graft.core.storage import Json
 from graft.models.card import Card, Score, new_card, public_settings, read_card
@@ -31,8 +30,7 @@ def starting_card(job: TrainJob, model: Model) -> Card:
         step = card.steps[-1]
         settings["model"] = step.settings.get("model", settings["model"])
         return card.updated(steps=[*card.steps[:-1], step.updated(settings=settings)])
-    data = list_refs(config.model_copy(update={"valid": {}, "tasks": {}}), "text")
-    card = new_card("train", settings, [model], data=data)
+    card = new_card("train", settings, [model], data=[source.path for source in config.sources])
     earlier = job.start.tokens if job.start else 0  # of the run that this one continues
     return card.updated(
         languages=list(dict.fromkeys([*languages_in(config.valid), *card.languages])),

@@ -66,6 +66,16 @@ def test_a_task_counts_only_beyond_its_noise(after, paired_error, line):
     assert found["forgotten"] == (["topics"] if line.startswith("Forgot") else [])
 
 
+def test_a_branch_counts_its_parent_up_to_its_checkpoint_and_only_once():
+    both = {"merge_method": "linear", "models": [{"model": name, "parameters": {"weight": 1}} for name in ("@a", "@b")]}
+    branches = {name: {"branch": {"model": "@first:2"}} for name in "ab"}
+    stages = {"first": STAGES["first"], **branches, "both": {"merge": both}}
+    tokens = {"first": 900, "a": 300, "b": 500, "both": None}
+    results = {name: {"command": "train", "result": {"tokens": count}} for name, count in tokens.items()}
+    metrics = {"first": [{"step": step, "tokens": 100 * step} for step in range(10)]}
+    assert verdict(Recipe.from_json("test", stages), results, metrics)["training_tokens"] == 200 + 100 + 300
+
+
 def test_lm_eval_metrics_that_are_no_accuracy_get_a_table():
     metrics = {"alias": "sums", "exact_match,none": 0.5, "exact_match_stderr,none": 0.1, "chrf,strict": 31}
     entry = {"model": "base", "tasks": {"topics": {}}, "lm_eval": {"topics": {"acc,none": 1}, "sums": metrics}}

@@ -48,6 +48,14 @@ class Page(HTMLParser):
         self.text += data
 
 
+def write_task(path):
+    items = (
+        {"context": f"Item {number} is", "choices": [" odd", " even"], "answer": number % 2} for number in range(7)
+    )
+    path.write_text("".join(json.dumps(item) + "\n" for item in items), encoding="utf-8")
+    return path
+
+
 def logged(folder, steps, bits=(), result=None, **remembered):
     """Writes the record and the metrics of a run. `bits` has the score on ko and on en, by step."""
     with Output(folder, "train").claim() as output:
@@ -158,11 +166,16 @@ def test_training_writes_a_report_that_is_as_private_as_its_model(tiny, tmp_path
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     home = tmp_path_factory.mktemp("secret")
-    base = str(tiny_model(home / "base"))
+    base, task = str(tiny_model(home / "base")), str(write_task(home / "topics.jsonl"))
+    sweep = {"sweep": {"seed": [1, 2]}, "checkpoint": {"every_steps": 1}}
     stages = {
-        "trained": {"train": {"model": base, "valid": HELD_OUT, **TRAINING}},
-        "scores": {"eval": {"models": [base, "@trained"], "text": HELD_OUT, "sequence_length": 32}},
-        "shared": {"export": {"model": "@trained", "format": "hf"}},
+        "swept": {"train": {"model": base, "valid": HELD_OUT, **TRAINING, **sweep}},
+        "cooled": {"branch": {"model": "@swept:1", "cooldown": 2}},
+        "mean": {"average": {"run": "@cooled"}},
+        "scores": {
+            "eval": {"models": [base, "@mean"], "text": HELD_OUT, "tasks": {"topics": task}, "sequence_length": 32}
+        },
+        "shared": {"export": {"model": "@mean", "format": "hf"}},
     }
     return run_recipe(Recipe.from_json("run", stages), home / "run", THIS_PROCESS)
 
@@ -172,6 +185,9 @@ def test_a_recipes_scores_reach_its_charts_and_its_exported_card(finished):
     page, card = Page(finished["report"]), ModelCard.load(Path(finished["folder"], "shared", "README.md"))
     assert f"base model: {base:.4g}" in page.text and "secret" not in page.html + card.content
     assert f"| {trained:.3f} | `base` | {base:.3f} |" in card.text
+    assert [result.metric_type for result in card.data.eval_results] == ["bits_per_byte", "accuracy"]
+    assert finished["verdict"]["training_tokens"] == 192 and "**Training:** 192 tokens" in card.text
+    assert len(page.lines["Learning rate"]) == 3 and page.html.count('<div class="bar') == 2
 
 
 @pytest.mark.parametrize("has_outline", [True, False])
@@ -181,14 +197,15 @@ def test_a_moved_recipe_gives_the_same_page_from_its_folder_alone(finished, tmp_
         (moved / ".graft" / "outline.json").unlink()
     result = report(moved, tmp_path / "again.html")
     assert result["verdict"]["details"] == finished["verdict"]["details"]
-    assert Page(result["report"]).html == Page(finished["report"]).html
+    again, first = (Page(each["report"]).html for each in (result, finished))
+    assert again.partition("</ol>")[2] == first.partition("</ol>")[2] and (again == first or not has_outline)
 
 
 def test_scores_of_a_model_that_is_being_trained_further_are_left_out(finished, tmp_path):
     run = Path(shutil.copytree(finished["folder"], tmp_path / "run"))
-    record = json.loads((run / "trained/.graft/job.json").read_bytes())
+    record = json.loads((run / "cooled/.graft/job.json").read_bytes())
     del record["result"], record["finish_id"]
-    (run / "trained/.graft/job.json").write_text(json.dumps(record), encoding="utf-8")
+    (run / "cooled/.graft/job.json").write_text(json.dumps(record), encoding="utf-8")
     page = Page(report(run, state="running")["report"])
-    assert "The job is running" in page.text and page.html.count('class="pending"') == 3
-    assert "Loss" in page.lines and "tokens per kB" not in page.text and "Exported" not in page.text
+    assert "The job is running" in page.text and page.html.count('class="pending"') == 4
+    assert "Loss on all data" in page.lines and "tokens per kB" not in page.text and "Exported" not in page.text

@@ -52,6 +52,11 @@ class Step(_Facts):
     tokens: int = 0  # that its run has trained on
 
     @property
+    def is_merge(self) -> bool:
+        """Whether it merges different models. The checkpoints of one run are not."""
+        return self.command == "merge" and len({each.made_by or each.name for each in self.inputs}) > 1
+
+    @property
     def id(self) -> str:
         """Tells steps apart. Two checkpoints of one run have the same id."""
         return digest(json.dumps(self.model_dump(include={"command", "inputs", "settings"})))
@@ -87,7 +92,7 @@ class Card(_Facts):
 
     @property
     def tags(self) -> list[str]:
-        return ["merge", "graft"] if any(step.command == "merge" for step in self.steps) else ["graft"]
+        return ["merge", "graft"] if any(step.is_merge for step in self.steps) else ["graft"]
 
     @property
     def data(self) -> list[str]:

@@ -46,7 +46,7 @@ def _heading(card: Card) -> str:
     """Does not use the output folder's name, since the same job must write the same bytes anywhere."""
     if card.title:
         return code(card.title)
-    if not card.steps or card.steps[-1].command == "merge":
+    if not card.steps or card.steps[-1].is_merge:
         return "A merged model" if card.steps else "A model"
     origins = [*card.base_models, *(each.name for each in card.steps[0].inputs), "a model"]
     return f"{'An adapter for' if card.library == 'peft' else 'A model based on'} {code(origins[0])}"

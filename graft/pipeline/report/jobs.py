@@ -114,7 +114,7 @@ def _stored_recipe_page(path: UPath) -> tuple[Page, list[str]]:
 def _recipe_inputs(folder: RunFolder) -> list[str]:
     files = []
     for stage in folder.recipe.stages.values():
-        output = ModelOutput(folder.out(stage), stage.command, safe=ALL_KEYS)
+        output = ModelOutput(folder.out(stage), folder.record(stage).get("command", stage.command), safe=ALL_KEYS)
         output.check()
         files += output.input_files()
     return files

@@ -16,11 +16,11 @@ from graft.core.time_account import TimeAccount
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
 from graft.pipeline.recipes.folder import RunFolder
-from graft.pipeline.recipes.stages import EvalStage, ExpandStage, TrainStage, stage_named
+from graft.pipeline.recipes.stages import BranchStage, EvalStage, ExpandStage, TrainStage, stage_named
 from graft.pipeline.report.break_even import base_scores
 from graft.pipeline.report.chart import Line, line_chart
 from graft.pipeline.report.curves import training_section
-from graft.pipeline.report.runs import Run, main_run, read_runs
+from graft.pipeline.report.runs import Run, main_run, read_runs, with_ancestors
 from graft.pipeline.report.sharing import without_local_paths
 from graft.pipeline.report.summary import lm_eval_rows, samples_by_prompt, score_table, task_rows
 from graft.tokenizer.statistics import TEXTS, curve_table, pieces
@@ -81,19 +81,21 @@ def recipe_page(folder: RunFolder, commands: dict[str, str], run: Json, reads_in
 
 
 def _training_sections(folder: RunFolder, results: Json) -> list[Json]:
-    """Returns a section for each train stage. A branch joins that of the stage that it went on from."""
+    """Returns a section for each training stage. A branch joins that of the stage that it went on from."""
     runs: dict[str, list[Run]] = {}
-    roots: dict[str, TrainStage] = {}
+    roots: dict[str, str] = {}
     mains: dict[str, Run] = {}
     for name, stage in folder.recipe.stages.items():
-        if isinstance(stage, TrainStage):
+        if isinstance(stage, TrainStage | BranchStage):
             own = read_runs(folder.out(stage), name)
-            is_branch = any(run.parent for run in own)
-            roots[name] = root = roots.get(stage_named(stage.parent) or "", stage) if is_branch else stage
-            runs.setdefault(root.name, []).extend(own)
-            mains[root.name] = main_run(own)
+            if any(run.parent for run in own) and (parent := stage_named(stage.parent)) in roots:
+                roots[name] = roots[parent]
+                runs[roots[name]] += own
+            else:
+                roots[name], runs[name] = name, with_ancestors(own)
+            mains[roots[name]] = main_run(own)
     return [
-        training_section(name, runs[name], mains[name], base_scores(folder.recipe, roots[name], results))
+        training_section(name, runs[name], mains[name], base_scores(folder.recipe, folder.recipe.stages[name], results))
         for name in runs
     ]
 

@@ -14,8 +14,8 @@ from graft.core.output import read_record
 from graft.core.storage import Json, list_names, locate
 from graft.models.card.names import public_location
 from graft.trainer.metrics import read_metrics
+from graft.trainer.train_output import ARMS
 
-ARMS = "arms"
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
@@ -44,13 +44,17 @@ def read_runs(folder: UPath, label: str) -> list[Run]:
     arms = [name for name in list_names(folder / ARMS) if read_record(folder / ARMS / name)]
     if not arms:
         return [_read_run(folder, label)]
-    result = read_record(folder).get("result") or {}
+    record = read_record(folder)
+    result = record.get("result") or {}
     outcomes = result.get("arms", {})
+    diverged = {name for name in outcomes if outcomes[name]["diverged"]}
+    if not result:
+        diverged = set(record.get("remembered", {}).get("diverged", ()))
     return [
         replace(
             _read_run(folder / ARMS / name, name),
             is_best=name == result.get("best"),
-            has_diverged=outcomes.get(name, {}).get("diverged", False),
+            has_diverged=name in diverged,
         )
         for name in [*(name for name in outcomes if name in arms), *sorted(set(arms) - outcomes.keys())]
     ]

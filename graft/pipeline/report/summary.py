@@ -63,7 +63,7 @@ def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> 
     found = judge(scored_changes(stages, base, final), final, "the base model", base)
     if found["beats_base"] is None:
         found["headline"] = f"No eval stage scores both {final} and {base}, so this run does not show which is better."
-    gains, tokens = expansion_gains(recipe, last, stages, metrics), training_tokens(recipe, stages, last)
+    gains, tokens = expansion_gains(recipe, last, stages, metrics), training_tokens(recipe, stages, metrics, last)
     found["details"] += [*(describe_gain(text, gain) for text, gain in gains.items()), _describe_training(tokens)]
     return {"model": final, "base": base, "training_tokens": tokens, "expansion": gains, **found}
 
