@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +56,8 @@ def with_peft(python: Path, model: str, setting: str, sizes: Sizes) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--sizes", nargs=3, type=int, default=(4, 256, 7), metavar=("BATCH", "LENGTH", "STEPS"))
+    parser.add_argument("--sizes", nargs=3, type=int, default=(8, 256, 5), metavar=("BATCH", "LENGTH", "STEPS"))
+    parser.add_argument("--rounds", type=int, default=3, help="each trainer counts with its fastest")
     settings = ["float32", "bfloat16"] if cpu_has_bfloat16() else ["float32"]
     parser.add_argument("--torch", nargs="+", metavar="SETTING", default=settings)
     oracles = Path(os.environ.get("GRAFT_ORACLES", ROOT / ".oracles"))
@@ -64,8 +66,11 @@ def main() -> None:
 
     (model := open_model(options.model)).download()
     folder, sizes = model.folder.path, Sizes(*options.sizes)
-    ours = with_graft(folder, sizes)
-    peers = {f"peft {setting}": with_peft(options.python, folder, setting, sizes) for setting in options.torch}
+    trainers = {"graft": partial(with_graft, folder, sizes)}
+    trainers |= {f"peft {each}": partial(with_peft, options.python, folder, each, sizes) for each in options.torch}
+    rounds = [{label: train() for label, train in trainers.items()} for _ in range(options.rounds)]
+    peers = {label: max(results[label] for results in rounds) for label in trainers}  # a busy machine only slows one
+    ours = peers.pop("graft")
     print(f"CPU: {describe_cpu()}")
     for label, result in ({"graft": ours} | peers).items():
         print(f"  {label:28}{result.tokens_per_second:10,.1f} tokens/s{result.peak_mib:10,.0f} MiB")

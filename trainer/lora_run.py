@@ -55,7 +55,8 @@ class LoraRun:
     def initial_params(self, seed: int) -> Params:
         """Returns an adapter that changes nothing yet. It is the same on any mesh."""
         abstract = abstract_params(self.table.params, self.mesh)
-        params = load_params(self.decoder, self.mesh, {name: abstract.pop(name) for name in self.table.whole})
+        whole = {name: abstract.pop(name) for name in self.table.whole}
+        params = load_params(self.decoder, self.mesh, whole) if whole else {}
         for name, like in abstract.items():
             values = self._initial_values(self.table.params[name], seed)
             params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)

@@ -34,7 +34,7 @@ def mlp(weights: Weights, name: str, activation: Activation, x_BSD: Array) -> Ar
     if activation == "xielu":
         hidden_BSI = _xielu(weights, f"{name}.act_fn", weights.linear(f"{name}.up_proj", x_BSD))
     else:
-        hidden_BSI = _glu(activation, *(weights.linear(f"{name}.{part}_proj", x_BSD) for part in ("gate", "up")))
+        hidden_BSI = _glu(activation, *weights.linears([f"{name}.gate_proj", f"{name}.up_proj"], x_BSD))
     return weights.linear(f"{name}.down_proj", hidden_BSI)
 
 

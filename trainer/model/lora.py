@@ -3,6 +3,8 @@
 B batch, S sequence, I inputs, O outputs, R rank, L layers, V vocabulary, N new tokens, D hidden size.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,16 +41,19 @@ def with_adapter(lora: LoraTable, params: _Params) -> _Params:
     return joined
 
 
-def add_lora(params: _Params, param: Param, x_BSI: Array, y_BSO: Array) -> Array:
-    """Adds to a projection's output that of its LoRA, if it has one."""
-    name = param.name.removesuffix(".weight")
-    if f"{name}.{A}" not in params:
-        return y_BSO
-    outputs, inputs = param.axes
-    a_RI = constrain(params[f"{name}.{A}"].astype(x_BSI.dtype), None, inputs)
-    b_RO = constrain(params[f"{name}.{B}"].astype(x_BSI.dtype), None, outputs)
-    low_BSR = checkpoint_name(constrain(matmul(x_BSI, a_RI), "batch", "sequence", None), "projection")
-    return y_BSO + matmul_transposed(low_BSR, b_RO)
+def lora_outputs(params: _Params, projections: Sequence[Param], x_BSI: Array) -> dict[str, Array]:
+    """Returns what the LoRAs add to projections of one input, by their names. One product serves all their As."""
+    adapted = {p.name.removesuffix("weight"): p for p in projections if p.name.removesuffix("weight") + A in params}
+    if not adapted:
+        return {}
+    a_RI = jnp.concatenate([params[module + A] for module in adapted]).astype(x_BSI.dtype)
+    low_BSR = matmul(x_BSI, constrain(a_RI, None, projections[0].axes[1]))
+    low_BSR = checkpoint_name(constrain(low_BSR, "batch", "sequence", None), "projection")
+    outputs = {}
+    for (module, param), own_BSR in zip(adapted.items(), jnp.split(low_BSR, len(adapted), axis=-1), strict=True):
+        b_RO = constrain(params[module + B].astype(x_BSI.dtype), None, param.axes[0])
+        outputs[param.name] = matmul_transposed(own_BSR, b_RO)
+    return outputs
 
 
 def look_up(params: _Params, name: str, tokens_BS: Array, dtype: DTypeLike) -> Array:

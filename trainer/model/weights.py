@@ -3,6 +3,7 @@
 B batch, S sequence, I inputs, O outputs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -12,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from graft.models.architecture import Architecture
 from graft.models.params import Param
-from graft.trainer.model.lora import add_lora
+from graft.trainer.model.lora import lora_outputs
 from graft.trainer.model.matmul import matmul
 from graft.trainer.sharding import constrain, gather_weight
 
@@ -28,12 +29,20 @@ class Weights:
     params: Params
 
     def linear(self, name: str, x_BSI: Array) -> Array:
-        param = self.table[f"{name}.weight"]
-        y_BSO = matmul(x_BSI, gather_weight(self.params[param.name].astype(x_BSI.dtype), param))
-        y_BSO = add_lora(self.params, param, x_BSI, y_BSO)
-        y_BSO = checkpoint_name(constrain(y_BSO, "batch", "sequence", param.axes[0]), "projection")
-        bias_O = self.params.get(f"{name}.bias")
-        return y_BSO if bias_O is None else y_BSO + bias_O.astype(y_BSO.dtype)
+        return self.linears([name], x_BSI)[0]
+
+    def linears(self, names: Sequence[str], x_BSI: Array) -> list[Array]:
+        """Applies several projections to one input, with any LoRAs that they have."""
+        projections = [self.table[f"{name}.weight"] for name in names]
+        added, outputs = lora_outputs(self.params, projections, x_BSI), []
+        for name, param in zip(names, projections, strict=True):
+            y_BSO = matmul(x_BSI, gather_weight(self.params[param.name].astype(x_BSI.dtype), param))
+            if param.name in added:
+                y_BSO += added[param.name]
+            y_BSO = checkpoint_name(constrain(y_BSO, "batch", "sequence", param.axes[0]), "projection")
+            bias_O = self.params.get(f"{name}.bias")
+            outputs.append(y_BSO if bias_O is None else y_BSO + bias_O.astype(y_BSO.dtype))
+        return outputs
 
     def norm(self, name: str, x: Array, scale: float = 1.0) -> Array:
         """Applies the norm of this name over the last axis, and multiplies by `scale`."""
