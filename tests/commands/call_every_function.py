@@ -61,7 +61,11 @@ def calls(folder):
     """Yields each module's name, function, config class, settings and other arguments."""
     base, other, text, out = folder / "base", folder / "other", folder / "ko.jsonl", folder / "out"
     training = {"model": base, "data": [{"path": text}], "sequence_length": 16, "batch_size": 2, "steps": 2}
-    training |= {"valid": {"ko": text}, "token_cache": folder / "tokens"}
+    training |= {
+        "valid": {"en": folder / "en.jsonl"},
+        "token_cache": folder / "tokens",
+        "checkpoint": {"every_steps": 1},
+    }
     expansion = {"model": base, "corpus": text, "valid": text, "words": folder / "words.txt", "add": 8}
     merging = {"merge_method": "slerp", "base_model": base, "models": [other], "parameters": {"t": 0.5}}
     merging |= {"tokenizer": {"source": base, "tokens": {"a": {"source": other}}}, "check": text}
@@ -77,6 +81,9 @@ def calls(folder):
     yield "merge", "merge", "MergeConfig", merging, [out / "merge"]
     yield "expand", "expand", "ExpandConfig", expansion | {"init_tokens": 256}, [out / "expand"]
     yield "train", "train", "TrainConfig", training, [out / "train"]
+    yield "sweep", "sweep", "TrainConfig", training | {"sweep": {"seed": [1]}}, [out / "sweep"]
+    yield "branch", "branch", "BranchConfig", {"model": out / "train" / "checkpoints" / "1"}, [out / "branch"]
+    yield "average", "average", "AverageConfig", {"run": out / "train"}, [out / "average"]
 
 
 def call(module_name, function, config_class, settings, arguments):

@@ -17,6 +17,9 @@ from tests.support.tiny import SAMPLE, tiny_model
 API = {
     "expand": ("expand", "ExpandConfig"),
     "train": ("train", "TrainConfig"),
+    "sweep": ("sweep", "TrainConfig"),
+    "branch": ("branch", "BranchConfig"),
+    "average": ("average", "AverageConfig"),
     "plan": ("plan", "TrainConfig"),
     "eval": ("evaluate", "EvalConfig"),
     "merge": ("merge", "MergeConfig"),
@@ -35,6 +38,7 @@ def folder(tmp_path_factory):
     tiny_model(folder / "base")
     tiny_model(folder / "other", seed=1)
     shutil.copy(SAMPLE / "ko.valid.jsonl", folder / "ko.jsonl")
+    shutil.copy(SAMPLE / "en.valid.jsonl", folder / "en.jsonl")
     (folder / "words.txt").write_text("한국어\n", encoding="utf-8")
     return folder
 
