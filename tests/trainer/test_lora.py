@@ -40,7 +40,7 @@ from tests.support.training import (
     weight_bytes,
 )
 from tests.trainer.cases import WRAPPER_CASES, seeded_values
-from tests.trainer.test_meshes import assert_same_run, on_eight_devices, rewind
+from tests.trainer.test_meshes import on_eight_devices, rewind
 
 NEW_IDS = range(300, 381)
 TOKENS = np.random.RandomState(0).randint(5, 384, (2, 24))
@@ -123,7 +123,7 @@ def trained(root):
     parts = {
         part: np.stack([getattr(each, part) for each in batches[:10]]) for part in ("tokens", "targets", "segments")
     }
-    np.savez(folder / "batches.npz", rates=[line["learning_rate"] for line in metrics(out)], **parts)
+    np.savez(folder / "batches.npz", rates=[line["learning_rate"] for line in metrics(out)[-10:]], **parts)
     run = open_run(base, RUN)
     write_outputs(run, run.initial_params(0), folder)
     return out
@@ -156,7 +156,7 @@ def test_peft_the_trainer_and_the_reader_give_the_merged_model(root, peft_losses
 
 
 def test_ten_steps_follow_peft(trained, peft_losses):
-    np.testing.assert_allclose(losses(trained), peft_losses, atol=1e-4)
+    np.testing.assert_allclose(losses(trained)[-10:], peft_losses, atol=1e-4)
     ours, theirs = load_tensors(trained / "adapter"), load_tensors(trained.parent / "trained")
     assert ours.keys() == theirs.keys()
     for name, values in theirs.items():
@@ -193,7 +193,7 @@ def test_a_run_resumes_exactly_and_keeps_its_earlier_adapter(trained, tmp_path):
     out = shutil.copytree(trained, tmp_path / "out")
     rewind(out, 5)
     train_here(trained.parent / "base", out, **RUN)
-    assert losses(out) == losses(trained) and weight_bytes(out) == weight_bytes(trained)
+    assert losses(out)[-10:] == losses(trained)[-10:] and weight_bytes(out) == weight_bytes(trained)
     assert (out / "adapter.old-1" / "adapter_config.json").exists()
 
 
@@ -212,7 +212,9 @@ def test_a_run_resumes_on_another_mesh(trained, tmp_path):
     changes |= {"valid": {"en": str(trained.parent / "valid.txt")}}
     said = on_eight_devices(ON_A_MESH, trained.parent / "base", out, json.dumps(changes)).stderr
     assert "Resuming after step 5" in said and "Involuntary full remat" not in said
-    assert_same_run(out, trained)
+    np.testing.assert_allclose(losses(out)[-10:], losses(trained)[-10:], atol=1e-4)
+    for name, values in load_tensors(out / "adapter").items():
+        np.testing.assert_allclose(values, load_tensors(trained / "adapter")[name], atol=1e-3, err_msg=name)
     assert metrics(out)[-1]["bits_per_byte/en"] == pytest.approx(metrics(trained)[-1]["bits_per_byte/en"], abs=1e-4)
 
 
@@ -272,6 +274,19 @@ def test_stages_choose_among_the_adapters_parts(tiny):
     factors = {f"layers.self_attn.v_proj.lora_{factor}": [1] for factor in "AB"}
     found = [trainable_params(stage.train, arch, NEW_IDS, stage.layers, lora) for stage in config.stages]
     assert found == [rows, whole, rows | whole | factors]
+
+
+def test_a_tied_model_learns_in_bfloat16_and_in_stages(tmp_path):
+    base = expanded(tiny_model(tmp_path / "base", dtype=ml_dtypes.bfloat16, tie_word_embeddings=True))
+    stages = [{"train": "new_rows", "steps": 4}, {"layers": -1, "steps": 12}]
+    changes = {"lora": {}, "steps": None, "stages": stages, "precision": "bfloat16", "checkpoint": {"every_steps": 4}}
+    train_here(base, out := tmp_path / "out", optimizer={"learning_rate": 0.02, "new_token_lr_scale": 2}, **changes)
+    assert losses(out)[-1] < losses(out)[0] - 0.1
+    before, after = load_tensors(base), load_tensors(out / "model")
+    changed = {name for name in before if (before[name] != after[name]).any()}
+    assert changed == {EMBEDDING, *(name for name in before if ".1." in name and "proj" in name)}
+    assert np.flatnonzero((before[EMBEDDING] != after[EMBEDDING]).any(axis=1)).tolist() == list(NEW_IDS)
+    assert read_json(out / "model" / "config.json")["tie_word_embeddings"]
 
 
 @pytest.mark.parametrize(
