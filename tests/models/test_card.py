@@ -22,7 +22,7 @@ from graft.models.card.metadata import stated_facts
 from graft.models.card.names import languages_in, public_location
 from graft.models.card.readme import is_unedited, render
 from graft.models.lookup import open_model
-from graft.models.writing.cards import add_scores
+from graft.models.writing.cards import add_scores, keep_edited_card
 from graft.models.writing.completion import is_complete
 from graft.trainer.card import card_at, starting_card
 from graft.trainer.job import TrainJob
@@ -164,6 +164,8 @@ def test_edits_survive_a_repair_and_new_scores_and_pass_on_to_the_next_model(tmp
     merge(config, out)
     add_scores(locate(out), [SCORE])
     assert (out / "README.md").read_bytes() == edited
+    keep_edited_card(locate(out))
+    assert (tmp_path / "out.old-1.md").read_bytes() == edited
     merge(mean_of(out), tmp_path / "next")
     assert (hub_card(tmp_path / "next").data.license, hub_card(tmp_path / "next").data.language) == (
         "cc-by-4.0",

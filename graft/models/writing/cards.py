@@ -3,6 +3,7 @@
 import json
 import stat
 from collections.abc import Sequence
+from itertools import count
 
 from upath import UPath
 
@@ -57,6 +58,14 @@ def write_side_file(path: UPath, text: bytes) -> None:
         write_whole(path, text)
     elif earlier != text:
         note(f"{path} has been edited, so it is left as it is.")
+
+
+def keep_edited_card(folder: UPath) -> None:
+    """Copies a README.md that someone has edited to beside its folder, which is about to be replaced."""
+    if is_file(folder / CARD) and not is_unedited(text := read_small_file(folder / CARD)):
+        paths = (folder.with_name(f"{folder.name}.old-{number}.md") for number in count(1))
+        write_whole(kept := next(path for path in paths if not is_file(path)), text)
+        note(f"The edited {CARD} of the earlier {folder.name} is kept as {kept}.")
 
 
 def add_scores(folder: UPath, scores: Sequence[Score]) -> None:
