@@ -29,7 +29,12 @@ SETTINGS = {"precision": "float32", "accelerator": "cpu"}
 
 def harness_task(file: Path) -> dict:
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(file)}}, "test_split": "test"}
-    fields = {"doc_to_text": "{{context}}", "doc_to_choice": "choices", "doc_to_target": "answer", "target_delimiter": ""}
+    fields = {
+        "doc_to_text": "{{context}}",
+        "doc_to_choice": "choices",
+        "doc_to_target": "answer",
+        "target_delimiter": "",
+    }
     return {"task": file.name, "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]} | data | fields
 
 
@@ -56,7 +61,9 @@ def compare_generation(arguments: argparse.Namespace, batches: list[list[list[in
             ours = len(prompts) * max(map(len, answers)) / (time.perf_counter() - started)
             theirs = {dtype: peer["generation"][f"{dtype} {len(prompts)}"] for dtype in ("float32", "bfloat16")}
             speeds = {dtype: np.size(each["answers"]) / each["seconds"] for dtype, each in theirs.items()}
-            same = sum(own == other[: len(own)] for own, other in zip(answers, theirs["float32"]["answers"], strict=True))
+            same = sum(
+                own == other[: len(own)] for own, other in zip(answers, theirs["float32"]["answers"], strict=True)
+            )
             print(f"{len(prompts)} at once: {ours:.1f} tokens/s, with the same tokens in {same} answers")
             for dtype, speed in speeds.items():
                 print(f"  transformers in {dtype}: {speed:.1f} tokens/s; graft is {ours / speed:.2f} times as fast")
@@ -78,7 +85,11 @@ def main() -> None:
     prompts = [ids[:PROMPT_TOKENS] for ids in encoded if len(ids) > 2 * PROMPT_TOKENS][:BATCH]
     batches = [prompts[:1], prompts] if arguments.new_tokens else []
     job = vars(arguments) | {"model": str(model.folder), "tasks": list(map(harness_task, arguments.tasks))}
-    command = [ORACLES / "bin" / "python", Path(__file__).with_name("eval_torch.py"), json.dumps(job | {"prompts": batches})]
+    command = [
+        ORACLES / "bin" / "python",
+        Path(__file__).with_name("eval_torch.py"),
+        json.dumps(job | {"prompts": batches}),
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr[-4000:])

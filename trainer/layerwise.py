@@ -22,7 +22,7 @@ from graft.models.architecture import Architecture, Layer
 from graft.models.decoder import StoredDecoder
 from graft.models.params import Axis, Param, Role, embedding_names, head_name, layer_params, param_table
 from graft.trainer.compute import ComputeOptions
-from graft.trainer.log_probs import HeadSums, Targets, head_sums
+from graft.trainer.log_probs import HeadSums, Targets, add_sums, head_sums
 from graft.trainer.loss import logits
 from graft.trainer.model import Params
 from graft.trainer.model.cache import Cache, NewTokens, run_cached_layer
@@ -140,6 +140,7 @@ class LayerwiseModel:
 
     def run_cached_layers(self, inputs: list[Activations], new: list[NewTokens], caches: list[Cache]) -> Activations:
         """Runs consecutive parts of some texts, and replaces each layer's cache. Returns the last part's output."""
+        new = jax.tree.map(self.to_devices, new)
 
         def layer_fn(layer: int, params: Params, x: Activations, i: int) -> Activations:
             with self.on_mesh():
@@ -176,15 +177,15 @@ class LayerwiseModel:
     def head_sums(
         self, hidden: Sequence[Array], targets: Sequence[Targets], allowed: np.ndarray | None = None
     ) -> list[HeadSums]:
-        """Applies the head to batches of last hidden states. `allowed` marks the tokens that count towards Z."""
+        """Applies the head to batches of last hidden states, differentiably. Only `allowed` tokens count towards Z."""
         sums: dict[int, HeadSums] = {}
         for first, head_VD in self._head_blocks():
             allowed_V = None if allowed is None else allowed[first : first + len(head_VD)]
             for i, (sources_BE, tokens_BE) in enumerate(targets if allowed_V is None or allowed_V.any() else []):
                 inputs = head_VD, hidden[i], Targets(sources_BE, tokens_BE - first), allowed_V
                 with self.on_mesh():
-                    added = jax.device_get(head_sums(self.precision, self.arch.final_logit_softcapping, *inputs))
-                sums[i] = sums[i].plus(added) if i in sums else added
+                    added = head_sums(self.precision, self.arch.final_logit_softcapping, *inputs)
+                sums[i] = jax.block_until_ready(add_sums(sums[i], added) if i in sums else added)
         return list(sums.values())
 
     def logits(self, x_B1D: Array) -> np.ndarray:

@@ -27,20 +27,21 @@ class Targets(NamedTuple):
 class HeadSums(NamedTuple):
     """What some of the vocabulary contributes."""
 
-    log_z_BN: np.ndarray
-    best_logit_BN: np.ndarray
-    target_logits_BE: np.ndarray  # 0 for a target from elsewhere in the vocabulary
-
-    def plus(self, other: "HeadSums") -> "HeadSums":
-        with np.errstate(invalid="ignore"):  # a NaN is for the caller to find
-            log_z_BN = np.logaddexp(self.log_z_BN, other.log_z_BN, dtype=np.float64)
-        best_BN = np.maximum(self.best_logit_BN, other.best_logit_BN)
-        return HeadSums(log_z_BN, best_BN, self.target_logits_BE + other.target_logits_BE)
+    log_z_BN: Array
+    best_logit_BN: Array
+    target_logits_BE: Array  # 0 for a target from elsewhere in the vocabulary
 
     def log_probs(self, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
         """Returns each target's log-probability, and whether it is the likeliest token."""
-        log_z_BE, best_BE = (np.take_along_axis(x_BN, targets.sources_BE, 1) for x_BN in self[:2])
-        return self.target_logits_BE - log_z_BE.astype(np.float64), self.target_logits_BE >= best_BE
+        log_z_BN, best_BN, target_logits_BE = (np.asarray(x, np.float64) for x in self)
+        log_z_BE, best_BE = (np.take_along_axis(x_BN, targets.sources_BE, 1) for x_BN in (log_z_BN, best_BN))
+        return target_logits_BE - log_z_BE, target_logits_BE >= best_BE
+
+
+@jax.jit
+def add_sums(one: HeadSums, other: HeadSums) -> HeadSums:
+    log_z_BN, best_BN = jnp.logaddexp(one.log_z_BN, other.log_z_BN), jnp.maximum(one.best_logit_BN, other.best_logit_BN)
+    return HeadSums(log_z_BN, best_BN, one.target_logits_BE + other.target_logits_BE)
 
 
 @jax.jit
@@ -76,7 +77,7 @@ def head_sums(
         )
         if allowed_V is not None:
             logits_VBC = jnp.where(allowed_V[:, None, None], logits_VBC, -jnp.inf)
-        best_BC = logits_VBC.max(axis=0)
+        best_BC = jax.lax.stop_gradient(logits_VBC).max(axis=0)
         log_z_BC = best_BC + jnp.log(jnp.exp(logits_VBC - best_BC).sum(axis=0))
         return log_z_BC, best_BC, jnp.where(is_here_BE & (targets.sources_BE // size == number), found_BE, 0)
 

@@ -64,7 +64,7 @@ class FrozenModel:
         each_1N = np.arange(targets_BN.shape[1])[None]
         targets = [Targets(each_1N, targets_N[None]) for targets_N in self.source[targets_BN]]
         sums = self.base.head_sums([x_ND[None] for x_ND in hidden], targets, self._kept)
-        return jnp.asarray(np.hstack([np.vstack([each.log_z_BN, each.target_logits_BE]) for each in sums]), jnp.float32)
+        return jnp.hstack([jnp.vstack([each.log_z_BN, each.target_logits_BE]) for each in sums])
 
     def record(
         self, snippets: Snippets, new: Mapping[str, np.ndarray], advance: Callable[[float], None]

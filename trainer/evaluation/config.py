@@ -50,8 +50,18 @@ class ScoringSettings(ModelSettings):
     limit: PositiveInt | None = None
 
 
-class EvalConfig(ScoringSettings):
-    """The settings of `graft eval`. `text` and `tasks` are each one file, a list, or several by name."""
+class GoalSettings(ScoringSettings):
+    """What a model is scored on. `text` and `tasks` are each one file, a list, or several by name."""
+
+    text: Annotated[dict[str, TextRef], BeforeValidator(_as_texts, _Files)] = Field(default={})
+    text_field: str = "text"
+    tasks: Annotated[dict[str, TextRef], BeforeValidator(_as_named, _Files)] = Field(default={})
+    lm_eval: Annotated[list[Annotated[str, BeforeValidator(path_as_str)]], BeforeValidator(as_list)] = Field(default=[])
+    lm_eval_folder: PathRef | None = None
+
+
+class EvalConfig(GoalSettings):
+    """The settings of `graft eval`."""
 
     guessed_keys: ClassVar[Mapping[str, str]] = {
         "max_length": "sequence_length",
@@ -65,12 +75,7 @@ class EvalConfig(ScoringSettings):
     }
 
     models: Annotated[list[ModelRef], BeforeValidator(as_list), Field(min_length=1)]
-    text: Annotated[dict[str, TextRef], BeforeValidator(_as_texts, _Files)] = Field(default={})
-    text_field: str = "text"
-    tasks: Annotated[dict[str, TextRef], BeforeValidator(_as_named, _Files)] = Field(default={})
     per_item: bool = False
-    lm_eval: Annotated[list[Annotated[str, BeforeValidator(path_as_str)]], BeforeValidator(as_list)] = Field(default=[])
-    lm_eval_folder: PathRef | None = None
     prompt: Annotated[list[str], BeforeValidator(as_list)] = Field(default=[])
     max_new_tokens: MaxNewTokens = 64
 

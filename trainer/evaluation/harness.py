@@ -36,7 +36,11 @@ _ENVIRONMENT = {
 
 class HarnessScores(NamedTuple):
     metrics: dict[str, Json]  # of each task and group, under the harness's own names
-    correct: dict[str, np.ndarray]  # by item, of each task that has the metric `acc`
+    by_item: dict[tuple[str, str], np.ndarray]  # by task and metric, for the metrics that are means over the items
+
+    @property
+    def correct(self) -> dict[str, np.ndarray]:
+        return {name: values for (name, metric), values in self.by_item.items() if metric == "acc,none"}
 
     def accuracies(self, first: "HarnessScores | None") -> dict[str, Json]:
         """Returns the tasks that have `acc`, in the terms of graft's own."""
@@ -91,13 +95,19 @@ class Harness:
             name: {key: _number(value) for key, value in values.items() if "," in key}
             for name, values in results["results"].items()
         }
-        correct = {}
+        by_item = {}
         for name, samples in results["samples"].items():
-            values = [sample.get("acc") for sample in samples if sample["filter"] == "none"]
-            mean = metrics[name].get("acc,none")  # a task may sum its items up in some other way
-            if mean is not None and None not in map(_number, values) and np.isclose(np.mean(values), mean):
-                correct[name] = np.array(values, float)
-        return HarnessScores(metrics, correct)
+            for key, mean in metrics[name].items():  # a task may sum its items up in some other way
+                metric, _, filter_name = key.partition(",")
+                values = [sample.get(metric) for sample in samples if sample["filter"] == filter_name]
+                if (
+                    values
+                    and mean is not None
+                    and None not in map(_number, values)
+                    and np.isclose(np.mean(values), mean)
+                ):
+                    by_item[name, key] = np.array(values, float)
+        return HarnessScores(metrics, by_item)
 
 
 def require_lm_eval() -> None:

@@ -58,7 +58,7 @@ class TaskScorer:
             x_BND = take_states(_forward(arch, self.options, params, *inputs), batch.scored_BN)
             head_VD = params[head_name(arch)]
             sums = head_sums(self.options.precision, arch.final_logit_softcapping, head_VD, x_BND, targets)
-        return jax.device_get(sums).log_probs(targets)
+        return sums.log_probs(targets)
 
 
 class Validate:

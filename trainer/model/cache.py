@@ -97,4 +97,6 @@ def _store(cache_BKTE: Array, new_BSKE: Array, positions_BS: Array) -> Array:
     def one_head(cache_TE: Array, new_SE: Array, positions_S: Array) -> Array:
         return cache_TE.at[positions_S].set(new_SE, mode="drop", indices_are_sorted=True, unique_indices=True)
 
-    return jax.vmap(jax.vmap(one_head, (0, 1, None)))(cache_BKTE, new_BSKE, positions_BS)
+    # With one position for all heads, XLA for the CPU would update a slice, and copy the whole cache several times.
+    positions_BSK = jnp.broadcast_to(positions_BS[..., None], new_BSKE.shape[:3])
+    return jax.vmap(jax.vmap(one_head, (0, 1, 1)))(cache_BKTE, new_BSKE, positions_BSK)
