@@ -113,7 +113,9 @@ def _self_attention(
             return by_head(weights.norm(name, y_BSO))
         return weights.norm(name, by_head(y_BSO)) if attention.qk_norm else by_head(y_BSO)
 
-    q_BSO, gate_BSHE = weights.linear("self_attn.q_proj", x_BSD), None
+    own = [name for name in "qkv" if f"self_attn.{name}_proj.weight" in weights.table]
+    projected = dict(zip(own, weights.linears([f"self_attn.{name}_proj" for name in own], x_BSD), strict=True))
+    q_BSO, gate_BSHE = projected["q"], None
     if attention.output_gate:
         q_BSO, gate_BSHE = jnp.split(q_BSO.reshape(*x_BSD.shape[:2], attention.num_heads, -1), 2, axis=-1)
     scale = attention.query_scale * (1 if turn.query_scale_BS is None else turn.query_scale_BS[..., None, None])
@@ -122,9 +124,8 @@ def _self_attention(
     if attention.reuses_kv and attention.shared_kv:
         (k_BSKE, v_BSKE), left = shared_kv[attention.shared_kv], {}
     else:
-        k_BSO = weights.linear("self_attn.k_proj", x_BSD)
-        k_BSKE = rope(normed_heads("self_attn.k_norm", k_BSO))
-        v_BSKE = by_head(k_BSO if attention.values_from_keys else weights.linear("self_attn.v_proj", x_BSD))
+        k_BSKE = rope(normed_heads("self_attn.k_norm", projected["k"]))
+        v_BSKE = by_head(projected["k" if attention.values_from_keys else "v"])
         if attention.value_norm:
             v_BSKE = normalize(weights.arch, v_BSKE)
         left = {attention.shared_kv: (k_BSKE, v_BSKE)} if attention.shared_kv else {}
@@ -138,5 +139,5 @@ def _self_attention(
 def _delta_net(weights: Weights, mixing: Mixing, x_BSD: Array) -> Array:
     names = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
     own = DeltaNetWeights(*(weights.params[f"linear_attn.{name}"] for name in names))
-    projections = (weights.linear(f"linear_attn.in_proj_{name}", x_BSD) for name in ("qkv", "z", "a", "b"))
+    projections = weights.linears([f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "a", "b")], x_BSD)
     return weights.linear("linear_attn.out_proj", mixing.mix(own, *projections))
