@@ -6,7 +6,7 @@ The steps: `inputs` opens the models, `vocabulary` chooses the output's tokens, 
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 from upath import UPath
@@ -47,6 +47,12 @@ class MergePlan:
     tensors: list[TensorPlan]
     config: ModelConfig  # empty when the first input is a bare file
     files: Files
+    vocabulary: Vocabulary | None
+
+    def with_parameters_of(self, config: MergeConfig) -> "MergePlan":
+        """Returns the plan of a config that differs from this one's only in the values of its parameters."""
+        planner = TensorPlanner(config, self.inputs, self.vocabulary)
+        return replace(self, tensors=planner.plan(assemble(config, self.inputs).tensors))
 
     @property
     def bytes_held(self) -> int:
@@ -81,7 +87,7 @@ def plan_merge(config: MergeConfig, pins: Mapping[str, str]) -> MergePlan:
             model_config, tokenizer_files = merged_tokenizer_files(config, inputs, groups, vocabulary, model_config)
             files = _loader_files(inputs, vocabulary.source if vocabulary else 0) | tokenizer_files
     check_output([tensor.output for tensor in tensors], files, model_config)
-    return MergePlan(inputs, groups, tensors, model_config, files | licence_files(inputs.models))
+    return MergePlan(inputs, groups, tensors, model_config, files | licence_files(inputs.models), vocabulary)
 
 
 def _with_output_layers(inputs: Inputs, tensors: list[TensorPlan], sliced: dict[str, list[LayerOrigin]]) -> ModelConfig:

@@ -43,7 +43,7 @@ def fingerprint_model(
     """
     known = Fingerprint.from_json(earlier)
     files = _weight_files(model, "", sample, known.files if known else {})
-    for name in side_files:
+    for name in () if model.made_from else side_files:
         if is_file(path := model.file(name)):
             files[name] = fingerprint_file(path)
     return Fingerprint(files)
@@ -91,6 +91,10 @@ def _weight_files(
         base = _weight_files(model.base, f"{prefix}base/", sample, known)
         adapter = _weight_files(model.adapter, f"{prefix}adapter/", sample, known)
         return base | adapter | {prefix + ADAPTER_CONFIG: fingerprint_file(model.adapter.file(ADAPTER_CONFIG))}
+    if model.made_from:
+        settings, inputs = model.made_from
+        merged = combine(settings, *(fingerprint_model(each, _settings_files(each), sample=sample) for each in inputs))
+        return {f"{prefix}merge/{name}": file for name, file in merged.files.items()}
     if model.on_hub or model.is_training_checkpoint:  # its commit, or its manifest's checksum
         return {f"{prefix}weights": fingerprint_value(model.stored.fingerprint)}
     files = {}

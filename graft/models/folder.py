@@ -1,7 +1,7 @@
 """A model's folder: its configs, its other files, and its weights, which open when they are first asked for."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,6 +70,11 @@ class Model:
     @property
     def on_hub(self) -> bool:
         return self.snapshot is not None
+
+    @property
+    def made_from(self) -> "tuple[str, Sequence[Model]] | None":
+        """For a merge that is not written, a digest of its settings and its inputs. Its own files are temporary."""
+        return None
 
     def file(self, name: str) -> UPath:
         return self.folder / name

@@ -1,8 +1,9 @@
-"""Finds the model that a user names: a folder, a file, a Hub id or a bucket URL, with any adapters after a `+`."""
+"""Finds the model that a user names: a folder, a file, a merge config, a Hub id or a bucket URL, with any +adapters."""
 
 import difflib
 import os
 import re
+from pkgutil import resolve_name
 
 from graft.core.errors import InputError
 from graft.core.storage import Location, is_file, is_folder, list_names, locate
@@ -12,6 +13,9 @@ from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD, sample_digest
 from graft.models.shards import has_weights
 from graft.models.tokenizer.files import TOKENIZER_JSON
 from graft.weights.hub import snapshot as hub
+
+MERGE_SUFFIXES = (".yaml", ".yml")
+_OPEN_MERGE = "graft.merge.model:open_merge"  # by name, as a plugin is: that package builds on this one
 
 
 def open_model(reference: Location) -> Model:
@@ -87,6 +91,8 @@ def _find(kind: type[Model], name: str) -> Model:
             path = path / "snapshots" / ref.read_text(encoding="ascii").strip()
         return kind(name, str(path), path)
     if is_file(path):
+        if kind is Model and name.endswith(MERGE_SUFFIXES):
+            return resolve_name(_OPEN_MERGE)(name, path)
         return kind(name, str(path), path.parent, entry=path)
     plain, _, revision = name.rpartition("@")
     if plain and exists(plain):

@@ -67,12 +67,13 @@ def fits(peak: float, dtype: str) -> bool:
 
 
 @dataclass
-class _Gather(Exception):
+class Gather(Exception):
     """Stops a method where it asks for a total that is not known yet."""
 
     add: Add
     shape: tuple[int, ...]
     dtype: type
+    fixed: bool
 
 
 class _Replay:
@@ -88,10 +89,10 @@ class _Replay:
         names = [f"{self._seed} {self._plan.output.name} {source.position}" for source in self._plan.sources]
         return np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
 
-    def total(self, add: Add, shape: tuple[int, ...], dtype: type = float) -> np.ndarray:
+    def total(self, add: Add, shape: tuple[int, ...], dtype: type = float, *, fixed: bool = False) -> np.ndarray:
         for known in self._totals:
             return known
-        raise _Gather(add, shape, dtype)
+        raise Gather(add, shape, dtype, fixed)
 
 
 def _count_differences(tile: Tile, count: np.ndarray) -> None:
@@ -111,40 +112,42 @@ class _PartWork:
 class Pass:
     """The pass that follows those whose `totals` are given."""
 
-    def __init__(self, reader: TileReader, totals: Sequence[np.ndarray], writer: Sink, seed: int) -> None:
+    def __init__(
+        self, reader: TileReader, totals: Sequence[np.ndarray], writer: Sink, seed: int, checks_health: bool = True
+    ) -> None:
         plan = reader.plan
-        self.reader, self.output, self.writer, self.is_first = reader, plan.output, writer, not totals
+        self.reader, self.output, self.writer, self.is_first = reader, plan.output, writer, checks_health and not totals
         self.filler = EmbeddingFiller(plan, reader.checkpoints) if plan.remaps_tokens else None
         self.may_fuse = not self.filler and not self.reader.rounds
-        self.step: _Gather | Combine
+        self.step: Gather | Combine
         try:
             self.step = self._combiner(plan, _Replay(plan, totals, seed))
-        except _Gather as gather:
+        except Gather as gather:
             self.step = gather.with_traceback(None)
         except ValueError as error:
             raise InputError(f"{plan.output.name}: {error}.", "Change the weights or the method.") from None
 
     def _combiner(self, plan: TensorPlan, tiles: _Replay) -> Combine:
-        if plan.keep_if_equal and not tiles.total(_count_differences, (1,), np.int64)[0]:
+        if plan.keep_if_equal and not tiles.total(_count_differences, (1,), np.int64, fixed=True)[0]:
             return lambda tile: tile.x[0]
         if not self.filler:
             return plan.method.merge(tiles)
         if plan.needs_mean_embedding:
             self.filler.use_sums(
-                tiles.total(self.filler.add_embeddings, (tiles.inputs, plan.output.row_size), np.int64)
+                tiles.total(self.filler.add_embeddings, (tiles.inputs, plan.output.row_size), np.int64, fixed=True)
             )
         return self.filler.keeping_unique_tokens(plan.method.merge(tiles))
 
     def over(self, part: int) -> PassResult:
         """Runs the pass on one part of the tensor."""
         result = PassResult()
-        if isinstance(self.step, _Gather):
+        if isinstance(self.step, Gather):
             result.sums.append(np.zeros(self.step.shape, self.step.dtype))
         work = _PartWork(part, np.zeros(len(self.reader.kinds), np.uint32))
         # The health check names the input that holds a NaN.
         with np.errstate(all="ignore"), closing(self.reader.blocks(part)) as blocks:
             for start, count, block in blocks:
-                if isinstance(self.step, _Gather):
+                if isinstance(self.step, Gather):
                     self._gather(work, start, count, block, self.step.add, result.sums[0])
                 else:
                     result.peak = self._write(work, start, count, block, self.step, result.peak)

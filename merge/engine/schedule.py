@@ -39,11 +39,10 @@ def run_plan(
             for results in _run(chosen, worker, hosts, bar):
                 state.record(results)
                 failed += [result for result in results if not result.done]
-                for bad in (bad for result in results if result.done for bad in result.bad_inputs):
-                    warn(f"{names[bad.model]} is left out of {bad.tensor}, where it holds {bad.problem}.")
+                warn_of_skipped(results, names)
                 if failed and not indexed_by_token:
                     break
-            _refuse(failed, names)
+            refuse(failed, names)
 
 
 def _run(plans: list[TensorPlan], worker: MergeWorker, hosts: Hosts, bar: Bar) -> Iterator[list[TensorResult]]:
@@ -105,7 +104,12 @@ def _split_pass(
     return PassResult.joined(in_order())
 
 
-def _refuse(failed: list[TensorResult], names: Sequence[str]) -> None:
+def warn_of_skipped(results: list[TensorResult], names: Sequence[str]) -> None:
+    for bad in (bad for result in results if result.done for bad in result.bad_inputs):
+        warn(f"{names[bad.model]} is left out of {bad.tensor}, where it holds {bad.problem}.")
+
+
+def refuse(failed: list[TensorResult], names: Sequence[str]) -> None:
     """Reports every tensor that could not be merged."""
     skip = "Add `on_bad_donor: skip` and run again, to keep the finished work and leave it out of that tensor."
     with Problems() as problems:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from graft.merge.engine.health import BadTensor, InputStats
-from graft.merge.engine.passes import PassResult, fits
+from graft.merge.engine.passes import PassResult, Sink, fits
 from graft.merge.engine.tensor_plan import EmbeddingOverride, TensorPlan
 from graft.merge.methods.linear import Linear
 from graft.models.health import LEAST_SCALE, squared_distances
 from graft.weights.dtypes import CONFIG_NAMES
+from graft.weights.header import Tensor
 from graft.weights.reader import Checkpoint
-from graft.weights.writer import Writer
 
 RunPass = Callable[[TensorPlan, list[np.ndarray]], PassResult]
 
@@ -45,7 +45,7 @@ def merge_tensor(plan: TensorPlan, run: RunPass, absurd_ratio: float, skip_bad: 
     result = TensorResult(name, list(bad.values()))
     if bad:
         try:
-            plan = _without(plan, set(bad))
+            plan = without_sources(plan, set(bad))
         except ValueError as error:
             result.refusal = Refusal(f"{name} cannot do without it: {error}.", "Repair or replace the model.")
             return result
@@ -62,19 +62,25 @@ def merge_tensor(plan: TensorPlan, run: RunPass, absurd_ratio: float, skip_bad: 
     if bad and plan.overrides and not peak <= absurd_ratio * max(stats.peaks.max(), LEAST_SCALE):
         cause = f"The damage in {name} is in a token that no other model has."
         result.refusal = Refusal(cause, "Repair or remove the model.")
-    elif not np.isfinite(peak):
-        cause = f"Merging {name} gives a value that is not finite."
-        result.refusal = Refusal(cause, "Check the weights and parameters.")
-    elif not fits(peak, plan.output.dtype):
-        cause = f"Merging {name} gives {peak:.3g}, which overflows {CONFIG_NAMES[plan.output.dtype]}."
-        result.refusal = Refusal(cause, "Set `out_dtype: bfloat16` or `float32`, and merge into a new folder.")
+    elif refusal := refusal_of_output(plan.output, peak):
+        result.refusal = refusal
     else:
         result.done, result.models = True, [source.model for source in plan.sources]
         result.distances = squared_distances(stats.samples, plan.output.size)
     return result
 
 
-def _without(plan: TensorPlan, bad: set[int]) -> TensorPlan:
+def refusal_of_output(output: Tensor, peak: float) -> Refusal | None:
+    """Refuses a merged tensor whose largest magnitude is not finite in its type."""
+    if not np.isfinite(peak):
+        return Refusal(f"Merging {output.name} gives a value that is not finite.", "Check the weights and parameters.")
+    if not fits(peak, output.dtype):
+        cause = f"Merging {output.name} gives {peak:.3g}, which overflows {CONFIG_NAMES[output.dtype]}."
+        return Refusal(cause, "Set `out_dtype: bfloat16` or `float32`, and merge into a new folder.")
+    return None
+
+
+def without_sources(plan: TensorPlan, bad: set[int]) -> TensorPlan:
     """Returns the plan without the sources at these positions. Raises ValueError if it needs them."""
     sources = tuple(source for i, source in enumerate(plan.sources) if i not in bad)
     if not sources:
@@ -96,7 +102,7 @@ def _without(plan: TensorPlan, bad: set[int]) -> TensorPlan:
     return replace(rest, method=copy_last, has_base=False)
 
 
-def copy_tensor(plan: TensorPlan, checkpoints: Sequence[Checkpoint], writer: Writer) -> TensorResult:
+def copy_tensor(plan: TensorPlan, checkpoints: Sequence[Checkpoint], writer: Sink) -> TensorResult:
     """Copies a buffer, such as position ids. Integers and booleans cannot be blended, so the inputs must be equal."""
     name = plan.output.name
     first, *others = plan.sources

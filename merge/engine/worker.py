@@ -5,11 +5,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class MergeWorker:
         if not is_local(self.writer.out):
             upload_bytes = sum(plan.output.nbytes for plan in plans) // UPLOADS_PER_TASK
             sync_bytes = min(SYNC_BYTES, max(LEAST_UPLOAD_BYTES, upload_bytes))
-        with _single_threaded_blas(), _pool(read_ahead.THREADS) as readers:
+        with single_threaded_blas(), _pool(read_ahead.THREADS) as readers:
             work = ((plan, range(tiling(plan).parts)) for plan in plans if not plan.is_copied)
             ahead = ReadAhead(work, self.checkpoints, readers)
             groups = groupby(range(len(plans)), lambda i: self._concurrency(plans[i]))
@@ -72,7 +72,7 @@ class MergeWorker:
         plan, totals, parts = task
         resources = choose_resources(plan, self.memory, self.cores, self.writer.out)
         prefetch(plan, self.checkpoints, tiling(plan).span(parts[0])[0], tiling(plan).span(parts[-1])[1])
-        with _single_threaded_blas(), _pool(resources.threads) as pool, _pool(read_ahead.THREADS) as readers:
+        with single_threaded_blas(), _pool(resources.threads) as pool, _pool(read_ahead.THREADS) as readers:
             ahead = ReadAhead([(plan, parts)], self.checkpoints, readers)
             reader = TileReader(plan, self.checkpoints, resources)
             result = self._run(pool, ahead, reader, totals, parts)
@@ -124,20 +124,23 @@ class MergeWorker:
 
         if not pool:  # on one thread, the next pass finds the tensor still mapped
             return over(0)
-        results = _in_order(pool, over, parts or range(reader.tiling.parts), reader.resources.threads + 1)
+        results = in_order(pool, over, parts or range(reader.tiling.parts), reader.resources.threads + 1)
         return PassResult.joined(results)
 
 
-@contextmanager
-def _single_threaded_blas() -> Iterator[None]:
+def single_threaded_blas() -> AbstractContextManager[object]:
     """Keeps BLAS from starting threads of its own beside the worker's."""
+    return _thread_pools().limit(limits=1)
+
+
+@cache  # finding the libraries takes milliseconds
+def _thread_pools() -> Any:
     was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
-    from threadpoolctl import threadpool_limits
+    from threadpoolctl import ThreadpoolController
 
     if not was_set:  # the import sets it, and a Python caller's environment must stay as it was
         os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
-    with threadpool_limits(1):
-        yield
+    return ThreadpoolController()
 
 
 @contextmanager
@@ -150,7 +153,7 @@ def _pool(threads: int) -> Iterator[Executor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _in_order(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
+def in_order(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
     """Like `pool.map`, but no more than `ahead` results wait in memory."""
     pending: deque[Future[Result]] = deque()
     for item in items:

@@ -54,7 +54,7 @@ class WeightedSum:
 def gram_matrix(tiles: Tiles, from_base: bool = False) -> np.ndarray:
     """One pass for the dot products of all pairs of inputs, or of their differences from the base."""
     count = tiles.inputs - 1 if from_base else tiles.inputs
-    lower = tiles.total(GramSum(from_base), (count, count))
+    lower = tiles.total(GramSum(from_base), (count, count), fixed=True)
     return np.tril(lower) + np.tril(lower, -1).T
 
 

@@ -34,8 +34,18 @@ class Tiles(Protocol):
     def keys(self) -> np.ndarray:
         """A uint64 for each input, to key random draws."""
 
-    def total(self, add: Callable[[Tile, np.ndarray], None], shape: tuple[int, ...], dtype: type = float) -> np.ndarray:
-        """One pass: `add` adds each tile's statistics to an array that starts as zeros."""
+    def total(
+        self,
+        add: Callable[[Tile, np.ndarray], None],
+        shape: tuple[int, ...],
+        dtype: type = float,
+        *,
+        fixed: bool = False,
+    ) -> np.ndarray:
+        """One pass: `add` adds each tile's statistics to an array that starts as zeros.
+
+        A `fixed` total depends on none of the method's numbers, so a search finds it only once.
+        """
 
 
 def per_model(default: Any = MISSING) -> Any:
@@ -55,6 +65,7 @@ class Method:
     models: ClassVar[tuple[int, float]] = (1, math.inf)  # fewest and most, beside the base
     limits: ClassVar[Limits] = ()
     is_random: ClassVar[bool] = False  # whether the seed changes its result
+    only_in_last_pass: ClassVar[tuple[str, ...]] = ()  # the parameters that no total depends on
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)

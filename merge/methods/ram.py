@@ -31,6 +31,7 @@ class RamPlus(Ram):
     Those count the entries where it is active with other models, and alone.
     """
 
+    only_in_last_pass = ("r", "alpha")
     r: float = 0.1
     alpha: float = 0.2
 

@@ -36,12 +36,17 @@ class Cut:
 
 
 class Ranking:
-    """Ranks each of the `rows` that `scores` gives for a tile, by magnitude unless `signed`. Building it is a pass."""
+    """Ranks each of the `rows` that `scores` gives for a tile, by magnitude unless `signed`.
+
+    Building it is a pass. The scores must not depend on the method's numbers.
+    """
 
     def __init__(self, tiles: Tiles, scores: Callable[[Tile], np.ndarray], rows: int, signed: bool = False) -> None:
         self.tiles, self.scores, self.mask = tiles, scores, uint32(0xFFFFFFFF if signed else 0x7FFFFFFF)
         self.count_type = uint32 if tiles.size < 2**32 else np.uint64
-        self.coarse = tiles.total(lambda t, bins: _count_top(scores(t), self.mask, bins), (rows, BINS), self.count_type)
+        self.coarse = tiles.total(
+            lambda t, bins: _count_top(scores(t), self.mask, bins), (rows, BINS), self.count_type, fixed=True
+        )
 
     def positives(self) -> np.ndarray:
         """How many entries are above zero by more than a subnormal."""

@@ -65,7 +65,11 @@ class NuSlerp(Method):
             v = matrices(tile)
             gram += np.einsum("irc,krc->ikc", v, v, dtype=float)
 
-        by_column = self._weights(tiles.total(add_column_products, (2, 2, width))) if self.nuslerp_row_wise else None
+        by_column = (
+            self._weights(tiles.total(add_column_products, (2, 2, width), fixed=True))
+            if self.nuslerp_row_wise
+            else None
+        )
 
         def combine(tile: Tile) -> np.ndarray:
             v = matrices(tile)

@@ -19,6 +19,7 @@ class TaskArithmetic(Method):
     """
 
     base = "needed"
+    only_in_last_pass = ("weight", "normalize", "lambda_")
     weight: np.ndarray = per_model()
     normalize: bool = False
     lambda_: float = 1.0
