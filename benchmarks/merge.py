@@ -4,7 +4,8 @@
     uv run python benchmarks/merge.py ties:8 karcher:32     some cases
     uv run python benchmarks/merge.py --alone               without mergekit
 
-Both tools get the same YAML. Memory is peak resident size. Compare only ratios from one run.
+Both tools get the same YAML. Memory is peak resident size. Compare only ratios from one run. With 32 models or more,
+graft and the bare reader take turns, and their times are the medians of `--runs`.
 """
 
 import argparse
@@ -23,6 +24,7 @@ WORK = HERE / "work" / "merge"
 MERGEKIT = Path(os.environ.get("GRAFT_ORACLES", HERE.parent / ".oracles")) / "bin" / "mergekit-yaml"
 ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}  # both may cache their bytecode
 ENOUGH = 3.5  # outside TIMED_IN_FULL, mergekit is stopped once it has taken this many times as long as graft
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 PRUNED = {"weight": 0.25, "density": 0.5}
 METHODS = {  # the most models that it takes, whether it has a base, and its parameters
@@ -105,30 +107,39 @@ def evict(files):
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(case, alone):
+def medians(commands, runs, before=lambda: None):
+    """Runs the commands in turn, and returns each one's run of median time."""
+    rounds = [[(before(), timed(command))[1] for command in commands] for _ in range(runs)]
+    return [sorted(each, key=lambda run: run.seconds)[(runs - 1) // 2] for each in zip(*rounds, strict=True)]
+
+
+def measure(case, alone, runs):
     method, count, kind = [*case.split(":"), ""][:3]
     recipe, _ = prepare(method, min(int(count), 2), "tiny")
     timed(command := [sys.executable, "-m", "graft", "merge", recipe, WORK / "out"])  # compiles the kernels
     recipe, files = prepare(method, int(count), kind)
-    size = sum(file.stat().st_size for file in files)
-    floor = [sys.executable, HERE / "merge_floor.py"]
+    size, floor = sum(file.stat().st_size for file in files), [sys.executable, HERE / "merge_floor.py"]
+    reader, writer = [*floor, *files], [*floor, "--write", WORK / "out" / "file", *files]
     if kind == "cold":
-        evict(files)
-    reading = timed([*floor, *files])  # warms the page cache
-    if kind == "cold":
-        evict(files)
+        reading, ours = medians([reader, command], runs, lambda: evict(files))
+        against = (
+            f"{ours.disk_bytes / size:.2f} bytes from disk for each byte of input; reading {reading.seconds:.2f} s"
+        )
+        if size < 0.6 * MEMORY:  # else there is no warm time
+            [warm] = medians([command], runs)
+            against += (
+                f", warm {warm.seconds:.2f} s: {ours.seconds / max(reading.seconds, warm.seconds):.2f}x the longer"
+            )
     elif int(count) >= 32:
-        reading = timed([*floor, *files])
-    ours = timed(command)
+        timed(reader)  # warms the page cache
+        reading, least, ours = medians([reader, writer, command], runs)
+        against = f"{ours.seconds / least.seconds:.2f}x the bare reader ({least.seconds:.2f} s;"
+        against += f" {reading.seconds:.2f} s if it writes nothing)"
+    else:
+        timed(reader)
+        ours, against = timed(command), ""
     line = f"{case:20} {size / 1e9:5.1f} GB  graft {ours.seconds:6.2f} s ({ours.cpu_seconds:5.1f} s of CPU)"
-    line += f" {ours.mebibytes:4.0f} MiB"
-    if kind == "cold":
-        line += f"  {ours.seconds / reading.seconds:.2f}x reading ({reading.seconds:.1f} s)"
-        line += f", {ours.disk_bytes / size:.2f} bytes from disk for each byte of input"
-    elif int(count) >= 32 and not kind:
-        least = timed([*floor, "--like-a-merge", WORK / "out" / "file", *files])
-        line += f"  {ours.seconds / least.seconds:.2f}x starting, reading and writing ({least.seconds:.2f} s;"
-        line += f" the reads alone {reading.seconds:.2f} s)"
+    line += f" {ours.mebibytes:4.0f} MiB  {against}"
     if not alone and not kind:
         limit = None if method in TIMED_IN_FULL else ENOUGH * ours.seconds
         theirs = timed([MERGEKIT, recipe, WORK / "out", "--no-write-model-card"], limit)
@@ -142,14 +153,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES, metavar="METHOD:MODELS[:cold|:nemo]")
     parser.add_argument("--alone", action="store_true", help="run graft without mergekit")
+    parser.add_argument("--runs", type=int, default=3, metavar="N")
     arguments = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
     if not arguments.alone:
         timed([MERGEKIT, "--help"])  # brings its libraries into the page cache
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    print(f"{len(os.sched_getaffinity(0))} cores, {memory / 1e9:.1f} GB of memory, load {os.getloadavg()[0]:.1f}")
+    print(f"{len(os.sched_getaffinity(0))} cores, {MEMORY / 1e9:.1f} GB of memory, load {os.getloadavg()[0]:.1f}")
     for case in arguments.cases:
-        print(measure(case, arguments.alone), flush=True)
+        print(measure(case, arguments.alone, arguments.runs), flush=True)
     shutil.rmtree(WORK / "out")
 
 

@@ -1,7 +1,6 @@
-"""Only reads: python benchmarks/merge_floor.py [--like-a-merge OUT] FILE...
+"""A bare reader, which does not import graft: python benchmarks/merge_floor.py [--write OUT] FILE...
 
-With --like-a-merge it also does what any merge must: it starts graft, runs a compiled loop, and writes and syncs one
-file of an input's size.
+With --write it also writes and syncs one file of an input's size, as any merge must.
 """
 
 import os
@@ -32,15 +31,7 @@ def main(files, out=None):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--like-a-merge":
-        import numpy as np
-
-        import graft.merge.job  # noqa: F401
-        from graft.cli import build_app
-        from graft.merge.methods.algebra import deltas
-
-        build_app()
-        deltas(np.zeros((2, 1), np.float32))
+    if sys.argv[1] == "--write":
         main(sys.argv[3:], sys.argv[2])
     else:
         main(sys.argv[1:])

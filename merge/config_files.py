@@ -90,7 +90,7 @@ def with_folders(merge: MergeConfig, folders: Mapping[str, str]) -> MergeConfig:
 
 def _unknown_keys(settings: Json, source: str) -> list[KeyPath]:
     if "experts" in settings and "merge_method" not in settings:
-        raise InputError(f"{source} is for mergekit-moe.", "graft builds no mixture of experts: use mergekit for it.")
+        raise InputError(f"{source} is for mergekit-moe.", "Run it with `graft moe`.")
     if settings.keys() & {"search", "genome"}:
         raise InputError(f"{source} describes a search.", "Run `graft search` on it.")
     try:

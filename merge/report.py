@@ -22,8 +22,9 @@ from graft.models.folder import Model
 
 OUTLIER_RATIO = 3  # times the median model's distance
 UNRELATED = 1.0  # a distance. Models from different pretraining runs lie near 1.4
-# graft's own keys that change the weights, or decide whether the merge runs at all.
-_RECORDED_KEYS = (
+# mergekit's keys, and those of graft's own that change the weights, or decide whether the merge runs at all.
+REPEATING_KEYS = {
+    *MergekitConfig.model_fields,
     "seed",
     "on_bad_donor",
     "absurd_ratio",
@@ -31,7 +32,7 @@ _RECORDED_KEYS = (
     "truncate_embeddings",
     "allow_token_clash",
     "allow_mixed_architectures",
-)
+}
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: white; max-width: 70rem; margin: 2rem auto;
@@ -75,7 +76,7 @@ def report_page(method: str, sizes: Json, names: list[str], state: MergeState) -
     ]
     if state.skipped:
         rows = [[escape(names[bad.model]), escape(bad.tensor), escape(bad.problem)] for bad in state.skipped]
-        parts += ["<p>These tensors were left out.</p>", _table(["Model", "Tensor", "It holds"], rows)]
+        parts += ["<p>These tensors were left out.</p>", html_table(["Model", "Tensor", "It holds"], rows)]
     else:
         parts.append("<p>No input holds a NaN, an inf or an absurd value.</p>")
     if ranked := ranking(names, distances):
@@ -83,12 +84,16 @@ def report_page(method: str, sizes: Json, names: list[str], state: MergeState) -
             "<h2>Distance from the rest</h2>",
             "<p>The distance of two models is ‖a − b‖ over their size, estimated from about 2,000 values of each"
             " tensor. It is 0 for equal models and near 1.4 for unrelated ones. This is each model's median.</p>",
-            _table(["", "Model", "Distance", ""], [_rank_row(i, each, ranked[0]) for i, each in enumerate(ranked)]),
+            html_table(["", "Model", "Distance", ""], [_rank_row(i, each, ranked[0]) for i, each in enumerate(ranked)]),
             "<h2>Similarity</h2><p>Darker cells are closer pairs. Point at a cell for its distance.</p>",
             _heat_map([names.index(each["model"]) for each in ranked], names, distances),
         ]
+    return html_page("graft merge", parts)
+
+
+def html_page(title: str, parts: list[str]) -> str:
     head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    return f"{head}<title>graft merge</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
+    return f"{head}<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
 
 
 def _rank_row(index: int, entry: Json, farthest: Json) -> list[str]:
@@ -99,7 +104,7 @@ def _rank_row(index: int, entry: Json, farthest: Json) -> list[str]:
     return [str(index + 1), name, f"{entry['distance']:.3g}", meter]
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def html_table(header: list[str], rows: list[list[str]]) -> str:
     body = "".join(f"<tr><td>{'<td>'.join(row)}" for row in rows)
     return f"""<div class="list"><table><thead><tr><th>{"<th>".join(header)}<tbody>{body}</table></div>"""
 
@@ -143,9 +148,7 @@ def model_card(config: MergeConfig, inputs: Inputs, skipped: list[BadTensor]) ->
 def _public_settings(config: MergeConfig, inputs: Inputs) -> Json:
     names = public_names(inputs.models)
     public = map_refs(config, "model", lambda reference: names[inputs.index[reference]])
-    settings = public.model_dump(
-        mode="json", include={*MergekitConfig.model_fields, *_RECORDED_KEYS}, exclude_unset=True
-    )
+    settings = public.model_dump(mode="json", include=REPEATING_KEYS, exclude_unset=True)
     return {"merge_method": config.merge_method} | settings
 
 

@@ -35,7 +35,7 @@ def check(config: MergeConfig, stand_ins: Mapping[str, str] | None = None) -> No
     Raises:
         InputError: With every problem that was found.
     """
-    _plan(config, stand_ins or {})
+    checked_plan(config, stand_ins or {})
 
 
 def output(config: MergeConfig, out: Location) -> ModelOutput:
@@ -165,7 +165,7 @@ def _prepare(config: MergeConfig, folder: ModelOutput) -> tuple["MergePlan", Jso
             problems.add(cause, f"Name a folder. {next_step}")
         with problems.checking():
             folder.check()
-        plan = _plan(config, {} if problems.errors else remembered_pins(folder))
+        plan = checked_plan(config, {} if problems.errors else remembered_pins(folder))
     estimate = estimate_merge(plan, config, folder.path, config.threads or THIS_PROCESS.cores)
     if estimate["memory_bytes"] > config.memory:
         needed = format_size(estimate["memory_bytes"])
@@ -173,7 +173,8 @@ def _prepare(config: MergeConfig, folder: ModelOutput) -> tuple["MergePlan", Jso
     return plan, estimate
 
 
-def _plan(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
+def checked_plan(config: MergeConfig, pins: Mapping[str, str]) -> "MergePlan":
+    """Plans the merge, and checks the files of `check`. `pins` maps a reference to the model to open for it."""
     from graft.merge.plan import plan_merge
 
     with Problems() as problems:

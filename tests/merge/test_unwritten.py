@@ -13,7 +13,7 @@ from graft.core.errors import InputError
 from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
 from tests.merge.support import METHODS, MLP, add_tokens, average, family, fine_tune, merged, recipe, run, spoil
-from tests.support.command import graft, graft_json
+from tests.support.command import graft
 from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.tiny import VOCABULARY, load_tensors
 
@@ -49,7 +49,7 @@ def test_commands_read_it(models, tmp_path):
     base, (_, *tunes) = models
     config = saved(tmp_path / "m.yml", recipe("slerp", base, tunes))
     run(recipe("slerp", base, tunes), tmp_path / "written")
-    graft("export", config, tmp_path / "exported")
+    graft("export", config, tmp_path / "exported", "--format", "hf")
     reshard(ReshardConfig(model=config), tmp_path / "resharded")
     run(average(config, config), tmp_path / "nested")
     expected = {name: values.tobytes() for name, values in load_tensors(tmp_path / "written").items()}
