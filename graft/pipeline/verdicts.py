@@ -9,7 +9,6 @@ def require_passed_check(merge: Json) -> None:
     check = merge.get("check")
     if check and check["far_worse"]:
         raise CheckFailed(
-            f"{merge['model']} is far worse than {check['first_input']}: {check['bits_per_byte']:.3f} bits per byte "
-            f"against {check['first_input_bits_per_byte']:.3f}.",
+            f"{merge['model']} is far worse than {check['first_input']}: {'; '.join(check['reasons'])}.",
             "Check that the models have one base, and try smaller weights. Merge again into another folder.",
         )
