@@ -111,7 +111,9 @@ def test_a_branch_is_drawn_with_its_parent_and_with_other_runs(tmp_path):
     assert [line[0] for line in branches] == [trunk[1]] * 2
     assert "At step 15, a beats the starting model" in page.text and "b from step 10" in page.text
     shutil.rmtree(parent)
-    assert report(first)["verdict"] is None and len(Page(first / "report.html").lines["Learning rate"]) == 1
+    unrelated = logged(tmp_path / "unrelated", range(3), {0: (9, 9)})
+    assert report(first, others=[unrelated])["verdict"] is None
+    assert len(Page(first / "report.html").lines["Learning rate"]) == 2
 
 
 def test_a_long_run_makes_a_small_page_that_keeps_a_spike(tmp_path):
@@ -166,7 +168,8 @@ def test_training_writes_a_report_that_is_as_private_as_its_model(tiny, tmp_path
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     home = tmp_path_factory.mktemp("secret")
-    base, task = str(tiny_model(home / "base")), str(write_task(home / "topics.jsonl"))
+    base = str(tiny_model(home / "run/.graft/inputs/0123/base"))  # where a job on a cluster finds it
+    task = str(write_task(home / "topics.jsonl"))
     sweep = {"sweep": {"seed": [1, 2]}, "checkpoint": {"every_steps": 1}}
     stages = {
         "swept": {"train": {"model": base, "valid": HELD_OUT, **TRAINING, **sweep}},
@@ -199,6 +202,14 @@ def test_a_moved_recipe_gives_the_same_page_from_its_folder_alone(finished, tmp_
     assert result["verdict"]["details"] == finished["verdict"]["details"]
     again, first = (Page(each["report"]).html for each in (result, finished))
     assert again.partition("</ol>")[2] == first.partition("</ol>")[2] and (again == first or not has_outline)
+
+
+def test_a_report_is_written_from_a_bucket(finished, gcs, tmp_path):
+    for file in Path(finished["folder"]).rglob("*"):
+        if file.name == "report.html" or file.suffix in (".json", ".jsonl"):
+            (gcs / "run" / file.relative_to(finished["folder"]).as_posix()).write_bytes(file.read_bytes())
+    assert Page(report(gcs / "run", tmp_path / "page.html")["report"]).html == Page(finished["report"]).html
+    assert report(gcs / "run")["report"] == str(gcs / "run/report.html")
 
 
 def test_scores_of_a_model_that_is_being_trained_further_are_left_out(finished, tmp_path):

@@ -12,9 +12,15 @@ from graft.pipeline.report.runs import Run, names_under
 from graft.pipeline.report.sharing import renamed
 
 
-def training_section(title: str, runs: Sequence[Run], main: Run, base_scores: Mapping[str, float]) -> Json:
-    """Returns what the template shows of `runs`. The verdict is on `main`. `base_scores` are by the metric's key."""
-    plots = _Plots(runs, base_scores)
+def training_section(
+    title: str, related: Sequence[Run], main: Run, base_scores: Mapping[str, float], others: Sequence[Run] = ()
+) -> Json:
+    """Returns what the template shows of runs that began with one model. `others` are only drawn beside them.
+
+    The verdict is on `main`. `base_scores` are by the metric's key.
+    """
+    runs, start = [*related, *others], starting_scores([main, *related])
+    plots = _Plots(runs, start, base_scores)
     texts, tasks = names_under("bits_per_byte", runs), names_under("accuracy", runs)
     groups = {
         "scores": [*map(plots.held_out, texts), *map(plots.accuracy, tasks)],
@@ -26,7 +32,7 @@ def training_section(title: str, runs: Sequence[Run], main: Run, base_scores: Ma
     }
     section = {
         "title": title,
-        "verdict": run_verdict(main, starting_scores(runs)),
+        "verdict": run_verdict(main, start),
         "charts": {name: list(filter(None, charts)) for name, charts in groups.items()},
         "texts": texts,
         "runs": [_row(run, texts, is_main=run is main) for run in runs] if len(runs) > 1 else [],
@@ -38,6 +44,7 @@ def training_section(title: str, runs: Sequence[Run], main: Run, base_scores: Ma
 @dataclass(frozen=True)
 class _Plots:
     runs: Sequence[Run]
+    start: Json
     base_scores: Mapping[str, float]
 
     def held_out(self, text: str) -> Json | None:
@@ -59,12 +66,11 @@ class _Plots:
         return [self.chart("Loss", [Line(name, curves[name], style) for style, name in enumerate(curves)])]
 
     def lines(self, key: str, reduce: Callable[[list[Point]], list[Point]], errors: str = "") -> list[Line]:
-        return [
-            Line(
-                run.label, reduce(self._points(run, key)), style, dict(self._points(run, errors)), not run.has_diverged
-            )
-            for style, run in enumerate(self.runs)
-        ]
+        def line(style: int, run: Run) -> Line:
+            points, bars = reduce(self._points(run, key)), dict(self._points(run, errors))
+            return Line(run.label, points, style, bars, sets_range=not run.has_diverged)
+
+        return [line(style, run) for style, run in enumerate(self.runs)]
 
     @property
     def chart(self) -> Callable[..., Json | None]:
@@ -107,7 +113,7 @@ class _Plots:
     def _level(self, key: str) -> tuple[str, float] | None:
         if key in self.base_scores:
             return "base model", self.base_scores[key]
-        start = starting_scores(self.runs).get(key)
+        start = self.start.get(key)
         return None if start is None else ("starting model", start)
 
 

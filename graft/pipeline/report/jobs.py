@@ -93,8 +93,10 @@ def _command(folder: UPath, allowed: Sequence[str]) -> str:
 
 def _train_page(folder: UPath, others: Sequence[UPath]) -> Page:
     own = read_runs(folder, folder.name)
-    runs = [*own, *(run for other in others if other != folder for run in read_runs(other, other.name))]
-    section = training_section("", with_ancestors(runs), main_run(own), {})
+    related = with_ancestors(own)
+    drawn = {run.folder for run in related}
+    more = [run for other in others for run in read_runs(other, other.name) if run.folder not in drawn]
+    section = training_section("", related, main_run(own), {}, more)
     is_finished = "result" in read_record(folder)
     return Page(folder.name, None if is_finished else "unfinished", section["verdict"], trainings=[section])
 

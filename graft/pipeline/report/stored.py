@@ -36,7 +36,7 @@ def read_recipe(path: UPath) -> tuple[RunFolder, dict[str, str], Json]:
     outline = OUTLINE.read(path / _OUTLINE_FILE)
     names = outline.get("stages") or sorted(name for name in list_names(path) - {PRIVATE} if ".old-" not in name)
     records = {name: record for name in names if (record := read_record(path / name)).get("command") in STAGE_CLASSES}
-    as_written = _namer(path, list(records))
+    as_written = _namer(path, list(outline.get("stages") or records))
     stages = {name: _stage(name, record).map_refs("model", as_written) for name, record in records.items()}
     if not outline:
         stages = _in_order(stages)
@@ -61,9 +61,8 @@ def _namer(path: UPath, stages: list[str]) -> Callable[[str], str]:
     """Returns a function that undoes `RunFolder.resolve`. A stage may have run before the folder was moved."""
     written_in = (JOB_RECORD.read(path / name / PRIVATE / "job.json").get("folder") for name in stages)
     roots = {str(path), *(os.path.dirname(folder) for folder in written_in if folder)}
-    in_stage = re.compile(
-        rf"(?:{'|'.join(map(re.escape, roots))})/([^/+]+)(?:/[^+]*?)??(?:/checkpoints/(\d+))?(?=\+|$)"
-    )
+    any_root, any_stage = ("|".join(map(re.escape, each)) for each in (roots, stages))
+    in_stage = re.compile(rf"(?:{any_root})/({any_stage})(?:/[^+]*?)??(?:/checkpoints/(\d+))?(?=\+|$)")
     unpinned = {pinned: name for name, pinned in read_record(path).get("remembered", {}).items()}
 
     def as_written(model: str) -> str:
