@@ -1,18 +1,16 @@
 """What a LoRA run has beside its training state: the frozen base, the adapter's first values, and its two outputs."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.progress import note, progress
-from graft.core.storage import Json, read_json
+from graft.core.storage import read_json
 from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES
 from graft.models.adapter import Adapted
 from graft.models.adapter_settings import AdapterSettings
@@ -33,6 +31,7 @@ from graft.trainer.sharding import abstract_params
 from graft.weights.reader import Checkpoint
 from graft.weights.writer import Writer
 
+_PARTS = ("r", "lora_alpha", "target_modules", "modules_to_save", "trainable_token_indices")  # of adapter_config.json
 _TINY = 2.0**-100  # devices differ in what they make of subnormal numbers
 
 
@@ -68,7 +67,8 @@ class LoraRun:
 
     def check_checkpoint(self, folder: UPath) -> None:
         """Refuses a checkpoint that holds another kind of adapter, or whose base had other weights."""
-        if _shape_of(read_json(folder / ADAPTER_CONFIG)) != _shape_of(self.plan.settings):
+        settings = read_json(folder / ADAPTER_CONFIG)
+        if any(settings.get(key) != self.plan.settings.get(key) for key in _PARTS):
             cause = f"The adapter in {folder} has other parts than `lora` and `stages` now ask for."
             raise InputError(cause, "Undo that change, or train a new adapter in another output folder.")
         saved = BASE_FORMAT.read(folder / BASE_RECORD)["checksums"]
@@ -78,13 +78,13 @@ class LoraRun:
 
     def write_adapter(self, adapter: Params, out: UPath, carried: CarriedFiles) -> None:
         """Writes the PEFT adapter, in float32."""
-        writer = None
+        writer, gatherer = None, Gatherer(adapter, self.mesh)
         if is_first_host():
             move_finished_aside(out, ADAPTER_CONFIG)
             writer = self.plan.start(out)
         with progress("adapter", len(adapter), "arrays") as bar:
             for name in sorted(adapter):
-                self._write_param(name, adapter, writer)
+                self._write_param(name, gatherer, writer)
                 bar.advance()
         if writer:
             self.plan.finish(out, writer, carried.side_files | adapter_card_files(carried.card))
@@ -112,24 +112,15 @@ class LoraRun:
             return self.decoder.weights.read(stored, slice(ids.start, ids.stop)).astype(np.float32)
         return np.zeros(param.shape, np.float32)
 
-    def _write_param(self, name: str, adapter: Params, writer: Writer | None) -> None:
+    def _write_param(self, name: str, gatherer: Gatherer, writer: Writer | None) -> None:
         param = self.table.params[name]
         places = self.tensor_names[name].unstack(param.shape)
         if name == EMBEDDING and self.table.saves_tied_head:
             places[self.plan.saved_key(self.decoder.layout.tensor_name(HEAD))] = ()
-        pieces: Any
-        if name in self.table.whole:
-            pieces = Gatherer(adapter, self.mesh).pieces(StoredTensor(param.shape, ((ParamTensor(param), None),)))
-        else:
-            pieces = [(0, [np.asarray(jax.jit(_same, out_shardings=NamedSharding(self.mesh, P()))(adapter[name]))])]
-        for start, [values] in pieces:
+        for start, [values] in gatherer.pieces(StoredTensor(param.shape, ((ParamTensor(param), None),))):
             for key, index in places.items():
                 if writer:
                     writer.write(key, start, values[index])
-
-
-def _same(array: jax.Array) -> jax.Array:
-    return array
 
 
 @jax.jit
@@ -141,8 +132,3 @@ def _rounded_checksums(params: Params) -> Params:
         return jnp.where(jnp.abs(array) < _TINY, 0, array)
 
     return checksums(jax.tree.map(rounded, params))
-
-
-def _shape_of(settings: Json) -> Json:
-    """Leaves out of an adapter's settings where its base lies."""
-    return {key: value for key, value in settings.items() if key not in ("base_model_name_or_path", "revision")}

@@ -8,6 +8,7 @@ from graft.core.fingerprint import digest
 from graft.core.progress import warn
 from graft.core.records import RecordFormat
 from graft.core.storage import Json, is_file, is_folder
+from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.writing.plan import WritePlan, plan_weights
@@ -44,6 +45,9 @@ def open_optimizer_state(model: Model) -> OptimizerState:
 
         saved = SavedState(model.folder)
         return OptimizerState(saved.step, saved.settings, saved.run_state, SavedTensors(saved, OPTIMIZER))
+    if isinstance(model, WithAdapter) and model.adapter.is_training_checkpoint:
+        cause = f"{model.name} is a LoRA checkpoint, whose optimizer state does not fit a whole model."
+        raise InputError(cause, "Take the weights alone. To train the adapter on, use `graft branch` or `graft move`.")
     record = RECORD_FORMAT.read(model.file(RECORD))
     if not record:
         fix = "Name one of a run's checkpoints, as in RUN/checkpoints/1000, or its export with --optimizer."

@@ -7,6 +7,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from graft.commands.eval import EvalConfig, evaluate
@@ -17,6 +19,8 @@ from graft.core.storage import locate
 from graft.models.card import Card
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
+from graft.models.lora_table import LoraTable
+from graft.models.optimizer_state import open_optimizer_state
 from graft.models.tokenizer.new_tokens import new_tokens_record
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mixture
@@ -187,6 +191,8 @@ def test_a_checkpoint_holds_only_the_adapter_and_opens_with_its_base(trained):
     for reference in (checkpoint, f"{trained.parent / 'base'}+{checkpoint}"):
         weights = open_model(reference).weights
         assert {name: weights.read(name).tobytes() for name in weights.tensors} == weight_bytes(trained)
+    with pytest.raises(InputError, match="is a LoRA checkpoint"):
+        open_optimizer_state(open_model(checkpoint))
 
 
 def test_a_run_resumes_exactly_and_keeps_its_earlier_adapter(trained, tmp_path):
@@ -232,6 +238,35 @@ def test_another_base_is_refused(trained, tmp_path):
         (checkpoint / "base_model.json").write_text(json.dumps(record | {"model": str(other)}), encoding="utf-8")
         with pytest.raises(InputError, match=f"holds only an adapter, and its base .* {fault}"):
             open_model(checkpoint)
+
+
+def test_a_checkpoint_of_an_adapter_with_other_parts_is_refused(trained):
+    run = open_run(trained.parent / "base", {"lora": RUN["lora"] | {"new_tokens": False}})
+    with pytest.raises(InputError, match="has other parts"):
+        run.check_checkpoint(locate(trained / "checkpoints" / "5"))
+
+
+@pytest.fixture(scope="module")
+def decoders(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    return [open_decoder(open_model(tiny_family(folder / name, name))) for name in ("phi3", "qwen3_5_moe", "gemma4")]
+
+
+@given(st.data(), st.integers(1, 40), st.sets(st.sampled_from(["input", "head", "new_input_rows", "new_head_rows"])))
+def test_the_trained_arrays_fill_the_adapter_exactly(decoders, data, rank, parts):
+    decoder = data.draw(st.sampled_from(decoders))
+    known = sorted({name.rpartition(".")[2] for name in LoraTable(decoder.architecture, 1, 1).modules})
+    lora = {"rank": rank, "target_modules": data.draw(st.lists(st.sampled_from(known)))}
+    settings = train_settings("base", lora=lora, steps=None, stages=[{"train": ["layers", *parts], "steps": 1}])
+    table = lora_table(TrainConfig(**settings), decoder.architecture, NEW_IDS)
+    shapes = {
+        key: table.params[name].tensor_shape
+        for name, keys in table.tensor_names(decoder).items()
+        for key in keys.unstack(table.params[name].shape)
+    }
+    if table.saves_tied_head:
+        shapes["base_model.model.lm_head.weight"] = shapes[f"base_model.model.{EMBEDDING}"]
+    assert shapes == {tensor.name: tensor.shape for tensor in table.plan(decoder).tensors}
 
 
 def test_a_checkpoint_never_stands_in_for_a_missing_base(trained, tmp_path):
