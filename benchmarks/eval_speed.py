@@ -52,13 +52,15 @@ def compare_tasks(arguments: argparse.Namespace, peer: dict) -> None:
 
 
 def compare_generation(arguments: argparse.Namespace, batches: list[list[list[int]]], peer: dict) -> None:
-    """Both sides warm up first. Their times include reading the prompts."""
+    """Each side's best run counts, so graft's leaves out compiling. Both include reading the prompts."""
     with Runner(arguments.model, DeviceSettings(**SETTINGS)).loaded() as model:
         for prompts in batches:
-            for count in (2, arguments.new_tokens):
+            seconds = []
+            for _ in range(arguments.runs):
                 started = time.perf_counter()
-                answers = generate(model, [Prompt(ids, count) for ids in prompts])
-            ours = len(prompts) * max(map(len, answers)) / (time.perf_counter() - started)
+                answers = generate(model, [Prompt(ids, arguments.new_tokens) for ids in prompts])
+                seconds.append(time.perf_counter() - started)
+            ours = len(prompts) * max(map(len, answers)) / min(seconds)
             theirs = {dtype: peer["generation"][f"{dtype} {len(prompts)}"] for dtype in ("float32", "bfloat16")}
             speeds = {dtype: np.size(each["answers"]) / each["seconds"] for dtype, each in theirs.items()}
             same = sum(
@@ -76,6 +78,7 @@ def main() -> None:
     parser.add_argument("--items", type=int, help="of each task; by default all")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 64])
     parser.add_argument("--new-tokens", type=int, default=128, help="0 leaves generation out")
+    parser.add_argument("--runs", type=int, default=3, help="of each generation")
     arguments = parser.parse_args()
 
     model = open_model(arguments.model)

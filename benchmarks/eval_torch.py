@@ -31,9 +31,11 @@ if job["tasks"]:
 for dtype in ("float32", "bfloat16") if job["prompts"] else ():
     decoder = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
     for prompts in map(torch.tensor, job["prompts"]):
-        for count in (2, job["new_tokens"]):  # the first warms up
+        seconds = []
+        for _ in range(job["runs"]):
             started = time.perf_counter()
-            ids = decoder.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=count)
-        result = {"seconds": time.perf_counter() - started, "answers": ids[:, prompts.shape[1] :].tolist()}
+            ids = decoder.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=job["new_tokens"])
+            seconds.append(time.perf_counter() - started)
+        result = {"seconds": min(seconds), "answers": ids[:, prompts.shape[1] :].tolist()}
         found["generation"][f"{dtype} {len(prompts)}"] = result
 print(json.dumps(found))

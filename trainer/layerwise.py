@@ -28,6 +28,7 @@ from graft.trainer.model import Params
 from graft.trainer.model.cache import Cache, NewTokens, run_cached_layer
 from graft.trainer.model.decoder import Activations, final_norm, first_activations
 from graft.trainer.model.layer import LayerOutput, SharedKV, decoder_layer, packed_mixing
+from graft.trainer.model.one_token import is_one_token_on_cpu, one_token_matmul
 from graft.trainer.sharding import RULES, constrain, logical_spec, param_spec
 
 VOCAB_BLOCK = 8192  # embeddings that are read at once
@@ -283,4 +284,8 @@ def _run_cached_layer(
 
 @partial(jax.jit, static_argnums=0)
 def _logits(softcap: float | None, head_VD: Array, x_B1D: Array) -> Array:
-    return constrain(logits(constrain(x_B1D[:, 0], None, None), head_VD, softcap), None, None)
+    x_BD = constrain(x_B1D[:, 0], None, None)
+    if not is_one_token_on_cpu(x_BD):
+        return constrain(logits(x_BD, head_VD, softcap), None, None)
+    logits_VB = one_token_matmul(x_BD, head_VD).T
+    return softcap * jnp.tanh(logits_VB / softcap) if softcap else logits_VB

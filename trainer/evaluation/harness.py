@@ -77,7 +77,7 @@ class Harness:
         uses_template = config.chat_template and bool(read_chat_template(decoder.model, decoder.tokenizer))
         if config.chat_template and not uses_template:
             warn(f"{decoder.model.name} has no chat template, so it is given the lm-eval tasks as plain text.")
-        with _contained(), _blaming("The lm-eval tasks failed"):
+        with _contained(), _blaming("The lm-eval tasks failed", OSError):
             from lm_eval import simple_evaluate
 
             from graft.trainer.evaluation.harness_model import HarnessModel
@@ -149,11 +149,11 @@ def _load(manager: Any, names: list[str]) -> dict[str, Any]:
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _blaming(what: str, *blameless: type[Exception]) -> Iterator[None]:
     """A task is a program with a data set, and can raise anything."""
     try:
         yield
-    except (GraftError, MemoryError):
+    except (GraftError, MemoryError, *blameless):
         raise
     except Exception as error:
         cause = f"{what}: {type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."

@@ -1,5 +1,6 @@
 """Scores held-out text and tasks during a run, with the sharded weights."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from graft.models.tokenizer.reader import Tokenizer
 from graft.trainer.compute import ComputeOptions
 from graft.trainer.config import TrainConfig
 from graft.trainer.data import Batch
-from graft.trainer.evaluation.packing import Sequences
+from graft.trainer.evaluation.packing import LENGTH_MULTIPLE, Sequences
 from graft.trainer.evaluation.suite import training_tasks
 from graft.trainer.evaluation.tasks import TaskScore
 from graft.trainer.evaluation.texts import PackedText, TextFiles, bits_per_byte, first_bytes, pack
@@ -53,7 +54,9 @@ class TaskScorer:
 
     def _log_probs(self, params: Params, batch: Sequences) -> tuple[np.ndarray, np.ndarray]:
         arch, targets, sharding = self.arch, Targets(batch.sources_BE, batch.targets_BE), batch_sharding(2, self.mesh)
-        inputs = [jax.make_array_from_callback(part.shape, sharding, part.__getitem__) for part in batch[:3]]
+        padding = (0, 0), (0, -self.tasks.packed.length % math.lcm(LENGTH_MULTIPLE, self.mesh.shape["context"]))
+        parts = [np.pad(part, padding) for part in batch[:3]]
+        inputs = [jax.make_array_from_callback(part.shape, sharding, part.__getitem__) for part in parts]
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             x_BND = take_states(_forward(arch, self.options, params, *inputs), batch.scored_BN)
             head_VD = params[head_name(arch)]

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -12,11 +13,13 @@ from graft.core.errors import InputError
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.trainer.evaluation import generation
+from graft.trainer.evaluation.config import DeviceSettings
 from graft.trainer.evaluation.generation import Generator, generate
+from graft.trainer.evaluation.runner import Runner
 from graft.trainer.evaluation.sampling import Prompt
 from graft.trainer.layerwise import LayerwiseModel
 from tests.support.command import graft
-from tests.support.tiny import tiny_model
+from tests.support.tiny import load_tensors, tiny_model
 from tests.support.training import decoder_logits, load_decoder, single_documents
 from tests.trainer.evaluation.support import chat_model
 
@@ -56,6 +59,18 @@ def test_batches_with_a_growing_cache_decode_as_the_whole_decoder_does(model, mo
         prompts, found, decoder_logits(decoder.architecture, params, padded), strict=True
     ):
         assert logits[len(prompt.ids) - 1 :][: prompt.max_new_tokens].argmax(-1).tolist() == answer
+
+
+def test_weights_that_fit_only_in_bfloat16_stay_so_and_give_float32s_logits(tmp_path):
+    folder = tiny_model(tmp_path, dtype=ml_dtypes.bfloat16)
+    decoder, params = load_decoder(folder)
+    ids, size = list(range(3, 12)), sum(values.nbytes for values in load_tensors(folder).values())
+    with Runner(str(folder), DeviceSettings(precision="float32", memory=size)).loaded() as loaded:
+        [found] = Generator(loaded, 1).next_logits({0: ids})
+    assert loaded.keeps_weights
+    np.testing.assert_allclose(
+        found, decoder_logits(decoder.architecture, params, single_documents([ids]))[0, -1], atol=5e-5
+    )
 
 
 def test_a_later_turn_reads_only_what_is_new_and_gives_what_a_fresh_start_gives(model, monkeypatch):
