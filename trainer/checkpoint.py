@@ -21,7 +21,6 @@ from graft.core.storage import (
     is_local,
     list_names,
     move_tree,
-    read_json,
     remove_tree,
     translate_storage_errors,
     write_whole,
@@ -38,8 +37,8 @@ from graft.trainer.holds import held_steps
 from graft.trainer.lora_run import LoraRun
 from graft.trainer.model_io import CarriedFiles
 from graft.trainer.orbax_arrays import load_arrays, save_arrays
-from graft.trainer.run_state import RunState, read_run_state, saved_config
-from graft.trainer.stages import is_milestone
+from graft.trainer.run_state import RunState, is_kept, read_run_state
+from graft.trainer.stages import TrainStage, is_milestone
 from graft.trainer.train_step import TrainState
 from graft.weights.training import MANIFEST, RUN_STATE, STATE, TRAIN_CONFIG, UNFINISHED, saved_steps
 from graft.weights.training.manifest import Damaged, TensorNames, read_manifest, write_manifest
@@ -60,6 +59,7 @@ class CheckpointManager:
         self.folder, self.config, self.decoder, self.carried, self.lora = folder, config, decoder, carried, lora
         self._has_saved = folder.parent / PRIVATE / "has-saved"
         self._background = ThreadPoolExecutor(1)
+        self._stages: list[TrainStage] = []  # as of the last save
         self._milestones: set[int] = set()
         self._saving: Future[None] | None = None
         self._unproven: int | None = None  # the newest checkpoint's step, until a normal loss has followed it
@@ -67,7 +67,7 @@ class CheckpointManager:
     def save(self, run: RunState, state: TrainState) -> None:
         """Returns once the state is off the devices. It is written in the background, if host memory can hold it."""
         self.wait()
-        folder = self.folder / str(run.step)
+        folder, self._stages = self.folder / str(run.step), run.plan(self.config)
         if is_first_host():
             write_whole(folder / UNFINISHED, b"")
         wait_for_all_hosts()
@@ -182,7 +182,8 @@ class CheckpointManager:
         oldest_kept = min(complete[: self.config.checkpoint.keep], default=0)
         last_healthy = next((step for step in complete if step <= healthy_step), None)
         old = {step for step in steps if step < oldest_kept and step != last_healthy} - self._milestones
-        self._milestones |= {step for step in old if _is_milestone(self.folder / str(step), self.config)}
+        self._milestones |= {step for step in old if is_milestone(step, self.config.checkpoint, self._stages)}
+        self._milestones |= {step for step in old - self._milestones if _was_milestone(self.folder / str(step))}
         for step in sorted(old - self._milestones - (held_steps(self.folder.parent) if old else set())):
             _remove(self.folder / str(step))
 
@@ -192,14 +193,11 @@ class CheckpointManager:
         note(f"Moved {folder} aside, to {aside.name}.")
 
 
-def _is_milestone(folder: UPath, config: TrainConfig) -> bool:
-    """Whether a checkpoint is to be kept by its own settings, as if the run had once ended there, or by today's."""
+def _was_milestone(folder: UPath) -> bool:
     try:
-        run = read_run_state(folder, read_manifest(folder))
+        return is_kept(folder, read_run_state(folder, read_manifest(folder)))
     except Damaged:
         return False
-    own = saved_config(read_json(folder / TRAIN_CONFIG))
-    return any(is_milestone(run.step, each.checkpoint, run.plan(own)) for each in (own, config))
 
 
 def _remove(folder: UPath) -> None:

@@ -78,11 +78,17 @@ def check_changes(job: Output, config: TrainConfig, history: RunHistory, amend: 
     job.check()
     checkpoint, run = history.newest_checkpoint, history.run_state or RunState()
     if not job.record and checkpoint:
-        _check_copied_checkpoint(checkpoint, run, config, amend)
+        check_copied_checkpoint(checkpoint, run, config, amend)
     elif job.record and amend:
         check_amendment(saved_config(job.record["settings"]), config, run)
     elif job.record and history.metrics:
-        old, new = run.last_step(saved_config(job.record["settings"])), run.last_step(config)
+        before = saved_config(job.record["settings"])
+        if before.mixes_by_size(-1) != config.mixes_by_size(-1) and len(config.at_stage(-1).data) > 1:
+            cause = (
+                "With `epochs`, sources without weights are mixed by size, so another kind of budget changes the mix."
+            )
+            raise InputError(cause, "Keep the kind of budget, or add `--amend`.")
+        old, new = run.last_step(before), run.last_step(config)
         if new < old:
             cause = f"{job.path} was started with other settings:\n    steps: {old} -> {new}"
             raise InputError(
@@ -194,7 +200,7 @@ def _listed(changes: list[str]) -> str:
     return "".join(f"\n    {change}" for change in changes)
 
 
-def _check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig, amend: bool) -> None:
+def check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig, amend: bool) -> None:
     """Checks another run's checkpoint in a new output folder, where `graft reshard` can put one."""
     settings = read_json(folder / TRAIN_CONFIG)
     if amend:

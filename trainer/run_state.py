@@ -17,7 +17,7 @@ from graft.trainer.config import TrainConfig
 from graft.trainer.data import Mix
 from graft.trainer.data.mixture import Cursor
 from graft.trainer.divergence import BatchLoss, Health
-from graft.trainer.stages import Anchor, StageUsage, TrainStage, plan_stages, stage_at
+from graft.trainer.stages import Anchor, StageUsage, TrainStage, is_milestone, plan_stages, stage_at
 from graft.weights.training import RUN_STATE, TRAIN_CONFIG
 from graft.weights.training.manifest import Manifest
 
@@ -53,7 +53,7 @@ class RunState:
             run = replace(run, tokens=run.tokens + config.tokens_per_step, health=health)
         stages = [*run.stages, *[StageUsage(0, 0)] * (stage.index + 1 - len(run.stages))]
         used = stages[stage.index]
-        stages[stage.index] = StageUsage(used.steps + 1, used.tokens + config.tokens_per_step)
+        stages[stage.index] = StageUsage(used.steps + 1, used.tokens + config.tokens_per_step, config.tokens_per_step)
         return replace(
             run,
             step=step,
@@ -77,9 +77,10 @@ class RunState:
 
     def with_schedule_of(self, config: TrainConfig) -> "RunState":
         """Keeps the learning rate from jumping if the schedule has changed at this step. A lower peak holds at once."""
-        stage = stage_at(self.plan(config), self.step)
-        if not self.step or math.isclose(stage.learning_rate(self.step), self.learning_rate, rel_tol=1e-3):
-            return self
+        for run in (self, replace(self, anchor=None)):
+            stage = stage_at(run.plan(config), self.step)
+            if not self.step or math.isclose(stage.learning_rate(self.step), self.learning_rate, rel_tol=1e-3):
+                return run
         return replace(self, anchor=Anchor(self.step, self.learning_rate * min(1, stage.peak_rate / self.peak_rate)))
 
     def to_json(self) -> Json:
@@ -147,6 +148,12 @@ class RunState:
 def read_run_state(checkpoint: UPath, manifest: Manifest) -> RunState:
     stored = read_json(checkpoint / RUN_STATE) if RUN_STATE in manifest.files else None
     return RunState.from_json(stored, manifest.step, read_json(checkpoint / TRAIN_CONFIG))
+
+
+def is_kept(checkpoint: UPath, run: RunState) -> bool:
+    """Whether a checkpoint is a milestone by its own settings, as when the run had once ended there."""
+    config = saved_config(read_json(checkpoint / TRAIN_CONFIG))
+    return is_milestone(run.step, config.checkpoint, run.plan(config))
 
 
 def saved_config(settings: Json) -> TrainConfig:

@@ -23,6 +23,7 @@ class StageUsage(NamedTuple):
 
     steps: int
     tokens: int
+    last_tokens: int = 0  # of its last step. 0 if all steps had the same
 
 
 class Anchor(NamedTuple):
@@ -62,7 +63,8 @@ class TrainStage:
         """The last step at the peak rate, if the schedule is warm-up, stable, decay."""
         if self.optimizer.schedule != "wsd" or self.optimizer.final_rate_share == 1:
             return None
-        return self.steps[-1] - math.ceil(self.optimizer.decay_share * self._steps_after_peak - 1e-9)
+        step = self.steps[-1] - math.ceil(self.optimizer.decay_share * self._steps_after_peak - 1e-9)
+        return max(step, self.anchor.step) if self.anchor and self.anchor.step in self.steps else step
 
     @property
     def _steps_after_peak(self) -> int:
@@ -115,7 +117,8 @@ def is_milestone(step: int, checkpoint: CheckpointConfig, stages: Sequence[Train
 def _steps_for(tokens: int, spent: StageUsage, tokens_per_step: int) -> int:
     if tokens > spent.tokens:
         return spent.steps + math.ceil((tokens - spent.tokens) / tokens_per_step)
-    return math.ceil(tokens * spent.steps / spent.tokens)
+    last_tokens = spent.last_tokens or spent.tokens // spent.steps
+    return max(1, spent.steps - (spent.tokens - tokens) // last_tokens)
 
 
 def stage_at(stages: Sequence[TrainStage], step: int) -> TrainStage:

@@ -45,7 +45,7 @@ def branch(
       graft branch runs/trained/checkpoints/8000 runs/cooled --cooldown 1000
       graft branch runs/trained/checkpoints/8000 runs/slower --set optimizer.learning_rate=1e-4
     """
-    from graft.commands.branch import BranchConfig, start_adapter, train_config
+    from graft.commands.branch import BranchConfig, started, train_config
     from graft.core.config import validate
     from graft.launch.control.job import Job
     from graft.pipeline.commands import TrainCommand
@@ -55,8 +55,9 @@ def branch(
     if dry_run:
         check_job(Job(TrainCommand(config, amend=amend), out, hosts=hosts), cluster, as_json, print_dry_run, None)
     else:
-        command = TrainCommand(config, amend=start_adapter(asked, config, out) or amend)
-        start_job(Job(command, out, hosts=hosts), cluster, detach, as_json, print_trained)
+        with started(asked, config, out, detach) as is_amendment:
+            command = TrainCommand(config, amend=is_amendment or amend)
+            start_job(Job(command, out, hosts=hosts), cluster, detach, as_json, print_trained)
 
 
 def average(

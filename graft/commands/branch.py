@@ -1,8 +1,9 @@
 """`graft branch`: trains on from a checkpoint in a new folder, with the settings that were saved with it."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pydantic import Field
@@ -12,15 +13,17 @@ from graft.commands.train import TrainConfig, train
 from graft.core.config import Config, ModelRef, map_refs, validate
 from graft.core.corpus_files import list_corpus
 from graft.core.errors import InputError, Problems
+from graft.core.fingerprint import digest
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.output import check_unused, read_record
-from graft.core.storage import Json, Location, copy_tree, is_file, is_folder, locate, read_json
+from graft.core.storage import Json, Location, copy_tree, is_file, is_folder, list_names, locate, read_json
 from graft.core.yaml_files import override, with_values
 from graft.models.lookup import open_model
 from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD
 from graft.models.optimizer_state import open_optimizer_state
 from graft.trainer.config import BUDGET_KEYS, Steps
-from graft.trainer.resume import RunHistory, other_texts
+from graft.trainer.holds import hold_steps, release_steps
+from graft.trainer.resume import RunHistory, check_copied_checkpoint, other_texts
 from graft.trainer.run_state import RunState, read_run_state, saved_config
 from graft.trainer.stages import stage_at
 from graft.weights.training import MANIFEST, TRAIN_CONFIG
@@ -29,6 +32,7 @@ from graft.weights.training.manifest import read_manifest
 __all__ = ["BranchConfig", "branch"]
 
 _HIDDEN = "digest:"  # stands for a path in an export
+_TEXT_KEY = re.compile(r"(stages\.\d+\.)?data(\.\d+)?(\.path)?|(valid|tasks)\..+")
 
 
 class BranchConfig(Config):
@@ -57,7 +61,8 @@ def branch(config: BranchConfig, out: Location, hosts: Hosts = THIS_PROCESS, ame
         JobError: As for `train`.
     """
     settings = train_config(config, out)
-    return train(settings, out, hosts, amend=start_adapter(config, settings, out) or amend)
+    with started(config, settings, out) as is_amendment:
+        return train(settings, out, hosts, amend=is_amendment or amend)
 
 
 def train_config(config: BranchConfig, out: Location, overrides: Sequence[str] = ()) -> TrainConfig:
@@ -67,31 +72,92 @@ def train_config(config: BranchConfig, out: Location, overrides: Sequence[str] =
     try:
         saved, run = _saved(config.model)
     except InputError:
-        if record.get("command") != "train" or not RunHistory(folder).newest_checkpoint:
+        if not _has_begun(config, record, folder):
             raise
         return _changed(record["settings"], config.set, overrides)  # the checkpoint has been pruned since
-    settings = _in_reach(saved, locate(config.model).parent.parent, folder).model_dump(mode="json")
-    settings |= _cooldown(saved, run, config.cooldown) if config.cooldown else {}
+    settings = _with_weights(_in_reach(saved, locate(config.model).parent.parent, folder), run)
+    settings |= _cooldown(saved_config(settings), run, config.cooldown) if config.cooldown else {}
     changed = _changed(settings, config.set, overrides)
+    if (parent := record.get("remembered", {}).get("parent")) and parent["step"] != run.step:
+        raise InputError(f"{folder} is a branch from step {parent['step']:,}.", "Choose another folder.")
     _check_hidden_paths(saved, changed, run, [*config.set, *(text.partition("=")[0] for text in overrides)])
-    if not record and run.last_step(changed) <= run.step and not changed.all_stages[-1].epochs:
-        fix = "Give it more, as with `--set steps=N`, or take a `--cooldown`."
-        raise InputError(f"{config.model} stands at step {run.step:,}, so the budget leaves no step to take.", fix)
+    if not record:
+        _check_steps_left(config, changed, run)
     return changed
 
 
-def start_adapter(config: BranchConfig, settings: TrainConfig, out: Location) -> bool:
-    """Starts the branch of a LoRA run, as an amendment to a copy of the small checkpoint. Tells whether it is one."""
+@contextmanager
+def started(config: BranchConfig, settings: TrainConfig, out: Location, detached: bool = False) -> Iterator[bool]:
+    """Keeps a parent that is running from pruning the checkpoint. Yields whether the branch starts as an amendment.
+
+    That of a LoRA run does, to a copy of the small checkpoint.
+    """
     folder, checkpoint = locate(out), locate(config.model)
-    if settings.lora and not read_record(folder):
+    run, reader = checkpoint.parent.parent, digest(str(folder))
+    is_copied = settings.lora is not None and not read_record(folder)
+    if is_copied:
+        state = read_run_state(checkpoint, read_manifest(checkpoint))
+        check_copied_checkpoint(checkpoint, state, settings, amend=True)
         check_unused(folder, ["checkpoints"])
-        copy_tree(checkpoint, folder / "checkpoints" / str(read_manifest(checkpoint).step), last=MANIFEST)
-    return settings.lora is not None and not read_record(folder)
+        copy = folder / "checkpoints" / str(state.step)
+        is_other = is_file(copy / MANIFEST) and read_json(copy / MANIFEST) != read_json(checkpoint / MANIFEST)
+        if is_other or list_names(copy.parent) - {copy.name}:
+            raise InputError(f"{folder} holds another checkpoint.", "Choose a new or empty folder.")
+        copy_tree(checkpoint, copy, last=MANIFEST)
+    elif checkpoint.name.isdecimal() and is_file(checkpoint / MANIFEST) and read_record(run):
+        hold_steps(run, reader, [int(checkpoint.name)])
+    yield is_copied
+    if not detached:
+        release_steps(run, reader)
 
 
-def check_changes(config: BranchConfig, parent: TrainConfig) -> None:
-    """Checks `set` against the settings of the run that will write the checkpoint."""
-    _changed(parent.model_dump(mode="json"), config.set, ())
+def config_to_come(config: BranchConfig, parent: TrainConfig, step: int) -> TrainConfig:
+    """Checks a branch from a step that its parent has yet to take. Returns its settings, apart from any cooldown."""
+    changed = _changed(parent.model_dump(mode="json") | {"sweep": {}, "restart": False}, config.set, ())
+    if (changed.optimizer.name, changed.lora) != (parent.optimizer.name, parent.lora):
+        raise InputError("A branch goes on with its parent's optimizer and `lora`.", "Remove that from `set`.")
+    if not config.cooldown:
+        _check_steps_left(config, changed, RunState(step=step))
+    return changed
+
+
+def map_texts(values: Json, change: Callable[[str], str]) -> Json:
+    """Returns a branch's `set`, with `change` applied to the path of each text in it."""
+
+    def mapped(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {inner: mapped(f"{key}.{inner}", item) for inner, item in value.items()}
+        if isinstance(value, list):
+            return [mapped(f"{key}.{index}", item) for index, item in enumerate(value)]
+        return change(value) if isinstance(value, str) and _TEXT_KEY.fullmatch(key) else value
+
+    return {key: mapped(key, value) for key, value in values.items()}
+
+
+def _has_begun(config: BranchConfig, record: Json, folder: UPath) -> bool:
+    """Whether the folder holds this very branch, and can go on without the checkpoint."""
+    parent, run = record.get("remembered", {}).get("parent"), RunHistory(folder).run_state
+    if not parent or not run:
+        return False
+    settings = saved_config(record["settings"])
+    is_same_end = not config.cooldown or run.last_step(settings) == parent["step"] + config.cooldown
+    return is_same_end and locate(config.model).name in (str(parent["step"]), locate(settings.model).name)
+
+
+def _check_steps_left(config: BranchConfig, settings: TrainConfig, run: RunState) -> None:
+    if run.last_step(settings) <= run.step and not any(stage.epochs for stage in settings.all_stages):
+        fix = "Give it more, as with `--set steps=N`, or take a `--cooldown`."
+        raise InputError(f"{config.model} stands at step {run.step:,}, so the budget leaves no step to take.", fix)
+
+
+def _with_weights(config: TrainConfig, run: RunState) -> Json:
+    """Returns the settings. Weights that `epochs` has taken from the sources' sizes are stated, so that they stay."""
+    settings, index = config.model_dump(mode="json"), stage_at(run.plan(config), run.step).index
+    if config.mixes_by_size(index):
+        sources = zip(config.at_stage(index).data, run.mix.weights, strict=True)
+        data = [source.model_dump(mode="json") | {"weight": weight} for source, (_, weight) in sources]
+        (settings["stages"][index] if config.stages and config.stages[index].data else settings)["data"] = data
+    return settings
 
 
 def _saved(reference: str) -> tuple[TrainConfig, RunState]:

@@ -33,6 +33,7 @@ __all__ = ["TrainConfig", "sweep"]
 MAX_ARMS = 64
 # Arms must be scored alike, and a launch finds a job's inputs only where they are written in the config.
 _FIXED = re.compile(r"(model|valid|valid_fraction|tasks|evaluation|token_cache|sweep)(\..*)?|(.*\.)?(data|path)|stages")
+_SCORING = ("valid", "evaluation.max_bytes", "evaluation.text_field")
 _OUTPUTS = {"adapter": ADAPTER_CONFIG, "model": CONFIG_FILE}  # each with the file that completes it
 
 
@@ -61,7 +62,8 @@ def sweep(config: TrainConfig, out: Location, hosts: Hosts = THIS_PROCESS, amend
         to_do = _arms_to_do(config, job)
         side_by_side = _fit_side_by_side(to_do, job.path, hosts)
         for label, arm in to_do.items() if side_by_side else ():  # so that no two tokenize the same text
-            train.prepare(arm, arm_folder(job.path, label), amend=amend, hosts=hosts)
+            if train.has_steps_left(arm, arm_folder(job.path, label)):
+                train.prepare(arm, arm_folder(job.path, label), amend=amend, hosts=hosts)
         run_arm = partial(_run_arm, job.path, amend, THIS_PROCESS if side_by_side else hosts)
         labelled = list(to_do.items())
         for index, cause in (hosts if side_by_side else THIS_PROCESS).spread(run_arm, labelled):
@@ -78,6 +80,10 @@ def preflight(config: TrainConfig, out: Location, amend: bool = False) -> Json |
     job.check()
     with Problems() as problems:
         has_work = False
+        is_scored = any(read_record(arm_folder(job.path, label)).get("result") for label in arms(config))
+        if is_scored and (changes := [change for change in job.changes() if change.startswith(_SCORING)]):
+            cause = f"Some arms of {job.path} were scored with other settings: {'; '.join(changes)}."
+            problems.add(cause, "Undo the change, and score the arms' models on the new text with `graft eval`.")
         for label, arm in _arms_to_do(config, job).items():
             with problems.checking():
                 has_work |= not train.preflight(arm, arm_folder(job.path, label), amend)

@@ -350,6 +350,8 @@ def _claim(job: TrainOutput, amend: bool) -> Iterator[None]:
             note(
                 f"Amending the run after step {step}:" + "".join(f"\n    {each}" for each in amendments[-1]["changes"])
             )
+    elif not job.record and history.run_state:  # a checkpoint that was copied in
+        job.remembered_with_settings = {"parent": {"run": None, "step": history.run_state.step}}
     with job.claim():
         job.reopen()
         if not history.has_started:

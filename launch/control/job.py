@@ -84,14 +84,16 @@ class Job:
         if cluster_settings:
             backend = backend_from(cluster_settings, "the cluster file")
             cluster = [cluster_settings["backend"], canonical_settings(backend)]
-        return short_hash(redact_json([record.command, stages, configs, record.options, self.hosts, cluster]))
+        options = {key: value for key, value in record.options.items() if key != "amend"}  # it asks for no other work
+        return short_hash(redact_json([record.command, stages, configs, options, self.hosts, cluster]))
 
 
 def _store_command(command: Json) -> Json:
     """Turns `Command.to_json()` into fields of a `JobRecord`, which holds every command as a recipe's stages."""
+    amend = {"amend": True} if command.get("amend") else {}
     if command["name"] == "train":
         stages = {"train": {"train": command["config"]}}
-        return {"command": "train", "settings": stages, "options": {"profile": command["profile"]}}
+        return {"command": "train", "settings": stages, "options": {"profile": command["profile"]} | amend}
     if command["name"] == "bench":
         return {"command": "bench", "settings": {}}
     if command["name"] == "merge":
@@ -100,16 +102,17 @@ def _store_command(command: Json) -> Json:
     return {
         "command": "run",
         "settings": command["stages"],
-        "options": {"name": command["recipe"]},
+        "options": {"name": command["recipe"]} | amend,
         "finish_ids": command["finish_ids"],
         "last_on_cluster": command["last_on_cluster"],
     }
 
 
 def _load_command(record: JobRecord) -> Json:
+    amend = record.options.get("amend", False)
     if record.command == "train":
         config = record.settings["train"]["train"]
-        return {"name": "train", "config": config, "profile": record.options.get("profile", False)}
+        return {"name": "train", "config": config, "profile": record.options.get("profile", False), "amend": amend}
     if record.command == "bench":
         return {"name": "bench"}
     if record.command == "merge":
@@ -119,6 +122,7 @@ def _load_command(record: JobRecord) -> Json:
         "name": "run",
         "recipe": record.options["name"],
         "stages": record.settings,
+        "amend": amend,
         "finish_ids": record.finish_ids,
         "last_on_cluster": record.last_on_cluster,
     }

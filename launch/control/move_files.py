@@ -55,22 +55,25 @@ def list_files(folder: UPath) -> list[SourceFile]:
     ]
 
 
-def needed_by(folder: UPath) -> Callable[[str], bool]:
+def needed_by(folder: UPath, is_averaged: bool = False) -> Callable[[str], bool]:
     """Returns a function that tells, by its path in the folder, whether a file belongs in the new folder."""
     record = read_record(folder)
     stages: dict[str, Callable[[str], bool]] = {}
     names: set[str] | None = None  # a model folder is needed whole
     if record.get("command") == "run":
+        from graft.pipeline.recipes.folder import AVERAGES
+
         started = (name for name in list_names(folder) - {PRIVATE} if read_record(folder / name))
-        stages = {name: needed_by(folder / name) for name in started if ".old-" not in name}
+        is_averaged = record.get("remembered", {}).get(AVERAGES, False)
+        stages = {name: needed_by(folder / name, is_averaged) for name in started if ".old-" not in name}
         names = {"report.html"}
     elif record.get("command") == "train" and record["settings"].get("sweep"):
-        arms = {arm: needed_by(folder / "arms" / arm) for arm in list_names(folder / "arms")}
+        arms = {arm: needed_by(folder / "arms" / arm, is_averaged) for arm in list_names(folder / "arms")}
         stages = {"arms": lambda name: arms.get(name.partition("/")[0], bool)(name.partition("/")[2])}
         names = {"model", "adapter", "report.html"} if "result" in record else {"tokens"}
     elif record.get("command") == "train":
         outputs = ("model", "adapter") if "result" in record else ("tokens",)
-        names = {"metrics.jsonl", "report.html", "tensorboard", "valid", *outputs, *_checkpoints(folder)}
+        names = {"metrics.jsonl", "report.html", "tensorboard", "valid", *outputs, *_checkpoints(folder, is_averaged)}
 
     def is_needed(name: str) -> bool:
         first, _, rest = name.partition("/")
@@ -85,17 +88,16 @@ def needed_by(folder: UPath) -> Callable[[str], bool]:
     return is_needed
 
 
-def _checkpoints(run: UPath) -> Iterator[str]:
-    """Yields the checkpoint to resume from, and the last healthy one, to which a run that diverges goes back."""
+def _checkpoints(run: UPath, every: bool) -> Iterator[str]:
+    """Yields the checkpoint to resume from, the last healthy one, and the milestones."""
     from graft.trainer.resume import RunHistory
+    from graft.trainer.run_state import is_kept
 
-    healthy_step = None
-    for folder, state in RunHistory(run).intact_checkpoints():
-        if healthy_step is None or state.step <= healthy_step:
+    found = list(RunHistory(run).intact_checkpoints())
+    healthy_step = next((state.step for _, state in found if state.step <= found[0][1].health.healthy_step), None)
+    for folder, state in found:
+        if every or state.step in (found[0][1].step, healthy_step) or is_kept(folder, state):
             yield f"checkpoints/{folder.name}"
-        healthy_step = state.health.healthy_step if healthy_step is None else healthy_step
-        if state.step <= healthy_step:
-            return
 
 
 def plan_copies(files: list[SourceFile], source: UPath, target: UPath) -> list[FileCopy]:

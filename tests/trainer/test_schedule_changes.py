@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from graft.commands.branch import _cooldown
 from graft.trainer.config import TrainConfig
 from graft.trainer.run_state import RunState
 
@@ -51,3 +52,28 @@ def test_a_lower_peak_holds_at_once_and_a_higher_one_is_warmed_up_to():
 )
 def test_a_budget_may_have_a_suffix(written, tokens):
     assert TrainConfig(model="a", data="a.txt", stages=[{"tokens": written}]).stages[0].tokens == tokens
+
+
+def test_a_stage_in_tokens_keeps_its_steps_though_its_batch_has_grown():
+    def staged(batch_size):
+        return TrainConfig(model="a", data="a", sequence_length=32, batch_size=batch_size, stages=[{"tokens": 1100}])
+
+    run = RunState()
+    for settings in [staged(4)] * 6 + [staged(32)]:
+        run = run.after_step(settings, run.plan(settings)[0], 1.0)
+    assert run.last_step(staged(32)) == run.last_step(staged(4)) == 7
+
+
+def test_a_cooldown_after_a_shortening_is_linear_and_a_shortened_plateau_keeps_its_last_step():
+    run = RunState()
+    for settings in [config(60)] * 10 + [config(20)] * 4:
+        run = run.with_schedule_of(settings)
+        run = run.after_step(settings, run.plan(settings)[0], 1.0)
+    cooled = TrainConfig(**config(20).model_dump() | _cooldown(config(20), run, 5))
+    [stage] = run.with_schedule_of(cooled).plan(cooled)
+    assert [stage.learning_rate(step) / run.learning_rate for step in range(15, 20)] == pytest.approx(
+        [0.8, 0.6, 0.4, 0.2, 0]
+    )
+    shortened = config(23, schedule="wsd")
+    plateau = RunState(step=20, learning_rate=1, peak_rate=1).with_schedule_of(shortened)
+    assert plateau.plan(shortened)[0].step_before_decay == 20

@@ -16,11 +16,15 @@ from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.core.output import read_record
 from graft.core.storage import locate
+from graft.launch.control.job import Job
+from graft.launch.control.move_files import needed_by
+from graft.pipeline.commands import RunCommand, TrainCommand
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.run import plan_recipe, run_recipe
 from graft.trainer.data import Mixture
 from graft.trainer.holds import held_steps, hold_steps
 from graft.trainer.hooks import LogMetrics
+from graft.trainer.resume import RunHistory
 from graft.weights.training import saved_steps
 from tests.support.command import graft, graft_json
 from tests.support.outside import run_oracle
@@ -180,9 +184,42 @@ def test_a_cooldown_equals_a_run_that_had_that_decay_and_which_keeps_the_step_be
     assert "leaves no step" in graft("branch", parent / "checkpoints" / "8", tmp_path / "none", code=2).stderr
 
 
+def test_a_branch_keeps_the_mix_of_epochs_and_needs_its_checkpoint_only_to_begin(base, tmp_path):
+    train(config(base, data=[EN, VALID["en"]], steps=None, epochs=0.1), run := tmp_path / "run")
+    with pytest.raises(InputError, match="changes the mix"):
+        preflight(config(base, data=[EN, VALID["en"]], steps=99), run)
+    cooled = BranchConfig(model=run / "checkpoints" / "2", cooldown=1)
+    result = branch(cooled, tmp_path / "cooled")
+    assert RunHistory(locate(tmp_path / "cooled")).run_state.mix == RunHistory(locate(run)).run_state.mix
+    shutil.rmtree(run / "checkpoints" / "2")
+    assert branch(cooled, tmp_path / "cooled") == result
+    for other in (BranchConfig(model=cooled.model, cooldown=9), BranchConfig(model=run / "typo", cooldown=1)):
+        with pytest.raises(InputError):
+            branch(other, tmp_path / "cooled")
+
+
+def test_a_launched_job_keeps_amend_and_a_branchs_texts(base):
+    stages = {
+        "a": {"train": train_settings(base)},
+        "b": {"branch": {"model": "@a:2", "set": {"data": [{"path": "x"}]}}},
+    }
+    recipe = Recipe.from_json("run", stages)
+    for plain, amending in [
+        (TrainCommand(config(base)), TrainCommand(config(base), amend=True)),
+        (RunCommand(recipe), RunCommand(recipe.amending())),
+    ]:
+        assert Job.from_record(Job(amending, "out").to_record()).command.to_json()["amend"]
+        assert Job(amending, "out").digest(None) == Job(plain, "out").digest(None)
+    assert recipe.map_inputs(text=str.upper).stages["b"].config.set == {"data": [{"path": "X"}]}
+
+
 def test_a_lora_run_is_branched_and_averaged_too(base, tmp_path):
     train(config(base, lora={"rank": 2}, steps=4), run := tmp_path / "run")
+    with pytest.raises(InputError, match="seed: 0 -> 1"):
+        branch(BranchConfig(model=run / "checkpoints" / "4", cooldown=1, set={"seed": 1}), tmp_path / "same")
     branch(BranchConfig(model=run / "checkpoints" / "2"), tmp_path / "same")
+    with pytest.raises(InputError, match="is a branch from step 2"):
+        branch(BranchConfig(model=run / "checkpoints" / "4", cooldown=1), tmp_path / "same")
     assert weight_bytes(tmp_path / "same") == weight_bytes(run)
     assert average(AverageConfig(run=run), tmp_path / "mean")["steps"] == [2, 4]
 
@@ -254,6 +291,11 @@ def test_a_sweep_outlives_an_absurd_rate_and_a_kill_and_later_stages_get_its_bes
     assert column(out / "cooled", "step") == [4, 5] and column(out / "cooled", "loss")[0] == column(best, "loss")[3]
     assert results["mean"]["steps"] == [6, 8]
     assert {stage["action"] for stage in plan_recipe(recipe, out)["stages"].values()} == {"skip"}
+    is_moved = needed_by(locate(out))
+    assert all(is_moved(f"swept/arms/{best.name}/checkpoints/{step}/manifest.json") for step in (3, 6, 8))
+    stages["swept"]["train"]["valid"] = {"en": KO}
+    with pytest.raises(InputError, match="were scored with other settings"):
+        plan_recipe(Recipe.from_json("run", stages), out)
     assert "learning_rate=100" in (out / "report.html").read_text(encoding="utf-8")
 
 
@@ -266,6 +308,9 @@ def test_a_sweep_outlives_an_absurd_rate_and_a_kill_and_later_stages_get_its_bes
         ({}, {"branch": {"model": "@a:9"}}, "has no step 9"),
         ({}, {"branch": {"model": "@a"}}, "Name a step"),
         ({}, {"branch": {"model": "@a:2", "set": {"stepz": 1}}}, "Did you mean `steps`"),
+        ({}, {"branch": {"model": "@a:2", "set": {"data": "absent.txt"}}}, "absent.txt does not exist"),
+        ({}, {"branch": {"model": "@a:2", "set": {"optimizer.name": "muon"}}}, "its parent's optimizer"),
+        ({}, {"branch": {"model": "@a:8"}}, "leaves no step"),
         ({}, {"train": {"model": "@a:2", "data": EN, "steps": 9}}, "Set `restart: true`"),
         ({}, {"average": {"run": "@a", "last": 5}}, "may save fewer than 5"),
     ],

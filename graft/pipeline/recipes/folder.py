@@ -21,6 +21,7 @@ from graft.models.lookup import open_adapters, open_model
 from graft.pipeline.recipes.recipe import Recipe
 from graft.pipeline.recipes.stages import (
     AnyStage,
+    AverageStage,
     BranchStage,
     ExpandStage,
     TrainStage,
@@ -32,6 +33,7 @@ from graft.trainer.metrics import read_metrics
 
 STAGE_INPUTS = RecordFormat("record of a stage's inputs")
 REPORT = "report.html"
+AVERAGES = "@averages"  # it is remembered beside the pins, if a stage needs all the checkpoints of another
 
 S = TypeVar("S", bound=AnyStage)
 
@@ -112,6 +114,8 @@ class RunFolder:
         """Stores the pins for later attempts. The folder must be claimed."""
         for model, pinned in self._pins.items():
             self.output.replace(model, pinned)
+        if any(isinstance(stage, AverageStage) for stage in self.recipe.stages.values()):
+            self.output.replace(AVERAGES, True)
 
     def redone_inputs(self, stage: AnyStage) -> list[str]:
         """Returns the stages that were finished again, or removed, since `stage` read them."""

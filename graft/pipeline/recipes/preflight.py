@@ -13,6 +13,7 @@ from graft.pipeline.recipes.stages import AnyStage, MergeStage, StandIn, TrainSt
 from graft.trainer.config import MAX_STEPS
 from graft.trainer.resume import RunHistory
 from graft.trainer.stages import last_step
+from graft.weights.training import saved_steps
 
 Action = Literal["run", "resume", "update", "redo", "skip"]
 FINISHED: tuple[Action, ...] = ("skip", "update")  # the stage's model exists, and will keep its shape
@@ -104,6 +105,11 @@ def _stand_in(folder: RunFolder, stage: AnyStage, model: str, actions: Mapping[s
     pending = tuple(takewhile(lambda ancestor: actions[ancestor.name] not in FINISHED, ancestors))
     if not pending:
         return StandIn(folder.resolve(model), pending)
+    if step_of(model) and actions[pending[0].name] == "resume":
+        saved = saved_steps(folder.out(pending[0]) / "checkpoints")
+        if saved and int(step_of(model)) not in saved and int(step_of(model)) < saved[0]:
+            fix = f"Name one that it has kept ({', '.join(map(str, saved[:10]))}), or a later one."
+            raise InputError(f"`{pending[0].name}` is past step {step_of(model)}, and has no checkpoint of it.", fix)
     existing = _model_before(folder, pending[-1], actions)
     if adapters_of(model):
         adapters = folder.resolve_adapters(adapters_of(model))

@@ -251,7 +251,13 @@ class BranchStage(Stage[branch.BranchConfig]):
             with TemporaryDirectory() as empty:
                 train.check(branch.train_config(self._config_with(stand_ins), empty))
         elif isinstance(pending[0], TrainStage):
-            branch.check_changes(self.config, pending[0].config)
+            config = branch.config_to_come(self.config, pending[0].config, int(step_of(self.parent)))
+            changes, model = Changes.by(pending), stand_ins[self.parent].model
+            train.check(config.model_copy(update={"model": model}), changes.new_tokens, changes.trainings[:-1])
+
+    def map_refs(self, kind: RefKind, change: Callable[[str], str]) -> Self:
+        mapped = super().map_refs(kind, change)
+        return mapped.updated(set=branch.map_texts(self.config.set, change)) if kind == "text" else mapped
 
     def output(self, out: UPath) -> ModelOutput:
         with suppress(InputError):  # the checkpoint is yet to be written
