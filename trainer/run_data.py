@@ -131,14 +131,16 @@ class RunData:
             tokens = mix.cursors_at(stage.sequences.stop)[number].sequences * mix.length
             if source.is_whole:
                 note(f"The run will see {tokens / source.tokens:.3g} epochs of {source.path}.")
-            else:
-                share = tokens / source.tokens * source.share
-                note(f"The run will see about {share:.2g} epochs of {source.path}, and tokenizes only that part.")
+            elif sample and sample.tokens:
+                epochs = tokens / sample.tokens
+                note(f"The run will see about {epochs:.2g} epochs of {source.path}, and tokenizes only that part.")
             for sentence in _findings(source, sample):
                 note(sentence)
             cut = source.counts.get("truncated", 0) + source.counts.get("without_answer", 0)
             if cut > MANY_CUT * source.counts.get("records", 0):
                 warn(f"Many conversations of {source.path} exceed {mix.length:,} tokens. Raise `sequence_length`.")
+            if source.counts.get("padding", 0) > max(source.tokens / 2, mix.length):
+                warn(f"Most tokens of {source.path} are padding, as files are packed one by one. Join its small files.")
 
 
 def _findings(source: TokenizedSource, sample: Sample | None) -> Iterator[str]:
@@ -148,8 +150,8 @@ def _findings(source: TokenizedSource, sample: Sample | None) -> Iterator[str]:
     if counts.get("truncated"):
         yield f"{counts['truncated']:,} conversations of {source.path} are truncated to the sequence length."
     if sample and sample.duplicates:
-        scope = "the documents" if sample.is_whole else f"a sample of {sample.documents:,} documents"
-        yield f"{sample.duplicates / sample.documents:.1%} of {scope} of {source.path} are duplicates."
+        share = f"{sample.duplicates / sample.documents:.1%} of the documents of {source.path} are duplicates"
+        yield f"{share}." if sample.is_whole else f"At least {share}, by a sample of {sample.documents:,}."
 
 
 class _Tokenized:

@@ -77,7 +77,7 @@ def _print_summary(summary: Result) -> None:
         for path, count in by_path.items()
     ]
     rows["duplicates"] = [
-        f"{share:.1%} in a sample of {path}"
+        f"at least {share:.1%} of {path}, by a sample"
         for path, share in {
             path: s for by_path in summary["duplicates"].values() for path, s in by_path.items()
         }.items()

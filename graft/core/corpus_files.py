@@ -29,10 +29,16 @@ KINDS_FIX = "Use .txt, .jsonl, .json, .csv, .tsv, .parquet or .arrow, plain or a
 FINGERPRINTED_FILES = 64
 _STAMP_KEYS = ("crc32c", "blob_id", "ETag", "mtime")
 _DESCRIPTIONS = re.compile(
-    r"(readme|licen[cs]e|copying|notice)([-_.]\w+)?\.(txt|text|md)|(dataset_infos?|dataset_dict|state)\.json"
+    r"(readme([-_.][a-z]+)?|licen[cs]e|copying|notice|requirements)\.(txt|text|md)|(dataset_infos?|dataset_dict|state)\.json"
     r"|cache-\w+\.arrow",  # of the datasets library
     re.IGNORECASE,
 )
+# Text in a form that graft cannot read. To pass over it would train on only a part of a folder.
+_UNREAD = re.compile(
+    rf".*\.(({'|'.join(READERS)})\.(?!lock|sha|md5|idx)\w+|zip|tar|tar\.\w+|tgz|7z|rar|xlsx?|docx?)", re.IGNORECASE
+)
+_MAX_MARKDOWN_NOTES = 2
+_NOT_IN_STEM = re.compile(rf"\.({'|'.join([*READERS, *COMPRESSED])})\b|-of-|[0-9a-f]{{8,}}|[-_./0-9]")
 _SPLIT_NAMES = {
     "train": "train training",
     "valid": "valid validation val dev",
@@ -67,7 +73,11 @@ def list_corpus(pattern: Location, split: Split | None = None) -> list[CorpusFil
     if not is_folder(path):
         return [look_at(str(require_file(path)))]
     found = dict(sorted(_walk(path.path) if is_local(path) else _find(path)))
-    names = _in_split(_data_files(list(found)), split)
+    if unread := next((file.path for name, file in found.items() if kind_of(name)[0] not in READERS), None):
+        raise InputError(
+            f"{unread} is not a kind of corpus that graft reads.", f"{KINDS_FIX} Or name the others by a glob."
+        )
+    names = _in_split(_data_files(found), split)
     if not names:
         raise InputError(f"{path} holds no data files.", KINDS_FIX)
     return [found[name] for name in names]
@@ -146,7 +156,7 @@ def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterato
         if entry.name.startswith(".") or entry.name in ("lost+found", "__MACOSX"):
             continue
         if not entry.is_dir():
-            if kind_of(entry.name)[0] in READERS:
+            if _holds_text(entry.name):
                 yield prefix + entry.name, _file(entry.path, _stat(entry.path))
         elif os.path.realpath(entry.path) not in above and not os.path.isdir(os.path.join(entry.path, PRIVATE)):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", above)
@@ -166,26 +176,40 @@ def _find(folder: UPath) -> Iterator[tuple[str, CorpusFile]]:
     named = {name[len(folder.path.rstrip("/")) + 1 :]: details for name, details in found.items()}
     outputs = tuple({name.partition(f"/{PRIVATE}/")[0] + "/" for name in named if f"/{PRIVATE}/" in name})
     for name, details in named.items():
-        if "/." not in f"/{name}" and not name.startswith(outputs) and kind_of(name)[0] in READERS:
+        if "/." not in f"/{name}" and not name.startswith(outputs) and _holds_text(name):
             yield name, _file(f"{str(folder).rstrip('/')}/{name}", details)
 
 
-def _data_files(names: list[str]) -> list[str]:
-    """Leaves out the files that describe the data. Markdown is data only where there is no other kind."""
-    names = [name for name in names if not _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])]
-    return [name for name in names if kind_of(name)[0] != "md"] or names
+def _holds_text(name: str) -> bool:
+    return kind_of(name)[0] in READERS or bool(_UNREAD.fullmatch(name))
+
+
+def _data_files(files: dict[str, CorpusFile]) -> list[str]:
+    """Leaves out the files that describe the data. Markdown does, if it is only a few files beside others."""
+    names = [name for name in files if not _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])]
+    others = [name for name in names if kind_of(name)[0] != "md"]
+    return others if others and len(names) - len(others) <= _MAX_MARKDOWN_NOTES else names
 
 
 def _in_split(names: list[str], split: Split | None) -> list[str]:
-    """Chooses the files of a split, if some are named as the training split and some as a held-out one."""
+    """Chooses the files of a split, if some are held out by their names.
+
+    Such a name is only that of a split, or else is that of a training file but for the split and its numbers.
+    """
     if not split:
         return names
     splits = {word: name for name, words in _SPLIT_NAMES.items() for word in words.split()}
-    word = re.compile(rf"(?<![a-z])({'|'.join(splits)})(?![a-z])")
+    word = re.compile(rf"(?<![^-_./])({'|'.join(splits)})(?![^-_./0-9])")
     named = {name: splits[words[-1]] for name in names if (words := word.findall(name.lower()))}
-    present = set(named.values())
-    # Among many documents a few may have such a word in their titles.
-    if "train" not in present or len(present) == 1 or len(named) < len(names) / 2:
+    if len(named) < len(names) / 2:  # among many documents, a few may have such a word as their title
         return names
-    wanted = "train" if split == "train" else "valid" if "valid" in present else "test"
-    return [name for name in names if named.get(name, "train") == wanted]
+
+    def rest(name: str) -> str:
+        return _NOT_IN_STEM.sub("", word.sub("", name.lower()))
+
+    stems = {"", *(rest(name) for name, each in named.items() if each == "train")}
+    held_out = {name: each for name, each in named.items() if each != "train" and rest(name) in stems}
+    if split == "train" or not held_out or len(held_out) == len(names):
+        return [name for name in names if name not in held_out] or names
+    wanted = "valid" if "valid" in held_out.values() else "test"
+    return [name for name, each in held_out.items() if each == wanted]

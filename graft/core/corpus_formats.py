@@ -19,12 +19,14 @@ BLOCK_BYTES = 4 << 20
 MAX_DOCUMENT_CHARACTERS = 100_000_000
 FIX_RECORD = "Correct or remove that record."
 _TOO_LONG = "is over the limit of 100 million characters"
+_ARRAY_CHARACTERS, _NOT_SPACE = 1 << 20, re.compile(r"\S")
 _ARROW_FILE_START = b"ARROW1\0\0"  # what follows it is an Arrow stream
 
 
 class Record(NamedTuple):
     where: str  # its file, and its line or number
     fields: Json | InputError
+    is_row: bool = False  # of Parquet or Arrow, which give an object the keys of all others too, as nulls
 
 
 # A reader may leave out the fields that are not wanted. Plain text goes into the first of them.
@@ -51,12 +53,9 @@ def read_json(file: BufferedReader, path: Location, wanted: Sequence[str]) -> It
         yield from read_json_lines(file, path, wanted)
         return
     name, fix = str(path), _json_fix(wanted)
-    text = _whole_text(file, name, fix)
-    values = _utf8_error(text, name, 1) or _parse_json(text, name, 1, fix)
-    if isinstance(values, InputError):
-        raise values
-    for number, value in enumerate(values, start=1):
-        yield _json_record(value, f"{name}, record {number}", fix)
+    with _decoded(file) as decoded:
+        for number, value in enumerate(_ArrayReader(decoded, name, fix), start=1):
+            yield _json_record(value, f"{name}, record {number}", fix)
 
 
 def read_json_lines(
@@ -82,23 +81,34 @@ def read_csv(file: BufferedReader, path: Location, wanted: Sequence[str], dialec
             yield line
 
     table = csv.reader(checked_lines(), dialect, strict=True, skipinitialspace=True)
-    rows = (row for row in table if "".join(row).strip())
-    try:
-        columns = [column.strip() for column in next(rows, [])]
-        if faults:
+    columns: list[str] = []
+    while True:
+        try:
+            row = next(table, None)
+        except csv.Error as error:
+            faults.append(InputError(f"{name}, line {table.line_num} cannot be read: {error}.", fix))
+            if "expected after" not in str(error):  # a quote that is left open has taken the rest of the file
+                raise faults[0] from None
+            row = []
+        if row is None:
+            return
+        where = f"{name}, line {table.line_num}"
+        if faults and not columns:
             raise faults[0]
-        _check_columns(columns, wanted, name)
-        for row in rows:
-            where = f"{name}, line {table.line_num}"
-            if len(row) != len(columns):
-                faults.append(
-                    InputError(f"{where} has {len(row)} values, and the first row names {len(columns)}.", fix)
-                )
-            yield Record(where, faults[0] if faults else dict(zip(columns, row, strict=True)))
+        if faults:
+            yield Record(where, faults[0])
             faults.clear()
-    except csv.Error as error:
-        cause = f"{name}, line {table.line_num} cannot be read: {error}."
-        raise (faults[0] if faults else InputError(cause, fix)) from None
+        elif not "".join(row).strip():
+            continue
+        elif not columns:
+            columns = [column.strip() for column in row]
+            _check_columns(columns, wanted, name)
+        elif len(row) != len(columns):
+            yield Record(
+                where, InputError(f"{where} has {len(row)} values, and the first row names {len(columns)}.", fix)
+            )
+        else:
+            yield Record(where, dict(zip(columns, row, strict=True)))
 
 
 def read_parquet(
@@ -201,6 +211,71 @@ def _lines(file: BufferedReader, name: str, fix: str, first_line: int = 1) -> It
             yield line
 
 
+class _ArrayReader:
+    """Yields the values of a JSON array, and holds little more than one at a time."""
+
+    def __init__(self, decoded: TextIOWrapper, name: str, fix: str) -> None:
+        self.decoded, self.name, self.fix = decoded, name, fix
+        self.text, self.at, self.line = "", 0, 1  # `line` is that of the text's start
+
+    def __iter__(self) -> Iterator[Any]:
+        self._take("[")
+        is_open = self._peek() != "]" or not self._take("]")
+        while is_open:
+            yield self._value()
+            is_open = self._take(",]") == ","
+        if self._peek():
+            raise self._error("Extra data", self.at)
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = json.JSONDecoder().raw_decode(self.text, self.at)
+                if end < len(self.text) or not self._read_more():  # a number may go on
+                    self.at = end
+                    return value
+            except json.JSONDecodeError as error:
+                position, may_be_cut = (
+                    error.pos - self.at,
+                    "Unterminated" in error.msg or error.pos > len(self.text) - 10,
+                )
+                if not (may_be_cut and self._read_more()):
+                    raise self._error(error.msg, self.at + position) from None
+            except (ValueError, RecursionError) as error:
+                raise self._error(str(error), self.at) from None
+
+    def _peek(self) -> str:
+        """Returns the next character that is no space, or "" at the end."""
+        while not (found := _NOT_SPACE.search(self.text, self.at)):
+            self.at = len(self.text)
+            if not self._read_more():
+                return ""
+        self.at = found.start()
+        return found[0]
+
+    def _take(self, expected: str) -> str:
+        if not (found := self._peek()) or found not in expected:
+            raise self._error(f"Expecting {' or '.join(expected)}", self.at)
+        self.at += 1
+        return found
+
+    def _read_more(self) -> bool:
+        if len(self.text) - self.at > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(f"A record of {self.name} {_TOO_LONG}.", self.fix)
+        if not (more := self.decoded.read(max(_ARRAY_CHARACTERS, len(self.text) - self.at))):
+            return False
+        self.line += self.text.count("\n", 0, self.at)
+        self.text, self.at = self.text[self.at :] + more, 0
+        if error := _utf8_error(self.text, self.name, self.line):
+            raise error
+        return True
+
+    def _error(self, cause: str, position: int) -> InputError:
+        line = self.line + self.text.count("\n", 0, position)
+        return InputError(f"{self.name}, line {line} is not JSON: {cause}.", self.fix)
+
+
 def _json_fix(wanted: Sequence[str]) -> str:
     return f'Write one object on each line, such as {{"{wanted[0]}": ...}}.'
 
@@ -244,6 +319,6 @@ def _table_records(batch: Any, columns: list[str], path: Location, first: int) -
     for number, values in enumerate(zip(*map(batch.column, columns), strict=True), start=first + 1):
         where = f"{name}, record {number}"
         try:
-            yield Record(where, {column: value.as_py() for column, value in zip(columns, values, strict=True)})
+            yield Record(where, {column: value.as_py() for column, value in zip(columns, values, strict=True)}, True)
         except UnicodeDecodeError:
             yield Record(where, InputError(f"{where} is not UTF-8 text.", FIX_RECORD))

@@ -5,10 +5,13 @@ import io
 import json
 import lzma
 import unicodedata
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
 from backports import zstd
+from hypothesis import given
+from hypothesis import strategies as st
 from pyarrow import ipc, parquet
 from upath import UPath
 
@@ -245,6 +248,10 @@ def test_a_folder_stands_for_its_data_files(folder):
     others = ["README.md", "SOURCES.md", "LICENSE.txt", "load.py", "dataset_info.json", "state.json", ".cache/c.json"]
     assert names_in(folder, [*data, *others, "run/.graft/job.json", "run/metrics.jsonl"]) == data
     assert names_in(folder / "pages", ["README.md", "one.md"]) == ["one.md"]
+    pages = ["a.md", "b.md", "c.md", "notice_1.txt"]
+    assert names_in(folder / "mixed", [*pages, "requirements.txt"]) == pages
+    with pytest.raises(InputError, match=r"b\.jsonl\.lz4 is not a kind of corpus"):
+        names_in(folder / "packed", ["a.jsonl", "b.jsonl.lz4"])
     with pytest.raises(InputError, match="holds no data files"):
         names_in(folder / "empty", ["README.md"])
 
@@ -254,6 +261,8 @@ def test_a_folder_stands_for_its_data_files(folder):
     [
         (["data/train-0.parquet", "data/train-1.parquet"], ["data/validation-0.parquet"], ["data/test-0.parquet"]),
         (["extra.jsonl", "ko.train.jsonl"], ["ko.test.jsonl"], []),
+        (["data.jsonl"], ["test.jsonl"], []),
+        (["dev-blogs.csv", "train-00-of-01-9a8b7c6d5e.csv"], ["valid-00-of-01-1f2e3d4c5b.csv"], []),
         (["train/data-0.arrow"], ["dev/data-0.arrow"], []),
     ],
 )
@@ -265,8 +274,8 @@ def test_a_folder_of_splits_gives_each_reader_its_own(tmp_path, train, held_out,
 
 
 def test_titles_are_not_taken_for_splits(tmp_path):
-    names = ["a.txt", "b.txt", "c.txt", "the test.txt", "the train.txt"]
-    assert names_in(UPath(tmp_path), names, "train") == names
+    for names in (["a.txt", "b.txt", "test.txt"], ["dev-blogs.csv", "news-train.csv", "test-prep.csv", "wiki.csv"]):
+        assert names_in(UPath(tmp_path) / names[0], names, "train") == names
 
 
 def test_messages_are_read_as_their_contents(tmp_path):
@@ -274,3 +283,11 @@ def test_messages_are_read_as_their_contents(tmp_path):
     assert read(tmp_path, "a.jsonl", data + b"null\n{}\n", "messages") == ["one\n\ntwo"]
     with pytest.raises(InputError, match="set `format: chat`"):
         read(tmp_path, "a.jsonl", data)
+
+
+@given(st.lists(st.text() | st.none(), max_size=6), st.integers(1, 40), st.sampled_from([None, 1]))
+def test_an_array_reads_the_same_wherever_its_pieces_end(texts, piece, indent):
+    records = [{"n": -1.5e10, "ok": True, "text": text} for text in texts]
+    stream = io.BufferedReader(io.BytesIO(json.dumps(records, indent=indent).encode()))
+    with patch.object(corpus_formats, "_ARRAY_CHARACTERS", piece):
+        assert [record.fields for record in corpus_formats.read_json(stream, "a", ["text"])] == records

@@ -39,6 +39,7 @@ MAX_BLOCKS = 1 << 20
 WHOLE_BYTES = 2 << 20  # a source up to this size is read whole, in the order of its files
 SCANNED_BYTES = 128 << 20  # in a source up to this size, even files that cannot seek are drawn from evenly
 FIRST_ROUND_BYTES, FIRST_ROUND_BLOCKS, ROUND_GROWTH = 1 << 20, 32, 8
+MAX_FIRST_ROUND_BYTES = 40 << 20  # a text file is one block, however large
 _GOLDEN_RATIO = 0x9E3779B9  # of 2^32. Its multiples are spread evenly, however many are taken
 _COUNTED_BYTES = 1 << 30  # an error further into a file names its byte, since counting the lines would take too long
 
@@ -78,6 +79,7 @@ class Blocks:
         self.file_of = np.repeat(np.arange(len(files), dtype=np.int32), self.counts)
         self.can_seek = np.array([read in (read_json, read_plain_text) for read in readers]) & ~is_compressed
         self.bytes = np.maximum(FILE_BYTES, sizes // self.counts)[self.file_of]
+        self.is_read_from_start = is_compressed & (self.counts > 4) & (sizes.sum() > SCANNED_BYTES)
         if self.bytes.sum() <= WHOLE_BYTES:
             self.order, self.rounds = np.arange(len(self.file_of)), [len(self.file_of)]
             return
@@ -86,7 +88,7 @@ class Blocks:
         # A compressed file's last block holds all that is past its nominal size, which may be most of it.
         times[(self.firsts + self.counts - 1)[is_compressed & (self.counts > 1)]] += 1
         self.order = np.argsort(times, kind="stable")
-        first = max(FIRST_ROUND_BLOCKS, self.covering(FIRST_ROUND_BYTES))
+        first = max(min(FIRST_ROUND_BLOCKS, self.covering(MAX_FIRST_ROUND_BYTES)), self.covering(FIRST_ROUND_BYTES))
         self.rounds = [min(first, len(self.order))]
         while self.rounds[-1] < len(self.order):
             self.rounds.append(min(len(self.order), self.rounds[-1] + max(first, self.rounds[-1] // ROUND_GROWTH)))

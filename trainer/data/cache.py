@@ -198,7 +198,7 @@ class SourceCache:
             span_starts=tuple(pack_starts[each.pack] + each.start for each in spans),
             span_offsets=(0, *accumulate(each.tokens for each in spans)),
             round_ends=tuple(ends[end] for end in rounds[:-1] if end <= len(found)),
-            share=self.pin.blocks.bytes_of_first(len(found)) / self.pin.blocks.bytes_of_first(rounds[-1]),
+            is_whole=len(found) == rounds[-1],
             counts=_total(found),
         )
 

@@ -10,7 +10,18 @@ from graft.core.storage import Json
 from graft.models.tokenizer.conversations import Conversation
 
 _LISTS = ("messages", "conversations", "conversation")
-CHAT_FIELDS = (*_LISTS, "prompt", "completion", "instruction", "input", "output", "system", "tools")
+CHAT_FIELDS = (
+    *_LISTS,
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "context",
+    "output",
+    "history",
+    "system",
+    "tools",
+)
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
 }
@@ -27,8 +38,10 @@ def read_conversation(record: Record, field: str | None = None) -> Conversation 
         context, rest = ([], _turns(field_of(record, field), "user")) if field else _context_and_rest(fields, where)
         messages = [_message(turn) for turn in (*context, *rest)]
         tools = _parsed(fields.get("tools")) or None
+        if record.is_row:
+            messages, tools = _without_nulls(messages), _without_nulls(tools)
         require_unicode(json.dumps([messages, tools], ensure_ascii=False, default=str), where)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{where} is not a conversation: {error}.", FIX_RECORD) from None
     # `weight: 0` is how OpenAI's format keeps an answer out of the loss.
     counted = (number for number, turn in enumerate(rest, len(context)) if turn.get("weight") != 0)
@@ -53,11 +66,25 @@ def _context_and_rest(fields: Json, where: str) -> tuple[list[Json], list[Json]]
     if "prompt" in fields and "completion" in fields:
         return context + _turns(fields["prompt"], "user"), _turns(fields["completion"], "assistant")
     if "instruction" in fields and "output" in fields:
-        prompt = "\n\n".join(filter(None, (_text(fields["instruction"]), _text(fields.get("input")))))
-        return context + _turns(prompt, "user"), _turns(fields["output"], "assistant")
+        prompt = "\n\n".join(filter(None, (_text(fields.get(key)) for key in ("instruction", "input", "context"))))
+        return context, _history(fields.get("history")) + _turns(prompt, "user") + _turns(fields["output"], "assistant")
     if not fields or fields.keys() & _LISTS:
         return [], []
     raise InputError(f"{where} is not a conversation: it has only {', '.join(fields)[:200]}.", _LAYOUTS)
+
+
+def _history(pairs: Any) -> list[Json]:
+    """Returns the earlier turns of an Alpaca record."""
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in _parsed(pairs) or ()):
+        raise ValueError("`history` is not a list of [question, answer]")
+    turns = (zip(("user", "assistant"), pair, strict=True) for pair in _parsed(pairs) or ())
+    return [{"role": role, "content": text} for pair in turns for role, text in pair]
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _parsed(value: Any) -> Any:

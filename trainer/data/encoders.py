@@ -86,8 +86,8 @@ class TokenEncoder(Encoder):
     vocabulary: int
 
     def prepare(self, document: list[int], where: str) -> list[int]:
-        if max(document) >= self.vocabulary:
-            cause = f"{where} has the token id {max(document)}, and the model has {self.vocabulary:,} tokens."
+        if (highest := max(token % NO_LOSS for token in document)) >= self.vocabulary:
+            cause = f"{where} has the token id {highest}, and the model has {self.vocabulary:,} tokens."
             raise InputError(cause, "Tokenize the data with this model's tokenizer, or train on its text.")
         return document
 
@@ -118,9 +118,9 @@ class ChatEncoder(Encoder):
             for example in self.examples((rendered for _, each in of_block for rendered in each), counts):
                 examples.append(example)
                 if len(examples) == PACKED_EXAMPLES:
-                    yield block, self._packed(examples), Counter()
+                    yield block, *self._packed(examples, Counter())
                     examples = []
-            yield block, self._packed(examples), counts
+            yield block, *self._packed(examples, counts)
 
     def examples(self, rendered: Iterable[Rendered], counts: Counter[str]) -> Iterator[np.ndarray]:
         """Yields the marked tokens of each example that has an answer within a sequence's length."""
@@ -136,7 +136,7 @@ class ChatEncoder(Encoder):
                     tokens[0] |= DOCUMENT_START
                     yield tokens
 
-    def _packed(self, examples: list[np.ndarray]) -> np.ndarray:
+    def _packed(self, examples: list[np.ndarray], counts: Counter[str]) -> tuple[np.ndarray, Counter[str]]:
         """Best fit, by decreasing length."""
         length, sequences = self.sequence_length, list[list[np.ndarray]]()
         rooms: list[tuple[int, int]] = []  # the free tokens of each sequence with its number, ascending
@@ -152,7 +152,7 @@ class ChatEncoder(Encoder):
             used = sum(map(len, parts))
             row[:used] = np.concatenate(parts)
             row[used : used + 1] |= DOCUMENT_START
-        return packed.ravel()
+        return packed.ravel(), counts + Counter(padding=packed.size - sum(map(len, examples)))
 
 
 def encoder_for(source: DataSource, tokenizer: Tokenizer, chat: ChatFormat | None, sequence_length: int) -> Encoder:

@@ -8,9 +8,12 @@ import numpy as np
 import xxhash
 
 from graft.core.corpus import read_corpus
+from graft.core.corpus_files import kind_of, list_corpus
+from graft.core.corpus_formats import READERS, read_plain_text
 from graft.trainer.data.sources import Document, plain_text
 
 MAX_DOCUMENTS, MAX_CHARACTERS = 100_000, 100_000_000  # that are read of each held-out corpus
+MAX_FILES_OF_LINES = 16  # with more text files than this, each is a document
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,12 @@ def hash_corpora(patterns: Iterable[str], text_field: str) -> str:
     """Reads held-out corpora, and returns the hashes of their documents in the stored form."""
     hashes = set()
     for pattern in patterns:
-        characters = 0
+        characters, files = 0, list_corpus(pattern, "held_out")
+        is_plain = len(files) <= MAX_FILES_OF_LINES and READERS.get(kind_of(files[0].path)[0]) is read_plain_text
         for count, document in enumerate(read_corpus(pattern, text_field), start=1):
             hashes.add(hash_of(document))
+            if is_plain:  # its lines may be the documents of a source with `format: lines`
+                hashes.update(map(hash_of, filter(str.strip, document.split("\n")[:MAX_DOCUMENTS])))
             characters += len(document)
             if count == MAX_DOCUMENTS or characters >= MAX_CHARACTERS:
                 break

@@ -16,7 +16,7 @@ from graft.trainer.data.sources import DataSource, Document, content_of
 
 THREADS = 16
 _READ_AHEAD_BYTES = 4 << 20
-_SKIP = " To leave out such records, set `on_bad_record: skip`."
+_SKIP = " To leave out such records, set `on_bad_record: skip`, which keeps what is tokenized."
 
 Prepare = Callable[[Document, str], Any]  # it is given the record's place, and may refuse the record
 

@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
+import numpy as np
+
+from graft.core.corpus import format_of, open_stream
 from graft.core.corpus_files import spread
 from graft.core.errors import InputError
+from graft.core.progress import warn
+from graft.core.storage import locate
 from graft.models.tokenizer.conversations import special_token_pattern
+from graft.trainer.data.blocks import COMPRESSION_RATIO, Blocks
 from graft.trainer.data.cache import nothing_to_train_on
 from graft.trainer.data.encoders import ChatEncoder, Encoder, TextEncoder
 from graft.trainer.data.held_out import HeldOut, hash_of
@@ -33,7 +39,7 @@ def sample_source(pin: Pin, encoder: Encoder, held_out: HeldOut) -> Sample:
     """Samples a source, and refuses it if that shows that it cannot be trained on."""
     source, blocks, hashes = pin.source, pin.blocks, set()
     count = max(blocks.rounds[0], min(SAMPLE_BLOCKS, blocks.covering(SAMPLE_BYTES)))
-    count = len(blocks.order) if len(blocks.order) <= 2 * count else count
+    count = len(blocks.order) if len(blocks.order) <= 2 * count and blocks.bytes.sum() <= 2 * SAMPLE_BYTES else count
 
     def noted(document: Document, where: str) -> tuple[Document, str]:
         hashes.add(hash_of(document))
@@ -46,12 +52,24 @@ def sample_source(pin: Pin, encoder: Encoder, held_out: HeldOut) -> Sample:
     check_bad_share(source, counts, reader.first_error.cause if reader.first_error else None)
     if isinstance(encoder, TextEncoder) and source.special_tokens is None:
         _refuse_rendered_chat(encoder, [str(document) for document, _ in documents])
+    if isinstance(encoder, ChatEncoder) and any(map(_has_system, documents)) and encoder.chat.leaves_out_system():
+        warn(f"The chat template leaves out the system messages of {source.path}, as it does in transformers.")
     lengths = _lengths(encoder, documents, counts)
     if not lengths and is_whole and not counts["short"] and len(documents) <= TOKENIZED_DOCUMENTS:
         raise nothing_to_train_on(encoder, counts)  # only tokenizing tells exactly which documents are too short
     per_byte = sum(lengths) / blocks.bytes_of_first(count)
-    sizes = (per_byte * blocks.bytes_of_first(end) for end in (blocks.rounds[-1], blocks.rounds[0]))
-    return Sample(lengths, next(sizes), next(sizes), len(documents), len(documents) - len(hashes), is_whole)
+    tokens, least = per_byte * _text_bytes(blocks), per_byte * blocks.bytes_of_first(blocks.rounds[0])
+    return Sample(lengths, tokens, least, len(documents), len(documents) - len(hashes), is_whole)
+
+
+def _text_bytes(blocks: Blocks) -> float:
+    """Corrects the nominal size of the compressed files whose sample cannot show how full their blocks are."""
+    files, stored, unpacked = [blocks.files[index] for index in np.flatnonzero(blocks.is_read_from_start)], 0, 0
+    for path in (locate(file.path) for file in spread(files, 4)):
+        with open_stream(path) as raw, format_of(path)[1](raw) as stream:
+            unpacked += len(stream.read(SAMPLE_BYTES))
+            stored += raw.tell()
+    return blocks.bytes.sum() + sum(file.size for file in files) * (unpacked / max(1, stored) - COMPRESSION_RATIO)
 
 
 def _refuse_rendered_chat(encoder: Encoder, texts: list[str]) -> None:
@@ -63,6 +81,10 @@ def _refuse_rendered_chat(encoder: Encoder, texts: list[str]) -> None:
             "If they are rendered chat, set `special_tokens: true` for this source, and `chat_template` if the model "
             "has none. To train on them as plain text, set `special_tokens: false`.",
         )
+
+
+def _has_system(document: tuple[Any, str]) -> bool:
+    return bool(document[0].messages[0]["role"] == "system")
 
 
 def _lengths(encoder: Encoder, documents: list[tuple[Any, str]], counts: Counter[str]) -> list[float]:

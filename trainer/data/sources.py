@@ -16,6 +16,7 @@ from graft.core.errors import InputError
 from graft.core.storage import Json
 from graft.models.tokenizer.conversations import Conversation
 from graft.trainer.data.chat_records import CHAT_FIELDS, chat_record, read_conversation
+from graft.trainer.data.tokens import NO_LOSS
 
 Document = str | list[int] | Conversation
 
@@ -47,9 +48,10 @@ class DataSource(Config):
     @property
     def fields(self) -> Sequence[str]:
         """The fields of a record that are read."""
-        if self.text_field != "text":
-            return [self.text_field, "tools"] if self.format == "chat" else [self.text_field]
-        return {"chat": CHAT_FIELDS, "tokens": ["input_ids"]}.get(self.format, ["text"])
+        named = [] if self.text_field == "text" else [self.text_field]
+        if self.format == "chat":
+            return [*named, "tools"] if named else CHAT_FIELDS
+        return [*(named or ["input_ids"]), "labels", "attention_mask"] if self.format == "tokens" else [self.text_field]
 
     def document(self, record: Record) -> Document | None:
         """Returns a record's document, or None if it is null or empty."""
@@ -57,10 +59,22 @@ class DataSource(Config):
             return read_conversation(record, None if self.text_field == "text" else self.text_field)
         if self.format != "tokens":
             return composed(text_of(record, self.text_field)) or None
-        ids = field_of(record, self.fields[0])
-        if ids and not (isinstance(ids, list) and set(map(type, ids)) == {int} and min(ids) >= 0):
-            raise InputError(f"{record.where}: `{self.fields[0]}` is {ids!r:.40}, not a list of token ids.", FIX_RECORD)
-        return ids or None
+        return _token_ids(record, self.fields[0]) or None
+
+
+def _token_ids(record: Record, field: str) -> list[int]:
+    """Reads ids as transformers does: `attention_mask` leaves out padding, and a label of -100 is not predicted."""
+    ids = field_of(record, field) or []
+    if ids and not (isinstance(ids, list) and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < NO_LOSS):
+        raise InputError(f"{record.where}: `{field}` is {ids!r:.40}, not a list of token ids.", FIX_RECORD)
+    assert isinstance(record.fields, dict)
+    labels, mask = (record.fields.get(key) or ids for key in ("labels", "attention_mask"))
+    if labels is ids and mask is ids:
+        return ids
+    if not all(isinstance(each, list) and len(each) == len(ids) for each in (labels, mask)):
+        raise InputError(f"{record.where}: `labels` and `attention_mask` must be as long as `{field}`.", FIX_RECORD)
+    kept = zip(ids, labels, [1] * len(ids) if mask is ids else mask, strict=True)
+    return [token | NO_LOSS if label == -100 else token for token, label, is_text in kept if is_text]
 
 
 def content_of(document: Document) -> bytes:
@@ -79,7 +93,7 @@ def as_record(document: Document) -> Json:
     """Returns a record that a source of the document's format reads back by default."""
     if isinstance(document, Conversation):
         return chat_record(document)
-    return {"text" if isinstance(document, str) else "input_ids": document}
+    return {"text": document} if isinstance(document, str) else {"input_ids": [token % NO_LOSS for token in document]}
 
 
 def short_names(paths: Sequence[str], taken: Sequence[str] = ()) -> list[str]:

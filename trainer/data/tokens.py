@@ -50,12 +50,8 @@ class TokenizedSource:
     span_starts: tuple[int, ...]  # in the parts
     span_offsets: tuple[int, ...]  # where each span starts in the source, and then the end
     round_ends: tuple[int, ...] = ()  # in the source, but for its last round
-    share: float = 1  # of the source's bytes
+    is_whole: bool = True
     counts: Mapping[str, int] = field(default_factory=dict)  # of the records read, and of those left out by reason
-
-    @property
-    def is_whole(self) -> bool:
-        return self.share == 1
 
     @property
     def tokens(self) -> int:

@@ -63,8 +63,8 @@ class WholePin:
     files: list[Json]
 
     @staticmethod
-    def of(source: DataSource) -> "WholePin":
-        paths = [locate(file.path) for file in list_corpus(source.path, "train")]
+    def of(source: DataSource, limit: int | None = None) -> "WholePin":
+        paths = [locate(file.path) for file in list_corpus(source.path, "train")[:limit]]
         with ThreadPoolExecutor(THREADS) as pool:
             return WholePin(source, list(map(_record, paths, pool.map(fingerprint_file, paths))))
 
@@ -120,13 +120,20 @@ def find_whole(source: DataSource, tokenizer: Tokenizer, cache: UPath, held_out:
         return None
     if not any(is_folder(cache / version / key) for version in ("v1", "v2")):
         return None
-    pin = WholePin.of(source)
-    for group in _groups(cache, key, pin, compose=True):
-        if not _read_index(group)["complete"] and not _version_1_index(group):
-            return None
-        if held_out.hashes and any(map(held_out.reason, _documents(group, compose=True))):
-            return None
-    return pin
+    files = list_corpus(source.path, "train")
+    first = next(
+        (n for n, size in enumerate(accumulate(file.size for file in files), 1) if size >= GROUP_BYTES), len(files)
+    )
+
+    def is_held(pin: WholePin) -> bool:
+        groups = _groups(cache, key, pin, compose=True)
+        return all(_read_index(group)["complete"] or _version_1_index(group) for group in groups)
+
+    # The first group tells of most sources that they are not there, and spares hashing the rest.
+    if not is_held(WholePin.of(source, min(first, GROUP_FILES))) or not is_held(pin := WholePin.of(source)):
+        return None
+    documents = (text for group in _groups(cache, key, pin, compose=True) for text in _documents(group, compose=True))
+    return None if held_out.hashes and any(map(held_out.reason, documents)) else pin
 
 
 def tokenize_whole(pin: WholePin, tokenizer: Tokenizer, cache: UPath, hosts: Hosts, compose: bool) -> TokenizedSource:

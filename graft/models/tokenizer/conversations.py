@@ -7,12 +7,12 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding
 from tokenizers import Tokenizer as BackendTokenizer
 
 from graft.core.errors import InputError
@@ -54,6 +54,8 @@ class ChatFormat:
 
     def render(self, conversation: Conversation) -> list[Rendered]:
         """Renders a conversation: once, or once for each answer that the template changes when later turns follow."""
+        if "tool_calls" not in self.template.text and any("tool_calls" in each for each in conversation.messages):
+            raise ValueError("it has `tool_calls`, which the template leaves out")
         messages, tools = self._escaped(conversation.messages), self._escaped(conversation.tools)
         if self.template.marks_answers and self.end_of_turn:
             text, spans = self.template.render_with_spans(messages, tools)
@@ -70,15 +72,25 @@ class ChatFormat:
 
     def encode(self, examples: Sequence[Rendered]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields each example's token ids, and whether each token is part of an answer."""
-        backend = self._unescaping if any(_ESCAPE in each.text for each in examples) else self.tokenizer.backend
-        backend.encode_special_tokens = False
-        encodings: list[Encoding] = backend.encode_batch([each.text for each in examples], add_special_tokens=False)
+        self.tokenizer.backend.encode_special_tokens = False
+        encodings = self.tokenizer.backend.encode_batch([each.text for each in examples], add_special_tokens=False)
         for example, encoding in zip(examples, encodings, strict=True):
+            if _ESCAPE in example.text:
+                encoding = self._unescaping.encode(example.text, add_special_tokens=False)
             starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
             mask = np.zeros(len(starts), bool)
             for start, end in example.spans:
                 mask |= (starts < end) & (ends > start)
             yield np.array(encoding.ids, np.uint32), mask
+
+    def leaves_out_system(self) -> bool:
+        """Whether a system message is missing from a conversation that ends in an answer, as with Mistral v0.3."""
+        messages = [
+            {"role": role, "content": text} for role, text in (("system", _PROBE), ("user", "?"), ("assistant", "!"))
+        ]
+        with suppress(Exception):  # a template may refuse them instead
+            return _PROBE not in self.template.render(messages)
+        return False
 
     def model_files(self, model: Model) -> dict[str, bytes]:
         """Returns the model's tokenizer files with this template, and with its end of turn among the stop tokens."""

@@ -14,7 +14,8 @@ from graft.core import progress
 from graft.core.errors import InputError, JobError
 from graft.core.hosts import THIS_PROCESS
 from graft.models.tokenizer.reader import Tokenizer
-from graft.trainer.data import DamagedCache, DataSource, Mix, Mixture, blocks, cache, encoding, tokens
+from graft.trainer.data import DamagedCache, DataSource, Mix, Mixture, blocks, cache, encoding, sample, tokens
+from graft.trainer.data.encoders import TextEncoder
 from graft.trainer.data.held_out import HeldOut, hash_corpora, read_hashes
 from graft.trainer.data.mixture import document_lengths
 from graft.trainer.data.pins import Pin
@@ -239,7 +240,7 @@ def test_a_bad_line_and_an_empty_source_are_named(folder, tokenizer, large):
 
 
 @pytest.mark.parametrize(
-    ("name", "bad"), [("a.jsonl", b'{"text": \n[]\n{"text": "\xff"}\n'), ("a.csv", b"1\n1,2,3\n1,\xff\n")]
+    ("name", "bad"), [("a.jsonl", b'{"text": \n[]\n{"text": "\xff"}\n'), ("a.csv", b'1\n1,"a" b\n1,\xff\n')]
 )
 def test_null_records_are_counted_and_malformed_ones_skipped_up_to_a_share(tmp_path, tokenizer, name, bad):
     (tmp_path / name).write_bytes(WRITERS[name]([*TEXTS[:60], None, " "]) + bad)
@@ -271,6 +272,29 @@ def test_token_ids_are_taken_as_they_are(tmp_path, tokenizer, name):
     (tmp_path / name).write_bytes(WRITERS[name]([[5], [384]], "input_ids"))
     with pytest.raises(InputError, match="2 has the token id 384"):
         run(tmp_path, tokenizer, pattern=name, format="tokens")
+
+
+def test_padding_and_labels_of_token_ids_count_as_in_transformers(tmp_path, tokenizer):
+    record = {"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, 0], "attention_mask": [1, 1, 1, 0]}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record), encoding="utf-8")
+    batch = Mixture({0: run(tmp_path, tokenizer, format="tokens")}, Mix(3, ((0, 1),)), 0).batch([0])
+    assert (batch.tokens.tolist(), batch.targets.tolist()) == ([[5, 6, 7]], [[-1, 7, -1]])
+
+
+def test_the_lines_of_a_held_out_text_file_stay_out(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text("1 one\n2 two\n3 three", encoding="utf-8")
+    (tmp_path / "valid.txt").write_text("2 two\n4 four", encoding="utf-8")
+    held_out = HeldOut(read_hashes(hash_corpora([str(tmp_path / "valid.txt")], "text")))
+    assert numbers(run(tmp_path, tokenizer, held_out=held_out, pattern="a.txt", format="lines"), tokenizer) == [1, 3]
+
+
+def test_a_sample_estimates_the_tokens_of_a_large_compressed_source(tmp_path, tokenizer, large, monkeypatch):
+    monkeypatch.setattr(blocks, "SCANNED_BYTES", 0)
+    monkeypatch.setattr(sample, "SAMPLE_BLOCKS", 10)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(as_jsonl(MANY), 0))
+    pin = Pin.of(DataSource(path=tmp_path / "a.jsonl.gz"))
+    estimate = sample.sample_source(pin, TextEncoder(pin.source, tokenizer), HeldOut()).tokens
+    assert estimate == pytest.approx(sum(map(len, tokenizer.documents(MANY))), rel=0.1)
 
 
 def test_markers_are_special_tokens_only_if_the_source_says_so(tmp_path, tokenizer):

@@ -174,11 +174,33 @@ def test_answers_that_are_only_context_have_no_loss(tiny, tmp_path, record):
     assert tokenizer.decode(batch.targets[batch.targets >= 0].tolist()) == "yes<|im_end|>"
 
 
+def test_a_table_adds_no_nulls_to_tool_calls_and_alpacas_history_is_kept(tiny, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>{% endfor %}"
+    records = [{"messages": [ASKED, {"role": "assistant", "tool_calls": [call]}]} for call in ({"a": 1}, {"b": 2})]
+    _, batch, tokenizer = sequences(tiny, write_records(tmp_path / "a.parquet", records), template=template)
+    assert tokenizer.decode(batch.targets[batch.targets >= 0].tolist()) == '[{"a": 1}]<|im_end|>[{"b": 2}]<|im_end|>'
+    alpaca = {"instruction": "c", "context": "d", "output": "e", "history": [["a", "b"]]}
+    _, batch, _ = sequences(tiny, write_records(tmp_path / "a.jsonl", [alpaca]), template=template)
+    assert tokenizer.decode(batch.tokens[batch.segments == 0].tolist()).split("<|im_end|>") == [
+        "a",
+        "b",
+        "c\n\nd",
+        "e",
+        "",
+    ]
+
+
 def test_conversations_are_packed_whole_and_tightly_and_truncated_ones_are_counted(tiny, tmp_path):
     records = [{"prompt": f"{number}" + " the" * (number % 17), "completion": f"{number}."} for number in range(200)]
     cut = [{"prompt": "a", "completion": "the " * 300}, {"prompt": "the " * 300, "completion": "a"}, {"messages": None}]
     source, batch, tokenizer = sequences(tiny, write_records(tmp_path / "a.jsonl", records + cut), length=128)
-    assert source.counts == {"records": 203, "truncated": 1, "without_answer": 1, "empty": 1}
+    assert source.counts == {
+        "padding": (batch.tokens == 0).sum(),
+        "records": 203,
+        "truncated": 1,
+        "without_answer": 1,
+        "empty": 1,
+    }
     found = []
     for tokens, targets, segments, positions in zip(*batch, strict=True):
         for own in (segments == number for number in range(segments.max() + 1)):
@@ -194,6 +216,7 @@ def test_conversations_are_packed_whole_and_tightly_and_truncated_ones_are_count
         ({"text": "a"}, "line 1 is not a conversation: it has only text"),
         ({"messages": [ASKED | {"role": "narrator"}]}, "the role 'narrator'"),
         ({"messages": [ASKED | {"content": [{"type": "image"}]}]}, "is not text"),
+        ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"name": "f"}]}]}, "which the template leaves out"),
         ({"messages": [ASKED]}, "holds no answers"),
         ({"prompt": "the " * 99, "completion": "a"}, "No answer of .* begins within a sequence"),
         ({"messages": [{"role": "system", "content": "a"}, ASKED, ANSWERED]}, "refuses .*line 1: No system role"),
