@@ -4,16 +4,20 @@ import glob
 import gzip
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 import typer
+from huggingface_hub import ModelCard
 
 from graft.cli import build_app
 from graft.export.diffusion.flux import FLUX
 from graft.launch.clusters import ClusterFile
+from graft.models.tokenizer.named_templates import TEMPLATES
 from tests.export.test_single_file import denoiser, saved
 from tests.support.command import graft
+from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.outside import ROOT
 from tests.support.tiny import SAMPLE, tiny_model
 
@@ -99,15 +103,43 @@ def test_the_merge_guide_and_the_python_example(tmp_path, monkeypatch):
     assert [Path(name).read_bytes()[:4] for name in ("merged.gguf", "mean.gguf")] == [b"GGUF"] * 2
 
 
-def test_the_language_guide_up_to_its_launch(tmp_path, monkeypatch, gcs, gcs_server):
+@pytest.fixture
+def korean_project(tmp_path, monkeypatch):
+    """The language guide's files, and tiny models in place of those that it names."""
     monkeypatch.chdir(tmp_path)
-    gcs_server.buckets["my-bucket"] = {}
-    tiny_model(tmp_path / "google" / "gemma-3-12b-pt", max_position_embeddings=4096)
+    pairs = {"HuggingFaceTB/SmolLM2-135M": "-Instruct", "google/gemma-3-12b-pt": "-it"}
+    for base, ending in pairs.items():
+        (tiny_model(Path(base), max_position_embeddings=4096) / "README.md").write_bytes(b"---\nlicense: mit\n---\n")
+        chat = tiny_model(Path(base.removesuffix("-pt") + ending), seed=1, max_position_embeddings=4096, eos_token_id=2)
+        (chat / "chat_template.jinja").write_text(TEMPLATES["chatml"][0], encoding="utf-8")
     Path("data").mkdir()
     for name in ("ko.train", "ko.valid", "en.train", "en.valid"):
-        Path(f"data/{name}.jsonl.gz").write_bytes(gzip.compress((SAMPLE / "en.valid.jsonl").read_bytes()))
-    output = follow(
-        "walk-language.md", unless=lambda words: words[0] not in ("init", "plan") and "--dry-run" not in words
-    )
+        Path(f"data/{name}.jsonl.gz").write_bytes(gzip.compress((SAMPLE / f"{name}.jsonl").read_bytes()))
+    guide = PAGES["walk-language.md"].read_text(encoding="utf-8")
+    for name, line in re.findall(r"^\| `(data/\S+)` \| `(.+?)`", guide, re.M):
+        Path(name).write_text(f"{line}\n" * 20, encoding="utf-8")
+
+
+def test_the_language_guide_goes_from_a_corpus_to_a_chat_model_with_scores_and_a_card(korean_project):
+    recipe = blocks("walk-language.md", "yaml")[0]
+    quicker = recipe.replace("add: 1000", "add: 1000, init: mean")
+    Path("trial.yaml").write_text(recipe if EXHAUSTIVE else quicker, encoding="utf-8")
+    script = blocks("walk-language.md", "sh")[0]
+    subprocess.run(["sh", "-ec", "\n".join(re.findall(r"^gzip .*", script, re.M))], check=True)
+    assert "on topics: " in follow("walk-language.md", unless=lambda words: "trial" not in " ".join(words))
+    card = ModelCard.load("runs/trial/chat/model/README.md")
+    assert (card.data.license, card.data.language) == (["mit", "unknown"], ["ko", "en"])
+    assert [result.dataset_name for result in card.data.eval_results] == ["ko", "en", "topics"]
+    assert re.findall(r"### \d. `graft (\w+)`", card.text) == ["expand", "train", "merge", "train"]
+    assert "**New tokens:** 1,000" in card.text and "format: chat" in card.text
+    assert "Samples" in Path("runs/trial/report.html").read_text(encoding="utf-8")
+
+
+def test_the_language_guide_up_to_its_launch(korean_project, gcs, gcs_server):
+    gcs_server.buckets["my-bucket"] = {}
+    follow("walk-language.md", unless=lambda words: words[0] != "init")
+    first_stages = Path("recipe.yaml").read_text(encoding="utf-8").partition("  scores:\n")[0]
+    Path("recipe.yaml").write_text(first_stages + blocks("walk-language.md", "yaml")[1], encoding="utf-8")
+    output = follow("walk-language.md", unless=lambda words: words[0] != "plan" and "--dry-run" not in words)
     assert "fits v4-64" in output
     assert "gcloud compute tpus queued-resources create" in output

@@ -22,6 +22,7 @@ from graft.core.storage import Json, Location, copy_tree, is_folder, remove_tree
 from graft.core.yaml_files import with_values
 from graft.models.adapted import ADAPTER_CONFIG
 from graft.models.config import CONFIG_FILE
+from graft.models.writing.cards import keep_edited_card
 from graft.models.writing.completion import is_complete, mark_complete
 from graft.trainer.metrics import read_metrics
 from graft.trainer.planning.step_plan import require_fit
@@ -198,6 +199,7 @@ def _choose(config: TrainConfig, job: TrainOutput) -> Json:
     result = dict(read_record(folder)["result"])
     for name, last in _OUTPUTS.items():
         if name in result:
+            keep_edited_card(job.path / name)
             remove_tree(job.path / name / last)
             remove_tree(job.path / name)
             copy_tree(folder / name, job.path / name, last)
