@@ -31,6 +31,7 @@ def build_app() -> typer.Typer:
         merge_tools,
         recipes,
         report,
+        search,
         steering,
         training,
     )
@@ -52,6 +53,7 @@ def build_app() -> typer.Typer:
     app.command("branch", cls=CliCommand)(steering.branch)
     app.command("average", cls=CliCommand)(steering.average)
     app.command("merge", cls=merge.WithMergekitFlags)(merge.merge)
+    app.command("search", cls=CliCommand)(search.search)
     app.command("moe", cls=merge.WithMergekitFlags)(merge_tools.moe)
     app.command("extract-lora", cls=merge.WithMergekitFlags)(merge_tools.extract_lora)
     app.command("export", cls=CliCommand)(checkpoints.export)

@@ -1,4 +1,4 @@
-"""The commands that run as jobs (`graft train`, `merge` and `run`), behind the one interface that `launch` uses.
+"""The commands that run as jobs (`graft train`, `merge`, `search` and `run`), behind the interface that `launch` uses.
 
 Each imports its code only when it is used, so that a merge never waits for the trainer to load.
 """
@@ -15,6 +15,7 @@ from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.storage import Json, Location, is_bucket, locate
 
 if TYPE_CHECKING:
+    from graft.commands.search_config import SearchConfig
     from graft.merge.config import MergeConfig
     from graft.pipeline.recipes import Recipe
     from graft.pipeline.recipes.stages import TrainStage
@@ -220,6 +221,48 @@ class MergeCommand(Command):
 
 
 @dataclass(frozen=True)
+class SearchCommand(Command):
+    """`graft search`."""
+
+    name = "search"
+    config: "SearchConfig"
+
+    @property
+    def configs(self) -> list[Config]:
+        return [self.config]
+
+    def map_inputs(self, model: Rename, text: Rename) -> Self:
+        return replace(self, config=map_refs(map_refs(self.config, "model", model), "text", text))
+
+    def dry_run(self, out: Location) -> Json:
+        from graft.commands.search import dry_run
+
+        return dry_run(self.config, out)
+
+    def check(self) -> None:
+        from graft.commands.search import check
+
+        check(self.config)
+
+    def divide(self, out: Location, plan: Json) -> tuple[Self, list[Part]]:
+        return self, ["cluster"] if plan["merge"] or self.config.check else []
+
+    def run(self, out: Location, hosts: Hosts, part: Part = "all") -> Json:
+        from graft.commands.search import search
+
+        return search(self.config, out, hosts)
+
+    def to_json(self) -> Json:
+        return {"name": self.name, "config": self.config.model_dump(mode="json", exclude_unset=True)}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        from graft.commands.search_config import SearchConfig
+
+        return cls(validate(SearchConfig, stored["config"], "search"))
+
+
+@dataclass(frozen=True)
 class RunCommand(Command):
     """`graft run`. It holds a cluster only for the stages that gain from one."""
 
@@ -354,7 +397,7 @@ class BenchCommand(Command):
         return cls()
 
 
-_COMMANDS = {command.name: command for command in (TrainCommand, MergeCommand, RunCommand, BenchCommand)}
+_COMMANDS = {command.name: command for command in (TrainCommand, MergeCommand, SearchCommand, RunCommand, BenchCommand)}
 
 
 def command_from_json(stored: Json) -> Command:

@@ -130,7 +130,7 @@ class Attempt:
     def _progress(self) -> Progress:
         """Only training and merges go on where they stood, so other work has no time left that a restart could cut."""
         position = self.driver_state.position if self.driver_state else None
-        resumes = position and (position["unit"] == "steps" or self.job.command == "merge")
+        resumes = position and (position["unit"] == "steps" or self.job.command in ("merge", "search"))
         seconds = position["eta_seconds"] if position and resumes else None
         if seconds is not None:
             seconds = min(seconds, self.backend.release_time - time.time())

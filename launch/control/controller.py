@@ -169,7 +169,8 @@ class Controller:
     def _workload(self, name: str) -> Workload:
         job, is_persistent = self.request.job, name == self.request.persistent_cluster
         members = tuple(self.state.members)
-        return Workload(self.out, self.request.hours, job.command == "merge", job.hosts, members, is_persistent)
+        is_merge = job.command in ("merge", "search")
+        return Workload(self.out, self.request.hours, is_merge, job.hosts, members, is_persistent)
 
     def _job(self) -> JobRecord:
         state, job = self.state, self.request.job

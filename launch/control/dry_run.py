@@ -48,7 +48,7 @@ def dry_run(
         if not cluster:
             with problems.checking():
                 _check_without_cluster(preflight, target)
-        has_summary = cluster or preflight.unchecked or job.command.name != "merge"  # which prints its own estimates
+        has_summary = cluster or preflight.unchecked or job.command.name not in ("merge", "search")
         summary = _summary(preflight, target, list(problems.errors.values())) if has_summary else None
         if summary and problems.errors:
             on_refusal(summary)

@@ -34,6 +34,7 @@ from graft.core.storage import (
 )
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import short_hash
+from graft.models.lookup import MERGE_SUFFIXES
 from graft.pipeline.commands import MergeCommand
 from graft.weights.hub.snapshot import is_hub_id
 
@@ -169,6 +170,10 @@ class Inputs:
         return [each for each in self.local.values() if self.is_new or not each.is_uploaded()]
 
     def upload(self) -> None:
+        for name, kind in self.local_names.items():
+            if kind == "model" and name.endswith(MERGE_SUFFIXES):
+                cause = f"{name} is a merge config, and the models that it names would not be copied to the cluster."
+                raise InputError(cause, "Write the model with `graft merge`, or make the merge a stage of a recipe.")
         pending = self.pending()
         for each in self.local.values():
             if each not in pending:

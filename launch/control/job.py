@@ -94,6 +94,8 @@ def _store_command(command: Json) -> Json:
     if command["name"] == "train":
         stages = {"train": {"train": command["config"]}}
         return {"command": "train", "settings": stages, "options": {"profile": command["profile"]} | amend}
+    if command["name"] == "search":
+        return {"command": "search", "settings": {"search": {"search": command["config"]}}}
     if command["name"] == "bench":
         return {"command": "bench", "settings": {}}
     if command["name"] == "merge":
@@ -113,6 +115,8 @@ def _load_command(record: JobRecord) -> Json:
     if record.command == "train":
         config = record.settings["train"]["train"]
         return {"name": "train", "config": config, "profile": record.options.get("profile", False), "amend": amend}
+    if record.command == "search":
+        return {"name": "search", "config": record.settings["search"]["search"]}
     if record.command == "bench":
         return {"name": "bench"}
     if record.command == "merge":

@@ -59,7 +59,7 @@ class JobRecord(StoredModel):
     """A job as it is stored, and as a driver gets it. Its settings stay JSON, so the controller imports no command."""
 
     # What the user asked for.
-    command: Annotated[Literal["run", "train", "merge", "bench"], Key("command")]
+    command: Annotated[Literal["run", "train", "merge", "search", "bench"], Key("command")]
     settings: Annotated[dict[str, Json], Key("settings")]  # as a recipe's `stages`: {name: {command: its settings}}
     out: Annotated[str, Key("out")]
     options: Annotated[Json, Key("options")] = {}

@@ -20,7 +20,7 @@ from graft.merge.config_files import with_globs_expanded
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.preflight import preflight
 from graft.pipeline.recipes.recipe import Recipe
-from graft.pipeline.recipes.stages import STAGE_CLASSES, AnyStage, Stage, StandIn
+from graft.pipeline.recipes.stages import STAGE_CLASSES, AnyStage, MergeStage, Stage, StandIn
 
 BUNDLED = "bundled:"
 _STAGE_NAME = re.compile(r"\w[\w-]{0,59}")  # no dots, so no stage's folder is the report or an old output
@@ -176,11 +176,11 @@ def _read_stage(name: str, body: Json, outputs: list[UPath]) -> AnyStage:
     [(command, settings)] = body.items()
     kind = STAGE_CLASSES[command]
     try:
-        if command == "merge":
+        if issubclass(kind, MergeStage):
             settings = with_globs_expanded(settings, outputs)
         return kind(name, validate(kind.config_class, settings, command))
     except InputError as error:
-        parent = settings.get("base_model" if command == "merge" else "model")
+        parent = settings.get("base_model" if issubclass(kind, MergeStage) else "model")
         config = _ParentOnly(model=parent if isinstance(parent, str) else None)
         return _InvalidStage(name, config, error, is_expansion=command == "expand")
 

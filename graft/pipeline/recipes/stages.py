@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from upath import UPath
 
-from graft.commands import average, branch, eval, expand, export, merge, sweep, train
+from graft.commands import average, branch, eval, expand, export, merge, search, sweep, train
 from graft.core.config import Config, RefKind, list_refs, map_refs
 from graft.core.corpus import find_files
 from graft.core.errors import InputError, Problems
@@ -292,7 +292,8 @@ class AverageStage(Stage[average.AverageConfig]):
 
 
 class MergeStage(Stage[merge.MergeConfig]):
-    command, config_class = "merge", merge.MergeConfig
+    command = "merge"
+    config_class: ClassVar[type[Config]] = merge.MergeConfig
     writes_model, uses_cluster = True, True  # it needs no accelerator, but it needs to be near its bucket
 
     @property
@@ -328,6 +329,33 @@ class MergeStage(Stage[merge.MergeConfig]):
     @property
     def rereads_inputs(self) -> bool:
         return self.config.check is not None
+
+
+class SearchStage(MergeStage):
+    """Later stages see it as the merge that it writes."""
+
+    command, config_class = "search", search.SearchConfig
+    config: search.SearchConfig
+
+    def model_in(self, out: UPath) -> UPath:
+        return out / search.MODEL
+
+    def check(self, stand_ins: Mapping[str, StandIn]) -> None:
+        search.check(self.config, {reference: stand_in.model for reference, stand_in in stand_ins.items()})
+
+    def output(self, out: UPath) -> ModelOutput:
+        return search.output(self.config, out)
+
+    def check_inputs(self, output: ModelOutput) -> None:
+        search.dry_run(self.config, output.path)
+
+    def is_complete(self, out: UPath) -> bool:
+        return search.is_complete(out)
+
+    def run(self, out: UPath, hosts: Hosts) -> Json:
+        result = search.search(self.config, out, hosts)
+        require_passed_check(result)
+        return result
 
 
 class EvalStage(Stage[eval.EvalConfig]):
@@ -411,5 +439,5 @@ class ExportStage(Stage[export.ExportConfig]):
 AnyStage = Stage[Any]
 STAGE_CLASSES: dict[str, type[AnyStage]] = {
     kind.command: kind
-    for kind in (ExpandStage, TrainStage, BranchStage, AverageStage, MergeStage, EvalStage, ExportStage)
+    for kind in (ExpandStage, TrainStage, BranchStage, AverageStage, MergeStage, SearchStage, EvalStage, ExportStage)
 }

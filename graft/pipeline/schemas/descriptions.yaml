@@ -143,6 +143,16 @@ MergeConfig:
   check: Texts or tasks on which to compare the merged model with the first input. A far worse result exits with 1.
   memory: The memory limit per host, such as 2GiB. It does not change the result.
   threads: Threads per host. All cores by default.
+SearchConfig:
+  search: The goal of the search. Write each parameter to search as {min, max}, with any start and name.
+SearchSettings:
+  trials: How many merges to score.
+  held_out: The share of each text and task that no trial sees. The winner is compared with its rivals on it.
+  text_bytes: How much of the start of each text is used, such as 100kB.
+  weights: The weight of a text or task in the loss, by its name. The default is 1.
+  metrics: The metric of a task, by its name. The default is accuracy, or acc for lm-eval.
+  population: The trials in each round of CMA-ES, which can run at once.
+  ranges: The ranges by dotted key. graft moves here those that are written in place.
 
 Backend:
   controller: Where the controller runs. local, or ssh://host for a small machine that stays on.

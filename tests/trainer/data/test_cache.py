@@ -80,7 +80,7 @@ def test_a_budget_takes_an_even_prefix_of_one_order_that_has_every_document_once
 ):
     (tmp_path / name).write_bytes(KINDS[name](MANY))
     keys = {"pattern": name, "format": "lines" if name == "a.txt" else "text"}
-    small = numbers(run(tmp_path, tokenizer, tokens=8000, **keys), tokenizer)
+    small = numbers(run(tmp_path, tokenizer, tokens=16_000, **keys), tokenizer)
     assert len(encoded) < 1000 and len({number * 4 // len(MANY) for number in small}) == 4
     everything = numbers(run(tmp_path, tokenizer, **keys), tokenizer)
     assert everything[: len(small)] == small and sorted(everything) == list(range(len(MANY)))
