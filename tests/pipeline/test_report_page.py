@@ -18,7 +18,7 @@ from graft.core.hosts import THIS_PROCESS
 from graft.core.output import Output
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.report import report
-from graft.pipeline.report.chart import Line, line_chart
+from graft.pipeline.report.chart import Line, line_chart, smoothed
 from graft.pipeline.run import run_recipe
 from tests.support.command import graft, graft_json
 from tests.support.tiny import SAMPLE, tiny_model, write_yaml
@@ -124,6 +124,11 @@ def test_a_long_run_makes_a_small_page_that_keeps_a_spike(tmp_path):
     page = Page(report(run)["report"])
     heights = [100 - y for _, y in page.lines["Gradient norm"][0]]
     assert len(page.html) < 60_000 and max(heights) / min(heights) == pytest.approx(50, rel=0.01)
+
+
+def test_smoothing_keeps_a_trend_and_removes_a_sawtooth():
+    points = [(step, 10 - step / 8 + (-1) ** step) for step in range(32)]
+    assert [y for _, y in smoothed(points, 32)[3:-3]] == pytest.approx([10 - step / 8 for step in range(3, 29)])
 
 
 def test_a_run_before_its_first_step_has_a_page(tmp_path):

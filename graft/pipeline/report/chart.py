@@ -82,9 +82,14 @@ def smoothed(points: Sequence[Point], chart_width: float) -> list[Point]:
     if len(points) < 10:
         return points
     spacing = (points[-1][0] - points[0][0]) / len(points) or 1
-    reach = max(2, round(chart_width / 40 / spacing))
-    ys = [y for _, y in points]
-    return [(x, fmean(ys[max(0, i - reach) : i + reach + 1])) for i, (x, _) in enumerate(points)]
+    reach = max(4, round(chart_width / 40 / spacing))
+
+    def around(i: int) -> float:
+        """Nearer points weigh more. Equal weights would leave a sawtooth where batches take turns among sources."""
+        near = range(max(0, i - reach + 1), min(len(points), i + reach))
+        return fmean([points[k][1] for k in near], [reach - abs(k - i) for k in near])
+
+    return [(x, around(i)) for i, (x, _) in enumerate(points)]
 
 
 def _axis(low: float, high: float, margin: float = 0, smallest_step: float = 0) -> _Axis:
