@@ -15,6 +15,7 @@ from graft.models.architecture import Architecture
 from graft.models.params import Param
 from graft.trainer.model.lora import lora_outputs
 from graft.trainer.model.matmul import matmul
+from graft.trainer.model.one_token import is_one_token_on_cpu, one_token_matmul
 from graft.trainer.sharding import constrain, gather_weight
 
 Params = dict[str, Array]  # by their names in `param_table`. One layer's are by local name, and have no layer axis.
@@ -36,7 +37,10 @@ class Weights:
         projections = [self.table[f"{name}.weight"] for name in names]
         added, outputs = lora_outputs(self.params, projections, x_BSI), []
         for name, param in zip(names, projections, strict=True):
-            y_BSO = matmul(x_BSI, gather_weight(self.params[param.name].astype(x_BSI.dtype), param))
+            if is_one_token_on_cpu(x_BSI):
+                y_BSO = one_token_matmul(x_BSI, self.params[param.name]).astype(x_BSI.dtype)
+            else:
+                y_BSO = matmul(x_BSI, gather_weight(self.params[param.name].astype(x_BSI.dtype), param))
             if param.name in added:
                 y_BSO += added[param.name]
             y_BSO = checkpoint_name(constrain(y_BSO, "batch", "sequence", param.axes[0]), "projection")
