@@ -87,6 +87,8 @@ class MemoryEstimator:
 
         held = 4 * self.state_size / trained_shards
         held += sum(param.size * (itemsize if param.role in CAST_ROLES else 4) for param in self.frozen) / shards
+        if plan.platform == "cpu" and itemsize == 2:  # its compiler widens a bfloat16 array in order to slice it
+            held += 4 * sum(param.size for param in self.frozen if param.role in CAST_ROLES) / shards
         saved = tokens * sum(count * activations.saved(layer) for layer, count in self.layer_counts.items())
         held += saved
         if plan.options.remat == "none" and shards > 1:  # every layer keeps its gathered weights
