@@ -64,20 +64,22 @@ def list_corpus(pattern: Location, split: Split | None = None) -> list[CorpusFil
     path = locate(pattern)
     if path.protocol == "hf":
         pattern = path = _at_commit(path)
+    on_disk = is_local(path)
     if is_pattern(pattern):
-        files = [_file(name, details) for name, details in match_details(pattern).items() if not _is_folder(details)]
+        matched = ((name, details) for name, details in match_details(pattern).items() if not _is_folder(details))
+        files = [_file(os.path.abspath(name) if on_disk else name, details) for name, details in matched]
         if not files:
             fix = "Check the pattern. Relative paths start at the working directory."
             raise InputError(f"No file matches {path}.", fix)
         return files
     if not is_folder(path):
         return [look_at(str(require_file(path)))]
-    found = dict(sorted(_walk(path.path) if is_local(path) else _find(path)))
-    if unread := next((file.path for name, file in found.items() if kind_of(name)[0] not in READERS), None):
-        raise InputError(
-            f"{unread} is not a kind of corpus that graft reads.", f"{KINDS_FIX} Or name the others by a glob."
-        )
-    names = _in_split(_data_files(found), split)
+    found = dict(sorted(_walk(path.path) if on_disk else _find(path)))
+    kinds = {name: kind_of(name)[0] for name in found}
+    if unread := next((name for name, kind in kinds.items() if kind not in READERS and _UNREAD.fullmatch(name)), None):
+        fix = f"{KINDS_FIX} Or name the others by a glob."
+        raise InputError(f"{found[unread].path} is not a kind of corpus that graft reads.", fix)
+    names = _in_split(_data_files(kinds), split)
     if not names:
         raise InputError(f"{path} holds no data files.", KINDS_FIX)
     return [found[name] for name in names]
@@ -105,7 +107,9 @@ def kind_of(location: str) -> tuple[str, bool]:
 
 def one_of_each_access(files: Sequence[CorpusFile]) -> list[str]:
     """Returns a few paths that are together as private as all the files are."""
-    return list({(os.path.dirname(file.path), file.access): file.path for file in files if file.access[0]}.values())
+    return list(
+        {(file.path.rpartition(os.sep)[0], file.access): file.path for file in files if file.access[0]}.values()
+    )
 
 
 def fingerprint_corpus(pattern: Location, earlier: Json | None = None) -> Fingerprint:
@@ -146,7 +150,7 @@ def _file(location: str, details: Json | os.stat_result) -> CorpusFile:
         stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), location)
         return CorpusFile(location, details["size"] or 0, stamp)
     stamp = f"{details.st_mtime_ns} {details.st_ctime_ns} {details.st_ino}"
-    return CorpusFile(os.path.abspath(location), details.st_size, stamp, (details.st_mode, details.st_gid))
+    return CorpusFile(location, details.st_size, stamp, (details.st_mode, details.st_gid))
 
 
 def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, CorpusFile]]:
@@ -156,17 +160,15 @@ def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterato
         if entry.name.startswith(".") or entry.name in ("lost+found", "__MACOSX"):
             continue
         if not entry.is_dir():
-            if _holds_text(entry.name):
-                yield prefix + entry.name, _file(entry.path, _stat(entry.path))
+            try:
+                yield prefix + entry.name, _file(entry.path, entry.stat())
+            except FileNotFoundError:
+                if kind_of(entry.name)[0] in READERS:
+                    raise InputError(
+                        f"{entry.path} is a link to nothing.", "Download it, or remove the link."
+                    ) from None
         elif os.path.realpath(entry.path) not in above and not os.path.isdir(os.path.join(entry.path, PRIVATE)):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", above)
-
-
-def _stat(location: str) -> os.stat_result:
-    try:
-        return os.stat(location)
-    except FileNotFoundError:
-        raise InputError(f"{location} is a link to nothing.", "Download that file, or remove the link.") from None
 
 
 def _find(folder: UPath) -> Iterator[tuple[str, CorpusFile]]:
@@ -176,18 +178,16 @@ def _find(folder: UPath) -> Iterator[tuple[str, CorpusFile]]:
     named = {name[len(folder.path.rstrip("/")) + 1 :]: details for name, details in found.items()}
     outputs = tuple({name.partition(f"/{PRIVATE}/")[0] + "/" for name in named if f"/{PRIVATE}/" in name})
     for name, details in named.items():
-        if "/." not in f"/{name}" and not name.startswith(outputs) and _holds_text(name):
+        if "/." not in f"/{name}" and not name.startswith(outputs) and details["type"] == "file":
             yield name, _file(f"{str(folder).rstrip('/')}/{name}", details)
 
 
-def _holds_text(name: str) -> bool:
-    return kind_of(name)[0] in READERS or bool(_UNREAD.fullmatch(name))
-
-
-def _data_files(files: dict[str, CorpusFile]) -> list[str]:
+def _data_files(kinds: dict[str, str]) -> list[str]:
     """Leaves out the files that describe the data. Markdown does, if it is only a few files beside others."""
-    names = [name for name in files if not _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])]
-    others = [name for name in names if kind_of(name)[0] != "md"]
+    names = [
+        name for name, kind in kinds.items() if kind in READERS and not _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])
+    ]
+    others = [name for name in names if kinds[name] != "md"]
     return others if others and len(names) - len(others) <= _MAX_MARKDOWN_NOTES else names
 
 

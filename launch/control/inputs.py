@@ -16,7 +16,7 @@ from typing import Literal
 from upath import UPath
 
 from graft.core.config import list_refs
-from graft.core.corpus import find_files
+from graft.core.corpus_files import list_corpus
 from graft.core.errors import InputError
 from graft.core.fingerprint import Change, FileFingerprint, Fingerprint, fingerprint_file
 from graft.core.output import PRIVATE
@@ -201,9 +201,10 @@ class Inputs:
         source = Path(path.path)
         if source not in self.local:
             with suppress(InputError):
-                files = tuple(Path(file.path) for file in find_files(pattern))
-                root = next(parent for parent in source.parents if all(file.is_relative_to(parent) for file in files))
-                self.local[source] = LocalInput(source, root, files, self._own_copy(source))
+                paths = [file.path for file in list_corpus(pattern)]
+                ends = [Path(min(paths)), Path(max(paths))]  # a folder that holds these holds all
+                root = next(parent for parent in source.parents if all(end.is_relative_to(parent) for end in ends))
+                self.local[source] = LocalInput(source, root, tuple(map(Path, paths)), self._own_copy(source))
         if source in self.local:
             self.local_names[pattern] = "text"
             root, is_literal = self.local[source].root, source.exists()

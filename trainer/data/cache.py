@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from upath import UPath
 
-from graft.core.corpus_files import CorpusFile, look_at, one_of_each_access
+from graft.core.corpus_files import CorpusFile, look_at
 from graft.core.errors import InputError
 from graft.core.hosts import Hosts
 from graft.core.privacy import allowed_mode, restrict
@@ -208,7 +208,7 @@ class SourceCache:
         if create and is_local(folder):
             refuse_linked_folders(folder / INDEX)
             folder.mkdir(parents=True, exist_ok=True)
-        restrict(folder, allowed_mode(one_of_each_access(self.pin.files), self.cache))
+        restrict(folder, allowed_mode(self.pin.private_files, self.cache))
 
 
 def nothing_to_train_on(encoder: Encoder, counts: Counter[str]) -> InputError:

@@ -12,7 +12,7 @@ from functools import cached_property
 from upath import UPath
 
 from graft.core.corpus import check_kinds
-from graft.core.corpus_files import CorpusFile, kind_of, list_corpus, look_at
+from graft.core.corpus_files import CorpusFile, kind_of, list_corpus, look_at, one_of_each_access
 from graft.core.errors import InputError, Problems
 from graft.core.fingerprint import digest
 from graft.core.records import RecordFormat
@@ -49,6 +49,11 @@ class Pin:
     def sizes(self) -> str:
         """A digest of the files' sizes and kinds, which decide the order of the blocks."""
         return digest(*(f"{file.size} {kind_of(file.path)}" for file in self.files))
+
+    @cached_property
+    def private_files(self) -> list[str]:
+        """A few files that are together as private as all."""
+        return one_of_each_access(self.files)
 
     @property
     def content(self) -> str:
