@@ -13,13 +13,13 @@ from graft.core.lease import hold
 from graft.core.output import PRIVATE
 from graft.core.process import command_started_at
 from graft.core.progress import Message, emit, note, warn
-from graft.core.storage import Json, is_local
+from graft.core.storage import Json, is_folder, is_local
 from graft.launch import environment
 from graft.launch.clusters import ClusterFile
 from graft.launch.control.controller import start_controller
 from graft.launch.control.driver import run_locally
 from graft.launch.control.host_inputs import record_local_inputs
-from graft.launch.control.inputs import Inputs
+from graft.launch.control.inputs import Inputs, inputs_folder
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import (
     ControllerRequest,
@@ -32,7 +32,7 @@ from graft.launch.control.job_state import (
     unfinished_controller,
 )
 from graft.launch.control.log import LogLine, LogReader
-from graft.launch.control.preflight import Preflight, check_host_count, uploads_of
+from graft.launch.control.preflight import Preflight, check_host_count
 from graft.launch.control.reporter import StatusReporter
 from graft.launch.control.status import ACTIVE, status
 from graft.launch.control.storage_cost import check_storage_cost
@@ -66,7 +66,8 @@ def run_here(job: Job) -> Json:
         raise other_job_error(job.path)
     check_host_count(job, None)
     check_storage_cost(job)
-    if uploads := uploads_of(Inputs(job), None):
+    if is_folder(inputs_folder(job.path)):  # it began on a cluster, with copies
+        uploads = Inputs(job)
         if uploads.pending():
             uploads.job_before_upload.command.dry_run(job.out)
         with hold(job.path / PRIVATE):
