@@ -29,7 +29,7 @@ from tests.trainer.evaluation.support import ITEMS, write_task
 folder = Path(sys.argv[1])
 decoder = open_decoder(open_model(tiny_family(folder / "model", sys.argv[2])))
 config = TrainConfig(model="m", data="d", steps=1, tasks={"t": write_task(folder / "t.jsonl", ITEMS)})
-mesh = build_mesh({"context": 2, "tensor": 2}, jax.devices())
+mesh = build_mesh({"context": 2, "fsdp": 2}, jax.devices())
 in_training = TaskScorer(config, decoder, ComputeOptions(), mesh)
 scoring.MEMORY_BYTES = 1
 
