@@ -55,7 +55,7 @@ def _records(pattern: Location, fields: Sequence[str]) -> Generator[Record, None
 
 
 def _item(record: Record) -> Item:
-    where, fields = record
+    where, fields = record.where, record.fields
     if isinstance(fields, InputError):
         raise InputError(fields.cause, _FORMAT if "JSON" in fields.cause else fields.mend)
     if missing := [f"`{name}`" for name in _FIELDS if fields.get(name) is None]:
