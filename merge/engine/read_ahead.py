@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from typing import ClassVar
 
@@ -18,7 +18,7 @@ from graft.weights.reader import Checkpoint
 if sys.platform == "linux":
     import resource
 
-THREADS = 4  # an SSD needs several requests at once
+THREADS = 8  # an SSD needs several requests at once
 MAX_LEAD_BYTES = 1 << 30
 COLD_BLOCKS = 1024  # of 512 bytes, read from a disk since the last part. Writing causes a few
 
@@ -34,9 +34,10 @@ class ReadAhead:
         self._checkpoints, self._pool, self._lock = checkpoints, pool, threading.Lock()
         self._lead = min(MAX_LEAD_BYTES, psutil.virtual_memory().available // 4)
         self._needed, self._requested, self._is_cold = 0.0, 0.0, False
+        self._loading: dict[tuple[str, int], Future[None]] = {}
 
-    def reached(self, plan: TensorPlan) -> None:
-        """Says that the task begins to read one more part, which is of this tensor."""
+    def wait_for(self, plan: TensorPlan, part: int) -> None:
+        """Returns when a part may be read. Page faults in a mapped block would read the disk more slowly."""
         with self._lock:
             self._needed += _part_bytes(plan)
             if sys.platform == "linux" and not self._is_cold:
@@ -44,8 +45,11 @@ class ReadAhead:
                 self._is_cold = self._blocks_read > before + COLD_BLOCKS
             while self._is_cold and self._requested < self._needed + self._lead and (work := next(self._parts, None)):
                 self._requested += _part_bytes(work[0])
-                if self._requested > self._needed:
-                    self._pool.submit(self._load, *work)
+                if self._requested >= self._needed:
+                    self._loading[work[0].output.name, work[1]] = self._pool.submit(self._load, *work)
+            loading = self._loading.pop((plan.output.name, part), None)
+        if loading:
+            loading.result()
 
     def _load(self, plan: TensorPlan, part: int) -> None:
         """Sends a part to /dev/null, which copies nothing. Unlike `posix_fadvise`, it fills the cache's large pages."""

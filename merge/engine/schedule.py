@@ -71,6 +71,8 @@ def _batches(plans: list[TensorPlan], host_count: int) -> list[list[TensorPlan]]
     costs = [plan.input_bytes + READ_BYTES * len(plan.sources) for plan in plans]
     left, room = sum(costs), 0.0
     full = min(TASK_BYTES, left / host_count / TASKS_PER_HOST)
+    if host_count == 1 and left > TASK_BYTES:  # the disk and the threads are idle between two tasks
+        full = TASK_BYTES
     smallest = full if host_count == 1 else LAST_TASK_SHARE * full
     batches: list[list[TensorPlan]] = []
     for plan, cost in zip(plans, costs, strict=True):

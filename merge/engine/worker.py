@@ -119,7 +119,7 @@ class MergeWorker:
 
         def over(part: int) -> PassResult:
             if parts or this.is_first:  # a later pass over a whole tensor finds it in the cache
-                ahead.reached(reader.plan)
+                ahead.wait_for(reader.plan, part)
             return this.over(part)
 
         if not pool:  # on one thread, the next pass finds the tensor still mapped
