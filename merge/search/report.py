@@ -72,6 +72,7 @@ def _plot(trials: list[Json], best: Json, held_out: list[Json]) -> str:
         right.plot(losses[:1], places[:1], "o", color=BLUE, zorder=3)
         right.axvline(losses[0], color=BLUE, linewidth=0.6)
         right.set_yticks(places, [each["model"][-36:] for each in held_out])
+        right.locator_params(axis="x", nbins=4)
         right.set(title="Held-out data", xlabel="loss (lower is better)", ymargin=0.1)
         figure.savefig(
             svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
