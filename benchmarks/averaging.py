@@ -44,9 +44,8 @@ def main(corpora: Path, work: Path) -> None:
     result = run_recipe(Recipe.from_json("averaging", stages), work / "run", THIS_PROCESS)
     print("| Model | Finnish | English |")
     for model in result["stages"]["scores"]["result"]["models"]:
-        print(
-            f"| {model['model']} | {' | '.join(format(each['bits_per_byte'], '.3f') for each in model['text'].values())} |"
-        )
+        scores = " | ".join(f"{each['bits_per_byte']:.3f}" for each in model["text"].values())
+        print(f"| {model['model']} | {scores} |")
 
 
 if __name__ == "__main__":
