@@ -40,12 +40,12 @@ def test_the_wheel_holds_every_file_of_the_package_once():
     assert {"graft/configs/schemas/recipe.json", "graft/trainer/config.py"} <= {path.as_posix() for path in packed}
 
 
-def test_whatever_a_module_imports_at_its_top_is_declared():
+def test_whatever_the_package_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     needs = [*project["dependencies"], *(need for extra in project["optional-dependencies"].values() for need in extra)]
     declared = {canonicalize_name(re.match(r"[\w-]+", need)[0]) for need in needs} | {"pydantic-core"}  # pydantic's own
     sources = "".join(path.read_text(encoding="utf-8") for path in package_files() if path.suffix == ".py")
-    imported = set(re.findall(r"^(?:from|import) (\w+)(?=[\w.]*(?: import| as|$))", sources, re.MULTILINE))
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)(?=[\w.]*(?: import| as|$))", sources, re.MULTILINE))
     providers = packages_distributions()
     others = imported - sys.stdlib_module_names - {"graft"}
     assert not {name for name in others if declared.isdisjoint(map(canonicalize_name, providers[name]))}
