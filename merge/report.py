@@ -91,9 +91,9 @@ def report_page(method: str, sizes: Json, names: list[str], state: MergeState) -
     return html_page("graft merge", parts)
 
 
-def html_page(title: str, parts: list[str]) -> str:
+def html_page(title: str, parts: list[str], style: str = "") -> str:
     head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    return f"{head}<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
+    return f"{head}<title>{title}</title><style>{_STYLE}{style}</style>\n" + "\n".join(parts) + "\n</html>\n"
 
 
 def _rank_row(index: int, entry: Json, farthest: Json) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from graft.merge.config_files import read_merges
 from graft.merge.engine.passes import Gather, Pass
 from graft.merge.search.optimizer import rounds
 from graft.merge.search.ranges import Range
+from graft.merge.search.report import report_page
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
 from graft.pipeline.commands import SearchCommand, command_from_json
@@ -104,7 +106,22 @@ def test_the_winner_is_compared_with_its_rivals_on_other_data(searched, planted)
     assert rivals[2]["scores"]["letters"] == pytest.approx(3, abs=1e-4), "the base knows only that there are 8 letters"
     assert winner["loss"] == pytest.approx((winner["scores"]["letters"] + 1 - winner["scores"]["e"]) / 2)
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert "<svg" in page and "the plain mean" in page and str(planted.folder) not in page
+    assert page.count("<figure>") == 2 and "the plain mean" in page and str(planted.folder) not in page
+
+
+@pytest.mark.parametrize("numbers", [1, 2])
+def test_the_report_draws_any_trials_and_names_no_local_path(numbers):
+    scores = {"/home/me/ko/valid.txt": 1.0}  # files of one name are known by their paths
+    values = [dict.fromkeys("xy"[:numbers], x) for x in (-0.25, -0.5, 0.125, 0)]
+    trials = [
+        {"trial": i + 1, "values": values[i], "loss": loss, "scores": scores} for i, loss in enumerate([2, 1, 3, None])
+    ]
+    winner = {"model": "the winner", "kind": "best", "loss": 1, "scores": scores, "standard_error": None}
+    result = {"best": trials[1], "trials": trials, "held_out": [winner], "metrics": dict.fromkeys(scores, "accuracy")}
+    page = report_page("linear", result, {})
+    lines = [list(map(float, re.split("[ ,]", points))) for points in re.findall('points="(.*?)"', page)]
+    assert len(lines[0]) == 2 * 3 and all(0 <= place <= 100 for line in lines for place in line)
+    assert (">-0.4<" in page) == (numbers == 1) and "ko/valid.txt" in page and "/home/me" not in page
 
 
 def test_no_document_is_in_both_parts(planted, tmp_path):

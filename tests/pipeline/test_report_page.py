@@ -13,12 +13,12 @@ from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from graft.core.chart import Line, line_chart, smoothed
 from graft.core.errors import InputError
 from graft.core.hosts import THIS_PROCESS
 from graft.core.output import Output
 from graft.pipeline.recipes import Recipe
 from graft.pipeline.report import report
-from graft.pipeline.report.chart import Line, line_chart, smoothed
 from graft.pipeline.run import run_recipe
 from tests.support.command import graft, graft_json
 from tests.support.tiny import SAMPLE, tiny_model, write_yaml

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from graft.core.chart import Line, Point, line_chart, smoothed, thinned
 from graft.core.storage import Json
 from graft.models.card.names import public_label, public_location
-from graft.pipeline.report.chart import Line, Point, line_chart, smoothed, thinned
 from graft.pipeline.report.comparison import run_verdict, starting_scores
 from graft.pipeline.report.runs import Run, names_under
 from graft.pipeline.report.sharing import renamed

@@ -86,8 +86,8 @@ def _command(folder: UPath, allowed: Sequence[str]) -> str:
     if command is None:
         raise InputError(f"No job has started in {folder}.", "Name the folder that a job writes to, once it has begun.")
     fix = f"Name the folder of {' or '.join(f'`graft {each}`' for each in allowed)}."
-    if command == "merge":
-        fix = f"A merge writes its own report when it ends: {folder / REPORT}"
+    if command in ("merge", "search"):
+        fix = f"A {command} writes its own report when it ends: {folder / REPORT}"
     raise InputError(f"{folder} is the output of `graft {command}`.", fix)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from graft import __version__
+from graft.core.chart import STYLE, Line, draw, line_chart
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.core.records import RecordFormat
@@ -18,7 +19,6 @@ from graft.models.tokenizer.reader import load_tokenizer
 from graft.pipeline.recipes.folder import RunFolder
 from graft.pipeline.recipes.stages import BranchStage, EvalStage, ExpandStage, TrainStage, stage_named
 from graft.pipeline.report.break_even import base_scores
-from graft.pipeline.report.chart import Line, line_chart
 from graft.pipeline.report.curves import training_section
 from graft.pipeline.report.runs import Run, main_run, read_runs, with_ancestors
 from graft.pipeline.report.sharing import without_local_paths
@@ -51,7 +51,8 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        return templates.get_template("page.html.jinja").render(vars(self), version=__version__)
+        page = templates.get_template("page.html.jinja")
+        return page.render(vars(self), version=__version__, draw=draw, chart_style=STYLE)
 
 
 def recipe_page(folder: RunFolder, commands: dict[str, str], run: Json, reads_inputs: bool) -> Page:

@@ -1,9 +1,13 @@
-"""Lays out a line chart for the page's template. Places are in percent, so its text keeps its size on a phone."""
+"""Draws line charts as SVG, for the reports. Places are in percent, so its text keeps its size on a phone."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from statistics import fmean
+
+import jinja2
 
 from graft.core.storage import Json
 
@@ -11,6 +15,20 @@ MAX_POINTS = 400
 MAX_DOTS = 30
 COLOURS = ("#2f6f4f", "#c97a10", "#2b6cb0", "#b0357a", "#6b4fbb", "#0f8b8d", "#b3261e", "#6e6a1f")
 DASHES = ("none", "7 3", "2 3")  # for the lines that come after the colours have run out
+STYLE = """
+figure { margin: 0; min-width: 0; }
+figcaption { font-size: .9rem; font-weight: 600; }
+.plot { display: block; width: calc(100% - 4rem); height: 11rem; margin: 1.2rem .7rem 2.5rem 3.3rem;
+  overflow: visible; }
+.plot text { fill: #59636e; font-size: .75rem; }
+.plot polyline { fill: none; stroke-width: 1.8; stroke-linejoin: round; vector-effect: non-scaling-stroke; }
+.grid { stroke: #e6e9ed; }
+.axis { stroke: #b9bfc7; }
+.mark { stroke: #59636e; stroke-dasharray: 1 3; }
+.level { stroke: #59636e; stroke-width: 1.2; stroke-dasharray: 5 4; }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1rem; margin: 0; padding: 0; list-style: none; font-size: .8rem; }
+.legend svg { width: 1.4rem; height: .6rem; margin-right: .35rem; stroke-width: 2.5; }
+"""
 
 Point = tuple[float, float]
 
@@ -43,10 +61,12 @@ def line_chart(
     marks: Sequence[tuple[float, str]] = (),
     from_zero: bool = False,
     y_format: str = ".4g",
+    x_is_count: bool = True,
 ) -> Json | None:
-    """Returns what the template draws, or None if there are no points.
+    """Lays out a chart for `draw`, or returns None if there are no points.
 
-    `level` is a labelled horizontal line, and each of the `marks` a vertical one.
+    `level` is a labelled horizontal line, and each of the `marks` a vertical one. Unless `x_is_count`, as steps
+    and tokens are, x may be negative or fractional.
     """
     lines = [line for line in lines if line.points]
     if not lines:
@@ -56,7 +76,10 @@ def line_chart(
     if level:
         ys.append(level[1])
     xs = [x for line in lines for x, _ in line.points]
-    across = _axis(0 if min(xs) <= max(xs) / 2 or len(set(xs)) == 1 else min(xs), max(*xs, 1), smallest_step=1)
+    if x_is_count:
+        across = _axis(0 if min(xs) <= max(xs) / 2 or len(set(xs)) == 1 else min(xs), max(*xs, 1), smallest_step=1)
+    else:
+        across = _axis(min(xs), max(xs))
     up = _axis(0 if from_zero else min(ys), max(ys), margin=0.06)
     return {
         "title": title,
@@ -67,6 +90,19 @@ def line_chart(
         "level": level and {"label": f"{level[0]}: {level[1]:{y_format}}", "y": 100 - up.percent(level[1])},
         "marks": [(across.percent(x), label) for x, label in marks if across.low <= x <= across.high],
     }
+
+
+def draw(plot: Json) -> str:
+    """Returns a chart as HTML. The page must include `STYLE`."""
+    return _template().render(plot=plot)
+
+
+@cache
+def _template() -> jinja2.Template:
+    text = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
+    return jinja2.Template(
+        text, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
 
 
 def thinned(points: Sequence[Point], combine: Callable[[list[float]], float] = fmean) -> list[Point]:
@@ -114,7 +150,7 @@ def _placed(line: Line, across: _Axis, up: _Axis, y_format: str) -> Json:
         if up.low <= y <= up.high:
             error = line.errors.get(x, 0)
             top, middle, bottom = (round(100 - up.percent(each), 2) for each in (y + error, y, y - error))
-            tip = f"{line.label} at {x:,.0f}: {y:{y_format}}"
+            tip = f"{line.label} at {x:,.15g}: {y:{y_format}}"
             dots.append({"x": across.percent(x), "y": middle, "top": top, "bottom": bottom, "tip": tip})
     round_number, colour = divmod(line.style, len(COLOURS))
     return {
