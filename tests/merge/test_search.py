@@ -23,7 +23,7 @@ from graft.merge.search.report import report_page
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
 from graft.pipeline.commands import SearchCommand, command_from_json
-from tests.merge.support import EMBEDDING, HEAD, PretendHosts, family, fine_tune, model_bytes, run
+from tests.merge.support import EMBEDDING, HEAD, PretendHosts, family, fine_tune, model_bytes, recipe, run, spoil
 from tests.support.command import graft_json
 from tests.support.tiny import tiny_config, tiny_model, tiny_tensors
 
@@ -220,6 +220,15 @@ def test_a_trial_that_gives_no_model_is_passed_over_unless_it_is_the_first(plant
     assert any("1 of 6 trials gave no model" in text and "sum to zero" in text for text in said)
     with pytest.raises(InputError, match="sum to zero"):
         search(linear(-1), tmp_path / "other")
+
+
+def test_each_damaged_input_is_named(planted, tmp_path):
+    base, models = family(tmp_path, 2)
+    for seed, model in enumerate(models, start=1):
+        fine_tune(model, seed, edit=spoil(EMBEDDING, np.nan))
+    settings = recipe("task_arithmetic", base, models, weight={"min": 0, "max": 1})
+    with pytest.raises(InputError, match=r"tune1: .* NaN.*tune2: .* NaN.*\n.*on_bad_donor"):
+        search(SearchConfig(**settings, search={"text": planted.text}), tmp_path / "out")
 
 
 def test_an_input_that_has_changed_stops_a_resumed_search(planted, monkeypatch, tmp_path):
