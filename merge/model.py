@@ -30,7 +30,7 @@ _folders: dict[str, TemporaryDirectory[str]] = {}  # by their content. Paths int
 class MergedModel(Model):
     """Its `folder` is a temporary one, with the config and the side files. Weights are computed as they are read."""
 
-    settings: MergeConfig
+    settings: MergeConfig = field(hash=False)  # its lists have no hash
     plan: MergePlan = field(compare=False, repr=False)
     statistics: Statistics | None = field(default=None, compare=False, repr=False)
 

@@ -8,11 +8,24 @@ import numpy as np
 import pytest
 
 from graft.commands.inspect import InspectConfig, inspect
+from graft.commands.moe import MoeConfig, moe
 from graft.commands.reshard import ReshardConfig, reshard
 from graft.core.errors import InputError
 from graft.models.fingerprint import fingerprint_reference
 from graft.models.lookup import open_model
-from tests.merge.support import METHODS, MLP, add_tokens, average, family, fine_tune, merged, recipe, run, spoil
+from tests.merge.support import (
+    EMBEDDING,
+    METHODS,
+    MLP,
+    add_tokens,
+    average,
+    family,
+    fine_tune,
+    merged,
+    recipe,
+    run,
+    spoil,
+)
 from tests.support.command import graft
 from tests.support.exhaustive import EXHAUSTIVE
 from tests.support.tiny import VOCABULARY, load_tensors
@@ -57,6 +70,17 @@ def test_commands_read_it(models, tmp_path):
         assert {name: values.tobytes() for name, values in load_tensors(tmp_path / folder).items()} == expected
     reports = [inspect(InspectConfig(models=[str(each)])) for each in (config, tmp_path / "written")]
     assert reports[0]["findings"] == reports[1]["findings"]
+
+
+def test_it_can_be_the_base_of_a_mixture_of_experts(models, tmp_path):
+    settings = average(*models[1][1:])
+    config = saved(tmp_path / "m.yaml", settings)
+    experts = [{"source_model": config}] * 2
+    moe(MoeConfig(base_model=config, experts=experts, gate_mode="random"), tmp_path / "mixture")
+    assert (
+        load_tensors(tmp_path / "mixture")[EMBEDDING].tobytes()
+        == merged(settings, tmp_path / "out")[EMBEDDING].tobytes()
+    )
 
 
 def test_its_fingerprint_follows_its_settings_and_its_inputs(tmp_path):
