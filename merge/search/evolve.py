@@ -64,7 +64,9 @@ def from_evolve(settings: Json, source: object) -> Json:
         "trials": TRIALS,
     }
     search |= config.model_dump(include={"limit", "num_fewshot"}, exclude_none=True)
-    return _merge(config.genome, source) | {"search": search | config.search}
+    for key, given in config.search.items():  # the weight of an added text must not erase those of the tasks
+        search[key] = search[key] | given if key in ("weights", "metrics") and isinstance(given, dict) else given
+    return _merge(config.genome, source) | {"search": search}
 
 
 def _merge(genome: Genome, source: object) -> Json:
@@ -77,8 +79,9 @@ def _merge(genome: Genome, source: object) -> Json:
             cause = f"{source} has {len(models)} models for slerp, and graft searches it between two."
             raise InputError(cause, "List two, or use `merge_method: linear`.")
         merge["base_model"] = models[0]
-    elif genome.normalize is not None:
-        merge["parameters"] = {"normalize": genome.normalize}
+    else:
+        by_default = genome.merge_method != "task_arithmetic"  # for dare_ties too, unlike in a plain merge
+        merge["parameters"] = {"normalize": by_default if genome.normalize is None else genome.normalize}
     blocks = _blocks(genome, source)
     if len(blocks) < 2 or genome.smooth:
         entries, shared = _entries(genome, models, max(1, len(blocks)))

@@ -291,6 +291,14 @@ def test_a_genome_of_mergekit_evolve_becomes_ranges(genome, numbers, planted, tm
     assert len(config.numbers) == numbers and config.search.trials == 100
 
 
+def test_a_genome_keeps_evolves_defaults_and_its_tasks_beside_an_added_text(tmp_path):
+    evolve = {"genome": {"merge_method": "dare_ties", "base_model": "base", "models": ["a"]}}
+    evolve["tasks"] = [{"name": "piqa", "weight": 3, "metric": "acc_norm,none"}]
+    overrides = ["search.text=ko.txt", "search.weights.text=2"]
+    config = read_search(jsonl(tmp_path / "e.yaml", [evolve]), overrides)
+    assert config.parameters == {"normalize": True} and config.search.weights == {"piqa": 3, "text": 2}
+
+
 def test_mergekit_evolves_tasks_are_scored_by_lm_eval(planted, tmp_path):
     task = {"task": "letter_e", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": planted.task}}}
     task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "context", "target_delimiter": ""}
