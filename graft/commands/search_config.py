@@ -15,6 +15,7 @@ from graft.merge.search.ranges import Range, Values, lift_ranges, searched_numbe
 from graft.trainer.evaluation.config import GoalSettings
 
 TASK_METRICS = ("accuracy", "accuracy_by_bytes", "answer_bits_per_byte")
+LM_EVAL_LOSSES = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter")
 
 
 class SearchSettings(GoalSettings):
@@ -41,6 +42,9 @@ class SearchSettings(GoalSettings):
             raise ValueError(f"Remove `{min(unknown)}` from `weights` and `metrics`, or name a task so")
         if any(self.metric(name) not in TASK_METRICS for name in self.tasks):
             raise ValueError(f"Give a task file one of these metrics: {', '.join(TASK_METRICS)}")
+        for name in self.lm_eval:
+            if (metric := self.metric(name).partition(",")[0]) in LM_EVAL_LOSSES and self.weights.get(name, 1) > 0:
+                raise ValueError(f"Give `{name}` a negative weight, since its `{metric}` is better when lower")
         return self
 
     def metric(self, name: str) -> str:

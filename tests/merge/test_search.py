@@ -256,6 +256,7 @@ def test_an_input_that_has_changed_stops_a_resumed_search(planted, monkeypatch, 
         ({"parameters": {"lambda": [{"min": 0, "max": n, "name": "x"} for n in (1, 2)]}}, "named `x` differ"),
         ({"search": {"trials": 3}}, "at least one of `text`"),
         ({"search": {"text": "none.txt", "weights": {"ko": 2}}}, "Remove `ko`"),
+        ({"search": {"lm_eval": "wikitext", "metrics": {"wikitext": "word_perplexity"}}}, "a negative weight"),
         ({"search": {"text": "none.txt"}}, "none.txt"),
     ],
 )
