@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
+import numpy as np
 from upath import UPath
 
 from graft.commands import merge
@@ -13,7 +14,7 @@ from graft.core.config import map_refs
 from graft.core.errors import InputError, Problems
 from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.output import read_record
-from graft.core.progress import note, progress, spending, warn
+from graft.core.progress import filtered, note, progress, spending, warn
 from graft.core.storage import Json, Location, is_file, require_room, write_whole
 from graft.core.yaml_files import dump_yaml
 from graft.merge.config import SAFE_KEYS
@@ -128,10 +129,28 @@ def _check(config: SearchConfig, pins: Mapping[str, str]) -> tuple["MergePlan", 
         check_ranges(config, config.search.ranges)
         first = config.merge_at()
         plan = merge.checked_plan(first, pins)
+        with problems.checking():
+            _check_effect(config, plan)
         decoder = open_decoder(merged_model("The merge", first, plan))
     goal.suite(decoder, "search")
     goal.suite(decoder, "held_out")
     return plan, goal
+
+
+def _check_effect(config: SearchConfig, plan: "MergePlan") -> None:
+    """Refuses a search whose trials would all score one model."""
+    far_ends = {name: each.min if each.first == each.max else each.max for name, each in config.numbers.items()}
+    try:
+        with filtered(lambda event: False):  # the first plan has said it all
+            other = plan.with_parameters_of(config.merge_at(far_ends))
+    except InputError:  # only that trial would fail
+        return
+    methods = {(a.method, b.method) for a, b in zip(plan.tensors, other.tensors, strict=True)}
+    if all(np.array_equal(value, getattr(b, name)) for a, b in methods for name, value in vars(a).items()):
+        raise InputError(
+            f"No tensor depends on the searched numbers, such as `{next(iter(far_ends))}`.",
+            "Move the range. A model's own value overrides a shared one, and most methods give the base no weight.",
+        )
 
 
 def _run(config: SearchConfig, plan: "MergePlan", goal: "Goal", folder: ModelOutput, hosts: Hosts) -> Json:

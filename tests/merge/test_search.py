@@ -29,6 +29,7 @@ from tests.support.tiny import tiny_config, tiny_model, tiny_tensors
 
 PLANTED = {"a": 0.7, "b": 0.3}
 LETTERS = "abcdefgh"
+RANGE, ONES = {"min": 0, "max": 1}, {"parameters": {"weight": 1}}
 
 
 def jsonl(path, records):
@@ -252,6 +253,8 @@ def test_an_input_that_has_changed_stops_a_resumed_search(planted, monkeypatch, 
         ({"parameters": {"lambda": {"min": 0, "mx": 1}}}, "Did you mean `max`"),
         ({"parameters": {"normalize": {"min": 0, "max": 1}}}, "is not a number"),
         ({"merge_method": "ties", "parameters": {"density": {"min": 0, "max": 2}}}, "from 0 to 1"),
+        ({"models": [{"model": "a", "parameters": {"weight": 1}}], "parameters": {"weight": RANGE}}, "No tensor"),
+        ({"base_model": "a", "models": [{"model": "a", "parameters": {"weight": RANGE}}, "b"]} | ONES, "No tensor"),
         ({"seed": {"min": 0, "max": 9}}, "only the numbers under `parameters`"),
         ({"parameters": {"lambda": [{"min": 0, "max": n, "name": "x"} for n in (1, 2)]}}, "named `x` differ"),
         ({"search": {"trials": 3}}, "at least one of `text`"),
