@@ -169,11 +169,14 @@ class Inputs:
         """The inputs whose copies are missing or out of date."""
         return [each for each in self.local.values() if self.is_new or not each.is_uploaded()]
 
-    def upload(self) -> None:
+    def check_copyable(self) -> None:
         for name, kind in self.local_names.items():
             if kind == "model" and name.endswith(MERGE_SUFFIXES):
                 cause = f"{name} is a merge config, and the models that it names would not be copied to the cluster."
                 raise InputError(cause, "Write the model with `graft merge`, or make the merge a stage of a recipe.")
+
+    def upload(self) -> None:
+        self.check_copyable()
         pending = self.pending()
         for each in self.local.values():
             if each not in pending:

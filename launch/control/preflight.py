@@ -48,6 +48,9 @@ class Preflight:
         with Problems() as problems:
             with problems.checking():
                 check_host_count(job, self.cluster)
+            if self.uploads:
+                with problems.checking():
+                    self.uploads.check_copyable()
             with problems.checking():
                 self._check_command(job)
             self._find_runs(job)

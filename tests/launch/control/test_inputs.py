@@ -104,6 +104,14 @@ def test_a_reference_keeps_its_shape_and_only_what_belongs_to_a_model_goes(home)
         assert list_names(copy) == set(os.listdir("c++ 모델")) - strays
 
 
+def test_a_dry_run_refuses_a_merge_config_whose_models_would_not_be_copied(home):
+    write_json(home / "m.yaml", merge := {"merge_method": "passthrough", "models": ["c++ 모델"]})
+    job = job_of("merge", merge | {"models": ["m.yaml"]})
+    inputs.inputs_folder(job.path).mkdir(parents=True)  # as for a job that has begun with copies
+    with pytest.raises(InputError, match="would not be copied"):
+        dry_runs.dry_run(job, None)
+
+
 def test_a_moved_or_deleted_source_keeps_its_copy_and_any_folder_name_works(tmp_path, monkeypatch):
     project = tiny_model(tmp_path / "it's [v1] 100% 한" / "base").parent
     (project / "a.txt").write_bytes(b"text")
