@@ -79,6 +79,9 @@ def calls(folder):
     yield "plan", "plan", "TrainConfig", training, ["v5e-4"]
     yield "eval", "evaluate", "EvalConfig", {"models": base, "text": text, "prompt": "a", "max_new_tokens": 2}, []
     yield "merge", "merge", "MergeConfig", merging, [out / "merge"]
+    searching = {"merge_method": "slerp", "base_model": base, "models": [other]}
+    searching |= {"parameters": {"t": {"min": 0, "max": 1}}, "search": {"text": text, "text_bytes": 1000, "trials": 1}}
+    yield "search", "search", "SearchConfig", searching, [out / "search"]
     yield "expand", "expand", "ExpandConfig", expansion | {"init_tokens": 256}, [out / "expand"]
     yield "train", "train", "TrainConfig", training, [out / "train"]
     yield "sweep", "sweep", "TrainConfig", training | {"sweep": {"seed": [1]}}, [out / "sweep"]

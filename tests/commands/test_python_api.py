@@ -23,6 +23,7 @@ API = {
     "plan": ("plan", "TrainConfig"),
     "eval": ("evaluate", "EvalConfig"),
     "merge": ("merge", "MergeConfig"),
+    "search": ("search", "SearchConfig"),
     "moe": ("moe", "MoeConfig"),
     "extract_lora": ("extract_lora", "ExtractLoraConfig"),
     "export": ("export", "ExportConfig"),
