@@ -242,6 +242,11 @@ def test_a_text_is_known_by_its_last_name(location, name, languages):
     assert (public_location(location), languages_in([location])) == (name, languages)
 
 
+@pytest.mark.parametrize("name", ["/home/me/ko/a.txt", "~/me/ko/a.txt", r"C:\me\ko\a.txt", "s3://me:key@ko/a.txt?v=1"])
+def test_a_score_that_is_named_by_a_whole_path_shows_only_its_end(name):
+    assert SCORE.updated(name=name).name.removeprefix("***@") == "ko/a.txt"
+
+
 @given(st.text(min_size=1), st.data())
 def test_any_name_gives_valid_metadata_and_any_edit_is_seen(name, data):
     readme = render(Card(title=name, licences=["mit"], scores=[SCORE.updated(name=name)]))

@@ -1,12 +1,14 @@
 """The keys of `graft eval`, and of a recipe's eval stage."""
 
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from itertools import count
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from graft.core.config import Config, ModelRef, PathRef, Size, TextRef, as_list, path_as_str
+from graft.core.redaction import redact
 
 DEFAULT_LENGTH = 2048  # of a text's windows
 
@@ -15,10 +17,14 @@ MaxNewTokens = Annotated[int, Field(gt=0, le=100_000)]
 
 
 def _by_file_name(paths: Sequence[Any]) -> dict[str, Any]:
-    """Names each file by the last part of its path, or by the whole path if another has the same last part."""
-    names = {str(path): PurePath(str(path)).name for path in paths}
-    given = list(names.values())
-    return {name if name and given.count(name) == 1 else path: path for path, name in names.items()}
+    """Names each file by the shortest end of its path that no other shares. Cards and reports show these names."""
+    by_parts = {tuple(re.split(r"[/\\]+", redact(str(path)).rstrip("/\\"))): path for path in paths}
+
+    def name(parts: tuple[str, ...]) -> str:
+        size = next(n for n in count(1) if sum(other[-n:] == parts[-n:] for other in by_parts) == 1)
+        return "/".join(parts[-size:])
+
+    return {name(parts): path for parts, path in by_parts.items()}
 
 
 def _as_texts(value: Any) -> Any:

@@ -13,6 +13,7 @@ from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 
 _HUB_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)", re.ASCII)
+_ABSOLUTE = re.compile(r"(\w+:|~\w*)?[/\\]")
 _WITH_SCRIPT = re.compile(r"([a-z]{2,3})[_-][A-Z][a-z]{3}")  # as FLORES and FineWeb 2 write it: sme_Latn
 _ISO_639_1 = """
 aa ab ae af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv dz ee el en eo es et
@@ -56,8 +57,8 @@ def public_location(location: str) -> str:
 
 
 def public_label(name: str) -> str:
-    """Shortens the name of a text or a task. Files that end alike are named by their whole paths, so two parts stay."""
-    return "/".join(re.split(r"[/\\]+", redact(name).partition("?")[0])[-2:]) if re.search(r"[/\\]", name) else name
+    """Returns the name of a text or a task. Of one that is an absolute path or a URL, only two parts stay."""
+    return "/".join(re.split(r"[/\\]+", redact(name).partition("?")[0])[-2:]) if _ABSOLUTE.match(name) else name
 
 
 def public_settings(config: BaseModel, models: Sequence[Model], omit: Collection[str] = ()) -> Json:

@@ -6,18 +6,17 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from graft.core.config import list_refs
 from graft.models.card.names import public_label
 from graft.pipeline.recipes.folder import RunFolder
-from graft.pipeline.recipes.stages import stage_named
+from graft.pipeline.recipes.stages import EvalStage, stage_named
 from graft.weights.hub.snapshot import is_hub_id
 
 
 def without_local_paths(value: Any, folder: RunFolder) -> Any:
     """Returns a JSON value with each local model called by its folder's name, and the run's own paths made relative."""
-    stages = folder.recipe.stages.values()
-    texts = {path: public_label(path) for stage in stages for path in list_refs(stage.config, "text")}
-    return renamed(value, texts | _short_names(folder) | {str(folder.path / "name").removesuffix("name"): ""})
+    scored = (stage.config for stage in folder.recipe.stages.values() if isinstance(stage, EvalStage))
+    labels = {name: public_label(name) for config in scored for name in (*config.text, *config.tasks)}
+    return renamed(value, labels | _short_names(folder) | {str(folder.path / "name").removesuffix("name"): ""})
 
 
 def renamed(value: Any, names: Mapping[str, str]) -> Any:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer as BackendTokenizer
 from tokenizers import decoders, models
 
 from graft.core.errors import InputError
+from graft.models.card import Card, Score
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import Tokenizer
@@ -179,3 +180,18 @@ def test_files_are_named_by_their_last_part_unless_that_repeats():
     config = EvalConfig(models="m", text=["ko/valid.txt", "fi/valid.txt", "en/news.txt"], tasks="a/topics.jsonl")
     assert list(config.text) == ["ko/valid.txt", "fi/valid.txt", "news.txt"]
     assert config.tasks == {"topics.jsonl": "a/topics.jsonl"}
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        (["/home/me/kor/test/0.jsonl", "/home/me/fin/test/0.jsonl"], ["kor/test/0.jsonl", "fin/test/0.jsonl"]),
+        (["a.txt", r"C:\me\old\a.txt", "a.txt", "news/"], ["a.txt", "old/a.txt", "news"]),
+        (["https://me:secret@one.org/a.txt", "gs://two/a.txt"], ["***@one.org/a.txt", "two/a.txt"]),
+        (["https://one.org/get?token=se/cret&raw=a.txt"], ["get?token=***&raw=a.txt"]),
+    ],
+)
+def test_the_names_of_files_stay_apart_in_a_card_and_hold_no_more_of_a_path_than_that_needs(paths, names):
+    config = EvalConfig(models="m", text=paths)
+    card = Card().with_scores(Score(name=name, metric="bits_per_byte", value=1) for name in config.text)
+    assert list(config.text) == [score.name for score in card.scores] == names
