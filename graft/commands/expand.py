@@ -309,6 +309,5 @@ def _open_to_run(model: "Model", name: str) -> "StoredDecoder":
     try:
         return open_decoder(model)
     except InputError as error:
-        causes = " ".join(problem.cause for problem in getattr(error, "errors", [error]))
-        cause = f"The init `{name}` runs the model, and graft cannot run this one. {causes}"
+        cause = f"The init `{name}` runs the model, and graft cannot run this one. {error.joined().cause}"
         raise InputError(cause, "Set `init` to mean, focus or omp.") from None

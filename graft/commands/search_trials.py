@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from graft.commands.search_config import SearchConfig
 from graft.commands.search_goal import Goal, Part
-from graft.core.errors import InputError, InputErrors
+from graft.core.errors import InputError
 from graft.core.hosts import Hosts
 from graft.core.progress import Message, filtered
 from graft.core.records import RecordFormat
@@ -59,9 +59,7 @@ class Scorer:
             try:
                 ratios = session.goal.measure(*session.open(candidate), candidate.part)
             except InputError as error:
-                errors = error.errors if isinstance(error, InputErrors) else [error]
-                fixes = dict.fromkeys(each.mend for each in errors)
-                return {"error": " ".join(each.cause for each in errors), "fix": " ".join(fixes)}
+                return {"error": error.joined().cause, "fix": error.joined().mend}
         return self.goal.figures(ratios) | ({"ratios": ratios} if candidate.part == "held_out" else {})
 
     def close(self) -> None:

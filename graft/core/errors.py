@@ -25,6 +25,10 @@ class InputError(GraftError):
 
     exit_code = 2
 
+    def joined(self) -> "InputError":
+        """Returns one error for another message to quote. The `cause` of several is only their number."""
+        return self
+
 
 class JobError(GraftError):
     """The job failed while running. The same command resumes it."""
@@ -97,6 +101,10 @@ class InputErrors(InputError):
         super().__init__(f"{len(errors)} problems", "Fix each of them.")
         self.errors = errors
         self.args = (errors,)  # so that it survives pickling
+
+    def joined(self) -> InputError:
+        fixes = dict.fromkeys(error.mend for error in self.errors)
+        return InputError(" ".join(error.cause for error in self.errors), " ".join(fixes))
 
     def __str__(self) -> str:
         return f"{self.cause}\n" + "\n".join(f"- {error}" for error in self.errors)

@@ -49,7 +49,7 @@ def _with_its_base(checkpoint: Model) -> Model:
         base = open_model(str(record.get("model")))
         samples = sample_digest(base.weights)
     except InputError as error:
-        raise InputError(f"{cause} does not open. {error.cause}", fix) from None
+        raise InputError(f"{cause} does not open. {error.joined().cause}", fix) from None
     if samples != record.get("samples"):
         raise InputError(f"{cause} has changed since it was trained.", fix)
     folder = checkpoint.folder if TOKENIZER_JSON in checkpoint.file_names() else base.folder

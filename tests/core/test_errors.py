@@ -24,6 +24,10 @@ def test_one_problem_is_a_plain_error():
     assert str(raised.value) == "A.\n  fix: Fix A."
 
 
+def test_several_problems_can_be_quoted_as_one():
+    assert str(TWO.joined()) == "A. B.\n  fix: Fix A. Fix B."
+
+
 def test_a_bug_is_not_hidden_behind_input_errors():
     with pytest.raises(KeyError), Problems() as problems, problems.checking():
         problems.add("A.", "Fix A.")
