@@ -111,7 +111,7 @@ def _run(config: EvalConfig, reference: str, checked: _Checked, harness: Harness
     for prompt, answer in zip(config.prompt, answers, strict=True):
         text, stopped = read_answer(answer, decoder.tokenizer)
         samples.append({"prompt": prompt, "answer": text, "stopped": stopped})
-    return _Outcome(scores, harness.score(decoder, runner, hosts) if harness else HarnessScores({}, {}), samples)
+    return _Outcome(scores, harness.score(decoder, runner, hosts) if harness else HarnessScores({}, {}, {}), samples)
 
 
 def _on_devices(

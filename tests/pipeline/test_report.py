@@ -81,6 +81,8 @@ def test_lm_eval_metrics_that_are_no_accuracy_get_a_table():
     entry = {"model": "base", "tasks": {"topics": {}}, "lm_eval": {"topics": {"acc,none": 1}, "sums": metrics}}
     rows = [["", "base"], ["sums: exact_match", "0.500 ± 0.100"], ["sums: chrf,strict", "31.000"]]
     assert lm_eval_rows({"models": [entry]}) == rows
+    entry["lm_eval"]["topics"]["acc_norm,none"] = 0.25
+    assert lm_eval_rows({"models": [entry]}) == [rows[0], ["topics: acc_norm", "0.250"], *rows[1:]]
 
 
 def test_the_page_shows_what_each_size_of_vocabulary_gives_and_costs(tiny, tmp_path):

@@ -37,13 +37,23 @@ _ENVIRONMENT = {
 class HarnessScores(NamedTuple):
     metrics: dict[str, Json]  # of each task and group, under the harness's own names
     by_item: dict[tuple[str, str], np.ndarray]  # by task and metric, for the metrics that are means over the items
+    groups: dict[str, list[str]]  # the tasks of each group whose `acc` is a mean over all their items
 
     @property
     def correct(self) -> dict[str, np.ndarray]:
-        return {name: values for (name, metric), values in self.by_item.items() if metric == "acc,none"}
+        """A group stands for its tasks. Among its dozens of small ones, some would always differ by chance."""
+        own = {name: values for (name, metric), values in self.by_item.items() if metric == "acc,none"}
+        groups = {name: tasks for name, tasks in self.groups.items() if tasks and own.keys() >= set(tasks)}
+        in_groups = {task for tasks in groups.values() for task in tasks}
+        pooled = {
+            name: np.concatenate([own[task] for task in tasks])
+            for name, tasks in groups.items()
+            if not any(set(tasks) < set(others) for others in groups.values())
+        }
+        return {name: values for name, values in own.items() if name not in in_groups} | pooled
 
     def accuracies(self, first: "HarnessScores | None") -> dict[str, Json]:
-        """Returns the tasks that have `acc`, in the terms of graft's own."""
+        """Returns the tasks and groups that have `acc`, in the terms of graft's own."""
         tasks = {}
         for name, correct in self.correct.items():
             tasks[name] = accuracy(correct) | {"items": len(correct)}
@@ -62,14 +72,20 @@ class Harness:
         self.config = config
         with _contained():
             self._manager = _find_tasks(config.lm_eval, config.lm_eval_folder)
-            tasks = _load(self._manager, config.lm_eval)
+            tasks, groups = _load(self._manager, config.lm_eval)
+        self._groups = {
+            name: [task.task_name for task in group.get_all_tasks()]
+            for name, group in groups.items()
+            if any(each.metric == "acc" and each.weight_by_size for each in group.aggregate_metric_list or ())
+        }
         with Problems() as problems:
             for name, task in tasks.items():
                 warn_of_unapplied(task.config.generation_kwargs or {}, f"The lm-eval task {name}")
                 for mark, why in _REFUSED.items():
                     if getattr(task, mark, False):
                         problems.add(f"The lm-eval task {name} {why}.", "Leave it out.")
-                if name in config.tasks:
+            for name in config.tasks:
+                if name in tasks or name in groups:
                     problems.add(f"{name} names both a task file and an lm-eval task.", "Rename the first in `tasks`.")
 
     def score(self, decoder: StoredDecoder, runner: Runner, hosts: Hosts) -> HarnessScores:
@@ -107,7 +123,7 @@ class Harness:
                     and np.isclose(np.mean(values), mean)
                 ):
                     by_item[name, key] = np.array(values, float)
-        return HarnessScores(metrics, by_item)
+        return HarnessScores(metrics, by_item, self._groups)
 
 
 def require_lm_eval() -> None:
@@ -139,13 +155,15 @@ def _is_group(manager: Any, name: str) -> bool:
     return bool(re.search(rb"^group:", Path(name).read_bytes(), re.MULTILINE))
 
 
-def _load(manager: Any, names: list[str]) -> dict[str, Any]:
-    tasks: dict[str, Any] = {}
+def _load(manager: Any, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the tasks and the groups that the names stand for."""
+    tasks, groups = dict[str, Any](), dict[str, Any]()
     with Problems() as problems:
         for name in names:
             with problems.checking(), _blaming(f"The lm-eval task {name} cannot be loaded"):
-                tasks |= manager.load([name])["tasks"]
-    return tasks
+                loaded = manager.load([name])
+                tasks, groups = tasks | loaded["tasks"], groups | loaded["groups"]
+    return tasks, groups
 
 
 @contextmanager

@@ -41,11 +41,11 @@ def task_rows(scores: Json) -> dict[str, list[Json]]:
 
 
 def lm_eval_rows(scores: Json) -> list[list[str]]:
-    """Returns a header, and a row for each metric of the lm-eval tasks that have no accuracy by item."""
+    """Returns a header, and a row for each lm-eval metric that is not among the `task_rows`."""
     entries, rows = scores["models"], []
     for task, metrics in entries[0].get("lm_eval", {}).items():
-        if task not in entries[0]["tasks"]:
-            for key in (key for key in metrics if "," in key and "_stderr," not in key):
+        for key in (key for key in metrics if "," in key and "_stderr," not in key):
+            if key != "acc,none" or task not in entries[0]["tasks"]:
                 figures = (_with_error(entry["lm_eval"][task], key) for entry in entries)
                 rows.append([f"{task}: {key.removesuffix(',none')}", *figures])
     return [["", *(entry["model"] for entry in entries)], *rows] if rows else []

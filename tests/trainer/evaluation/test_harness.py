@@ -1,6 +1,7 @@
 """Tasks, and graft as a model of lm-evaluation-harness, against that harness's `hf` back end."""
 
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -152,6 +153,25 @@ def test_eval_reports_the_harnesss_metrics_and_compares_models_by_item(folder, o
     assert first["tasks"].keys() == {"own", "choices"} and second["tasks"]["choices"]["difference"]["standard_error"]
     assert second["tasks"]["choices"].items() <= second["tasks"]["own"].items()
     assert capsys.readouterr().out == "" and random.getstate() == state
+
+
+@pytest.mark.parametrize(("by_size", "names"), [(True, ["all"]), (False, ["choices", "inner"])])
+def test_a_group_is_compared_as_a_whole_if_its_accuracy_is_a_mean_over_its_items(
+    folder, tmp_path, monkeypatch, by_size, names
+):
+    monkeypatch.setattr("graft.trainer.evaluation.harness._is_group", lambda *_: False)  # lists no built-in tasks
+    inner = {"group": "inner", "task": ["topics", "stripped"], "aggregate_metric_list": [{"metric": "acc"}]}
+    outer = {"group": "all", "task": ["choices", "inner"]}
+    tasks = shutil.copytree(folder / "tasks", tmp_path / "tasks")
+    write_yaml(tasks / "inner.yaml", inner)
+    write_yaml(tasks / "all.yaml", outer | {"aggregate_metric_list": [{"metric": "acc", "weight_by_size": by_size}]})
+    models = [folder / "tiny", chat_model(tmp_path / "other", seed=1)]
+    first, second = evaluate(EvalConfig(models=models, lm_eval="all", lm_eval_folder=tasks))["models"]
+    assert list(second["tasks"]) == names and "acc,none" in second["lm_eval"]["topics"]
+    before, after = (each["lm_eval"][names[-1]]["acc,none"] for each in (first, second))
+    group = second["tasks"][names[-1]]
+    assert before != after and group["items"] == (22 if by_size else 12)
+    assert (group["accuracy"], group["difference"]["accuracy"]) == pytest.approx((after, after - before))
 
 
 def test_sampling_keeps_the_tokens_that_transformers_keeps(oracle):
