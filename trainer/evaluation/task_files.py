@@ -66,6 +66,8 @@ def _item(record: Record) -> Item:
     if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(each, str) and each for each in choices):
         raise InputError(f"{where}: `choices` is {choices!r:.60}.", "Give a list of two or more texts, none empty.")
     fix = f"Give the number of the right choice, from 0 to {len(choices) - 1}."
+    if isinstance(answer, float) and answer.is_integer():  # as pandas writes a column that has held a null
+        answer = int(answer)
     if type(answer) is not int:
         raise InputError(f"{where}: `answer` is {answer!r:.40}, not a whole number.", fix)
     if not 0 <= answer < len(choices):

@@ -158,6 +158,7 @@ def test_a_task_as_windows_saves_it_is_the_same_task(tmp_path):
         ({"answer": 3}, "`answer` is 3, which is out of range for 3 choices"),
         ({"answer": -1}, "`answer` is -1, which is out of range"),
         ({"answer": True}, "`answer` is True, not a whole number"),
+        ({"answer": 0.5}, "`answer` is 0.5, not a whole number"),
         ({"answer": "B"}, "`answer` is 'B', not a whole number"),
         ({"choices": ["one"]}, r"`choices` is \['one'\]"),
         ({"choices": "ab"}, "`choices` is 'ab'"),
@@ -169,6 +170,11 @@ def test_a_task_as_windows_saves_it_is_the_same_task(tmp_path):
 def test_a_bad_item_is_named_by_its_line(tmp_path, change, cause):
     with pytest.raises(InputError, match=f"task.jsonl, line 2:? {cause}"):
         read_task(write_task(tmp_path / "task.jsonl", [ITEMS[0], ITEMS[1] | change]))
+
+
+def test_an_answer_may_be_written_with_a_decimal_point(tmp_path):
+    [item] = read_task(write_task(tmp_path / "task.jsonl", [ITEMS[0] | {"answer": 2.0}]))
+    assert item.choices[item.answer] == " the weather"
 
 
 def test_a_file_of_bad_items_gives_a_short_report(tmp_path):
