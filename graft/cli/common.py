@@ -1,6 +1,7 @@
 """What the commands share: options, the layout of `--help`, and printing."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
@@ -76,4 +77,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    width = None if sys.stdout.isatty() else 10_000  # in a file or a pipe, each row stays on one line
+    Console(markup=False, highlight=False, emoji=False, width=width).print(table)

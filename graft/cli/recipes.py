@@ -92,6 +92,7 @@ def _print_scores(scores: Result) -> None:
     print()
     if texts:
         print_table(["model", *(f"{text}\n{unit}" for text in texts for unit in ("tokens/kB", "bits/byte"))], rows)
+        print()
     print_scores(scores["models"], "tasks", "lm_eval")
     for prompt, samples in samples_by_prompt(scores).items():
         print(f"\nPrompt: {prompt!r}")

@@ -90,7 +90,7 @@ def test_every_text_and_task_is_scored_and_later_models_are_compared_with_the_fi
     change = second["text"]["ko.jsonl"]["bits_per_byte"] - first["text"]["ko.jsonl"]["bits_per_byte"]
     assert second["text"]["ko.jsonl"]["difference"]["bits_per_byte"] == pytest.approx(change)
 
-    shown = CliRunner().invoke(build_app(), command, catch_exceptions=False, env={"COLUMNS": "160"}).stdout
+    shown = CliRunner().invoke(build_app(), command, catch_exceptions=False, env={"COLUMNS": "40"}).stdout
     assert (
         f"{difference['accuracy']:+.1%} ± {difference['standard_error']:.1%}" in shown and f"{change:+.4f} ±" in shown
     )
