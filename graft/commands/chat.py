@@ -2,18 +2,18 @@
 
 from collections import abc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import NonNegativeInt
 
 from graft.core.config import ModelRef
-from graft.core.corpus import require_unicode
 from graft.core.errors import InputError
 from graft.core.progress import note, warn
 from graft.core.storage import Json
 from graft.models.decoder import StoredDecoder, open_decoder
+from graft.models.folder import Model
 from graft.models.lookup import open_model
 from graft.models.tokenizer.chat import ChatTemplate, read_chat_template, render_chat
 from graft.models.tokenizer.files import GENERATION_CONFIG
@@ -28,6 +28,7 @@ from graft.trainer.evaluation.sampling import (
     TopK,
     model_settings,
     read_answer,
+    read_message,
     read_sampling,
     warn_of_unapplied,
 )
@@ -69,8 +70,7 @@ class Chat:
 
     def reply(self, text: str) -> abc.Generator[str, None, None]:
         """Yields the answer in pieces. If the caller stops early, the conversation keeps the answer so far."""
-        tokenizer, turn, said = self._decoder.tokenizer, {"role": "user", "content": text}, ""
-        require_unicode(text, "The prompt")
+        tokenizer, turn, said = self._decoder.tokenizer, {"role": "user", "content": read_message(text)}, ""
         ids = self._encode(turn)
         room = self._decoder.architecture.max_position_embeddings + 1 - len(ids)
         prompt = Prompt(ids, min(self._config.max_new_tokens, room), self._sampling)
@@ -106,7 +106,7 @@ class Chat:
         if not self._template:
             [ids] = tokenizer.encode([messages[-1]["content"]])
             return with_start(tokenizer, ids, always=not ids)
-        system = [{"role": "system", "content": self._config.system}] if self._config.system else []
+        system = [{"role": "system", "content": read_message(self._config.system)}] if self._config.system else []
         return tokenizer.encode([render_chat(self._decoder.model, self._template, [*system, *messages])])[0]
 
 
@@ -135,9 +135,21 @@ def _template(config: ChatConfig, decoder: StoredDecoder) -> ChatTemplate | None
     if config.system and not template:
         why = "`raw` skips it" if config.raw else f"{decoder.model.name} has none"
         raise InputError(f"A system message needs a chat template, and {why}.", "Put that text in the prompt.")
+    if template and config.system:
+        _require_system_role(decoder.model, template)
     if not template and not config.raw:
         note(f"{decoder.model.name} has no chat template, so it continues each prompt as plain text.")
     return template
+
+
+def _require_system_role(model: Model, template: ChatTemplate) -> None:
+    """Some templates raise an error for a system message, as Gemma 2's does, and others leave it out."""
+    turn = {"role": "user", "content": "Hello"}
+    without = render_chat(model, template, [turn])
+    with suppress(InputError):
+        if render_chat(model, template, [{"role": "system", "content": "Be brief."}, turn]) != without:
+            return
+    raise InputError(f"The chat template of {model.name} takes no system message.", "Put that text in the prompt.")
 
 
 def _sampling(config: ChatConfig, decoder: StoredDecoder) -> Sampling:

@@ -14,7 +14,7 @@ from graft.models.tokenizer.chat import encode_prompt
 from graft.trainer.evaluation.config import EvalConfig
 from graft.trainer.evaluation.harness import Harness, HarnessScores
 from graft.trainer.evaluation.runner import Runner
-from graft.trainer.evaluation.sampling import Prompt, read_answer
+from graft.trainer.evaluation.sampling import Prompt, read_answer, read_message
 from graft.trainer.evaluation.suite import Scores, Suite, window_length
 from graft.trainer.evaluation.task_files import Item, read_task
 from graft.trainer.evaluation.tasks import PackedTasks, pack_tasks
@@ -94,7 +94,7 @@ def _check_model(config: EvalConfig, reference: str, tasks: dict[str, list[Item]
         for key, length in lengths.items():
             if length > positions:
                 problems.add(f"{key} is {length}, but {reference} has {positions} positions.", "Lower it.")
-        prompts = [encode_prompt(decoder.model, decoder.tokenizer, prompt) for prompt in config.prompt]
+        prompts = [encode_prompt(decoder.model, decoder.tokenizer, read_message(text)) for text in config.prompt]
         if (longest := max(map(len, prompts), default=0)) > positions:
             problems.add(f"A prompt is {longest} tokens, but {reference} has {positions} positions.", "Shorten it.")
         packed = pack_tasks(decoder, tasks, config)

@@ -9,6 +9,8 @@ from pydantic import Field
 from scipy.special import softmax
 
 from graft.core.config import Config, validate
+from graft.core.corpus import composed
+from graft.core.errors import InputError
 from graft.core.progress import warn
 from graft.models.folder import Model
 from graft.models.tokenizer.files import TokenizerFiles
@@ -71,6 +73,15 @@ class Prompt:
             return True
         text = tokenizer.decode(answer) if self.until else ""
         return any(stop in text for stop in self.until)
+
+
+def read_message(text: str) -> str:
+    """Composes a user's text, as that of training is. Bytes of another encoding reach Python as lone surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The message {text[:40]!r} is not UTF-8 text.", "Give it as UTF-8.") from None
+    return composed(text)
 
 
 def read_answer(answer: list[int], tokenizer: Tokenizer) -> tuple[str, bool]:

@@ -1,6 +1,7 @@
 """`graft chat`, and the generation behind it."""
 
 import json
+import unicodedata
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 from graft.cli import build_app
 from graft.commands.chat import ChatConfig, open_chat
+from graft.commands.eval import EvalConfig, evaluate
 from graft.core.errors import InputError
 from graft.models.decoder import open_decoder
 from graft.models.lookup import open_model
@@ -119,6 +121,30 @@ def test_raw_and_a_model_without_a_template_continue_the_text_alone(model, tmp_p
     assert [tokenizer.decode(ids) for ids in asked] == ["Hello", "Again", "Hello", templated] and asked[3][0] == 1
     with pytest.raises(InputError, match="system message needs a chat template"):
         answers(model, "Hello", raw=True, system="Be brief.")
+
+
+@pytest.mark.parametrize("for_system", ["{{ raise_exception('System role not supported') }}", ""])
+def test_a_system_message_that_the_template_refuses_or_drops_is_refused(tmp_path, for_system):
+    turn = "{% if each.role == 'system' %}" + for_system + "{% else %}{{ each.content }}{% endif %}"
+    template = "{% for each in messages %}" + turn + "{% endfor %}"
+    (tiny_model(tmp_path) / "chat_template.jinja").write_text(template, encoding="utf-8")
+    with pytest.raises(InputError, match="takes no system message"):
+        answers(tmp_path, "Hello", system="Answer in Korean.")
+
+
+def test_messages_are_composed_as_in_training_and_another_encoding_is_refused(model, monkeypatch):
+    asked, decomposed = scripted(monkeypatch, [0]), unicodedata.normalize("NFD", "한글")
+    answers(model, decomposed, system=decomposed)
+    evaluate(EvalConfig(models=model, prompt=decomposed))
+    assert [open_decoder(open_model(model)).tokenizer.decode(ids).count("한글") for ids in asked] == [2, 1]
+    latin = b"caf\xe9".decode(errors="surrogateescape")
+    for ask in (
+        lambda: answers(model, latin),
+        lambda: answers(model, "Hello", system=latin),
+        lambda: evaluate(EvalConfig(models=model, prompt=latin)),
+    ):
+        with pytest.raises(InputError, match="is not UTF-8"):
+            ask()
 
 
 def test_a_long_conversation_forgets_its_oldest_turns_and_a_long_prompt_is_refused(model, monkeypatch):
