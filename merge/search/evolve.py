@@ -56,7 +56,7 @@ def from_evolve(settings: Json, source: object) -> Json:
     for key in ("shuffle", "random_init", "fewshot_as_multiturn"):
         if getattr(config, key) != EvolveConfig.model_fields[key].default:
             warn(f"{source}: `{key}` is ignored.")
-    search = {
+    search: Json = {
         "lm_eval": [task.name for task in config.tasks],
         "weights": {task.name: task.weight for task in config.tasks},
         "metrics": {task.name: task.metric for task in config.tasks},
