@@ -112,4 +112,4 @@ def test_inputs_are_read_ahead_only_from_a_cold_cache(is_cold, mapped, monkeypat
     monkeypatch.setattr(read_ahead, "COLD_BLOCKS", -1 if is_cold else 1 << 60)
     monkeypatch.setattr(read_ahead.ReadAhead, "_load", lambda *args: (loaded.append(args[-1]), real(*args)))
     run(average(*files, threads=1), tmp_path / "out")
-    assert sorted(loaded) == (list(range(7)) if is_cold else [])
+    assert sorted(loaded) == (list(range(6)) if is_cold else [])  # parts of 33,360 values
