@@ -171,9 +171,9 @@ def _blaming(what: str, *blameless: type[Exception]) -> Iterator[None]:
     """A task is a program with a data set, and can raise anything."""
     try:
         yield
-    except (GraftError, MemoryError, *blameless):
-        raise
     except Exception as error:
+        if isinstance(error, (GraftError, MemoryError, *blameless)):
+            raise
         cause = f"{what}: {type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."
         raise InputError(
             cause, "Check its YAML file, and that its data is local, cached or on a reachable Hub."
