@@ -120,7 +120,7 @@ def _no_field(fields: Json, text_field: str, where: str) -> InputError:
 def format_of(path: UPath) -> tuple[Reader, Callable[..., Any]]:
     """Returns the file's reader and its decompressor."""
     check_kinds([str(path)])
-    kind, is_compressed = kind_of(path.name)
+    kind, is_compressed = kind_of(str(path))
     return READERS[kind], partial(compr[infer_compression(path.name)], mode="rb") if is_compressed else nullcontext
 
 

@@ -11,6 +11,7 @@ from upath import UPath
 from graft.core.corpus_formats import READERS
 from graft.core.errors import InputError
 from graft.core.fingerprint import Fingerprint, combine, fingerprint_files
+from graft.core.redaction import redact
 from graft.core.storage import (
     PRIVATE,
     Json,
@@ -101,6 +102,8 @@ def look_at(location: str) -> CorpusFile:
 
 def kind_of(location: str) -> tuple[str, bool]:
     """Returns a file's extension, without that of its compression, and whether it has one."""
+    if location.startswith(("http://", "https://")):
+        location = location.partition("?")[0]  # a signature, or `download=true`
     stem, _, kind = location.rpartition("/")[2].lower().rpartition(".")
     return (stem.rpartition(".")[2], True) if kind in COMPRESSED else (kind, False)
 
@@ -147,7 +150,7 @@ def _is_folder(details: Json | os.stat_result) -> bool:
 
 def _file(location: str, details: Json | os.stat_result) -> CorpusFile:
     if isinstance(details, dict):
-        stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), location)
+        stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), redact(location))
         return CorpusFile(location, details["size"] or 0, stamp)
     stamp = f"{details.st_mtime_ns} {details.st_ctime_ns} {details.st_ino}"
     return CorpusFile(location, details.st_size, stamp, (details.st_mode, details.st_gid))

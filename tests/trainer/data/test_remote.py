@@ -5,6 +5,8 @@ import gzip
 import json
 import pickle
 import re
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +20,9 @@ from graft.core.errors import InputError
 from graft.core.storage import locate
 from graft.trainer.data import DataSource, Mix, Mixture, cache, encoders
 from graft.trainer.data.pins import Pin
+from tests.support.servers.base import MockServer, Reply, ranged
+from tests.support.tiny import SAMPLE
+from tests.support.training import train_here, weight_bytes
 from tests.trainer.data.support import tokenized
 
 TEXTS = [f"Document {number}: 가나다" for number in range(30)]
@@ -94,3 +99,22 @@ def test_what_the_hub_lacks_is_explained(datasets, files, path, cause):
     datasets.publish("org/text", files)
     with pytest.raises(InputError, match=cause):
         Pin.of(DataSource(path=f"hf://datasets/{path}"))
+
+
+class SignedFile(MockServer):
+    data, signature = (SAMPLE / "en.train.jsonl").read_bytes(), "first/secret"
+
+    def answer(self, request):
+        if request.query.get("signature") != self.signature:
+            return Reply(403)
+        return ranged(request, self.data, {"Accept-Ranges": "bytes"})
+
+
+def test_a_run_reads_a_signed_url_and_goes_on_with_a_renewed_one(tiny, tmp_path):
+    with closing(SignedFile()) as server:
+        for steps, server.signature in ((2, "first/secret"), (4, "second/secret")):
+            train_here(tiny, tmp_path / "web", data=f"{server.url}/en.jsonl?signature={server.signature}", steps=steps)
+            train_here(tiny, tmp_path / "disk", steps=steps)
+    assert weight_bytes(tmp_path / "web") == weight_bytes(tmp_path / "disk")
+    for file in filter(Path.is_file, (tmp_path / "web").rglob("*")):
+        assert b"/secret" not in (gzip.decompress if file.suffix == ".gz" else bytes)(file.read_bytes()), file
