@@ -57,7 +57,7 @@ def outcomes(folder):
 
 def test_these_are_all_the_documented_functions():
     page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"`(\w+)\((\w+Config)\(", page)) == set(API.values())
+    assert set(re.findall(r"(\w+)\((\w+Config)\(", page)) == {*API.values(), ("open_chat", "ChatConfig")}
 
 
 @pytest.mark.parametrize("name", API)

@@ -64,7 +64,8 @@ def sample_source(pin: Pin, encoder: Encoder, held_out: HeldOut) -> Sample:
 
 def _text_bytes(blocks: Blocks) -> float:
     """Corrects the nominal size of the compressed files whose sample cannot show how full their blocks are."""
-    files, stored, unpacked = [blocks.files[index] for index in np.flatnonzero(blocks.is_read_from_start)], 0, 0
+    from_start = np.flatnonzero(blocks.is_read_from_start).tolist()
+    files, stored, unpacked = [blocks.files[index] for index in from_start], 0, 0
     for path in (locate(file.path) for file in spread(files, 4)):
         with open_stream(path) as raw, format_of(path)[1](raw) as stream:
             unpacked += len(stream.read(SAMPLE_BYTES))
