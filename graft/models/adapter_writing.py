@@ -20,10 +20,10 @@ from functools import cached_property
 import numpy as np
 from upath import UPath
 
-from graft.core.redaction import redact
 from graft.core.storage import Json, remove_tree, write_whole
 from graft.models.adapted import ADAPTER_CONFIG
 from graft.models.adapter import WRAPPED, wrapping_order
+from graft.models.card import public_names
 from graft.models.conversions import Conversions, conversions_of
 from graft.models.folder import Model
 from graft.models.layout import as_loaded
@@ -108,6 +108,8 @@ class AdapterPlan:
         [(rank, _)] = Counter(self.ranks.values()).most_common(1) or [(8, 0)]
         others = {re.escape(self._target(name)): each for name, each in self.ranks.items() if each != rank}
         snapshot = self.base.snapshot
+        # An adapter is made to be shared, so a local base is named as its card names it.
+        [base_name] = [self.base.pinned.rpartition("@")[0]] if snapshot else public_names([self.base])
         optional = {
             "revision": snapshot and snapshot.commit,
             "rank_pattern": others,
@@ -125,7 +127,7 @@ class AdapterPlan:
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if is_causal_lm(self.base.config) else None,
-            "base_model_name_or_path": self.base.pinned.rpartition("@")[0] if snapshot else redact(self.base.pinned),
+            "base_model_name_or_path": base_name,
             "r": rank,
             "lora_alpha": self._alpha(rank),
             # Whole names, since a short one would also match the modules of a vision tower, or fused experts.
