@@ -109,7 +109,7 @@ def checkpoint_weights(steps: Sequence[int], kind: str) -> list[float]:
 def _run_folder(location: str) -> UPath:
     """Finds the run, also by its model or by its sweep."""
     path = locate(location)
-    for folder in map(best_run, [path, path.parent] if path.name in ("model", "checkpoints") else [path]):
+    for folder in map(best_run, [path, path.parent] if path.name in ("model", "adapter", "checkpoints") else [path]):
         if RunHistory(folder).newest_checkpoint:
             return folder
     raise InputError(f"{path} has no training checkpoints.", "Name the output folder of `graft train`.")

@@ -12,7 +12,9 @@ from graft.models.config import ModelConfig, is_token_id_key
 from graft.models.folder import Model
 from graft.models.shards import Shards
 from graft.models.tokenizer.files import GENERATION_CONFIG, TokenizerFiles, is_tokenizer_file
+from graft.weights.dtypes import parse_dtype
 from graft.weights.reader import Checkpoint
+from graft.weights.training import TRAIN_CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -41,6 +43,7 @@ class WithAdapter(Model):
         if not self.base.config:
             return self.base.config
         config = self.stored.adapt_config(self.base.config)
+        config = config.with_dtype(self._out_dtype) if self._out_dtype else config
         stated = self.adapter.json(GENERATION_CONFIG) if self._has_own_generation_config else {}
         ids = {key: value for key, value in stated.items() if is_token_id_key(key) and key in config.stated_values}
         return config.with_text_values(ids) if ids else config
@@ -98,6 +101,21 @@ class WithAdapter(Model):
     def kept_locally(self) -> Model:
         return replace(self, base=self.base.kept_locally(), adapter=self.adapter.kept_locally())
 
+    def weights_as(self, dtype: str) -> Checkpoint:
+        return self._adapted(dtype)
+
+    @cached_property
+    def _out_dtype(self) -> str | None:
+        """The type in which a LoRA run writes its model, if the adapter is one's checkpoint and that states a type."""
+        stated = self.adapter.is_training_checkpoint and self.adapter.json(TRAIN_CONFIG).get("out_dtype")
+        return parse_dtype(stated) if stated else None
+
     def _open_stored(self) -> Checkpoint:
+        return self._adapted(self._out_dtype)
+
+    def _adapted(self, dtype: str | None) -> Adapted:
         settings = AdapterSettings(self.adapter.json(ADAPTER_CONFIG), self.adapter.name)
-        return Adapted(self.base.weights, self.base.config, self.adapter.weights, settings)
+        adapted = Adapted(self.base.weights, self.base.config, self.adapter.weights, settings)
+        if dtype:
+            adapted.round_to(dtype)
+        return adapted

@@ -20,7 +20,7 @@ from graft.models.conversions import Form
 from graft.models.layout import Layout, Parts
 from graft.models.modules import is_in_decoder
 from graft.models.params import HEAD
-from graft.models.tensor_names import is_embedding, shapes_agree
+from graft.models.tensor_names import is_embedding, is_mask_value, shapes_agree
 from graft.models.tying import is_tied, may_be_tied
 from graft.weights.dtypes import is_float
 from graft.weights.header import Tensor
@@ -90,6 +90,12 @@ class Adapted(Derived):
         self.computed = {*self.origins, *self.patches, *self.tokens}
         if embedding in saved and any(self._is_resized(name) for name in (embedding, layout.head)):
             self._resize_vocabulary(embedding, layout.head)
+
+    def round_to(self, dtype: str) -> None:
+        """Gives the changed tensors another type than the base's, so that each sum is rounded only once."""
+        if others := [name for name in self.computed if self.tensors[name].dtype != dtype and not is_mask_value(name)]:
+            self.tensors |= {name: replace(self.tensors[name], dtype=dtype) for name in others}
+            self.fingerprint = digest(self.fingerprint, dtype)
 
     def adapt_config(self, config: ModelConfig) -> ModelConfig:
         """Returns the base's config with what the adapter changes in it."""
