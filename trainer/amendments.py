@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from graft.core.errors import Problems
+from graft.core.errors import InputError, Problems
 from graft.core.output import changed_settings
 from graft.core.storage import Json
 from graft.trainer.config import FREE_KEYS, TrainConfig
 from graft.trainer.run_state import RunState, saved_config
+from graft.trainer.stages import adapter_embeddings
 
 _SCHEDULE = ("learning_rate", "warmup_steps", "schedule", "final_rate_share", "decay_share", "new_token_lr_scale")
 _REGULARIZATION = ("weight_decay", "clip_norm", "z_loss", "balance_loss", "beta1", "beta2", "epsilon")
@@ -43,6 +44,9 @@ def check_amendment(old: TrainConfig, new: TrainConfig, run: RunState) -> None:
         if old.rope and old.longest_sequence != new.longest_sequence:
             fix = "Keep the longest `sequence_length`, or start a new run from this one's checkpoint."
             problems.add("The run's `rope` was set up for another sequence length.", fix)
+        if run.step:
+            with problems.checking():
+                check_same_embeddings(old, new)
         for was in (stage for stage in run.plan(old) if stage.steps[0] <= run.step):
             now, name = stages[was.index] if was.index < len(stages) else None, f"Stage {was.index + 1}"
             if not now or (now.parts, now.layers) != (was.parts, was.layers):
@@ -53,3 +57,11 @@ def check_amendment(old: TrainConfig, new: TrainConfig, run: RunState) -> None:
             elif now.steps[-1] < run.step <= was.steps[-1]:
                 taken = run.step - was.steps[0] + 1
                 problems.add(f"{name} has taken {taken:,} steps already.", f"Give it at least {taken:,}.")
+
+
+def check_same_embeddings(old: TrainConfig, new: TrainConfig) -> None:
+    """Refuses stages that would change which embeddings an adapter holds. Its checkpoints have them from step 1."""
+    was, now = (", ".join(adapter_embeddings(config)) or "no embeddings" for config in (old, new))
+    if old.lora == new.lora and was != now:
+        fix = "Have the stages name the same embeddings as before. To train others, start a new run from this model."
+        raise InputError(f"The adapter holds {was}, and with these stages it would hold {now}.", fix)

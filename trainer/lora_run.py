@@ -15,7 +15,7 @@ from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES
 from graft.models.adapter import Adapted
 from graft.models.adapter_settings import AdapterSettings
 from graft.models.decoder import StoredDecoder
-from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD, base_record
+from graft.models.lora_checkpoint import BASE_RECORD, base_record, read_base_record
 from graft.models.lora_table import NEW_ROWS, A, LoraTable
 from graft.models.params import EMBEDDING, HEAD, Param, parameter_count
 from graft.models.stored_layout import ParamTensor, StoredTensor
@@ -38,7 +38,7 @@ _TINY = 2.0**-100  # devices differ in what they make of subnormal numbers
 class LoraRun:
     """Every host calls each method."""
 
-    def __init__(self, table: LoraTable, decoder: StoredDecoder, mesh: Mesh, precision: str) -> None:
+    def __init__(self, table: LoraTable, decoder: StoredDecoder, mesh: Mesh, precision: str, out: UPath) -> None:
         """Loads the base. Its matrices are held in the type that the run computes in."""
         self.table, self.decoder, self.mesh = table, decoder, mesh
         self.plan, self.tensor_names = table.plan(decoder), table.tensor_names(decoder)
@@ -46,7 +46,7 @@ class LoraRun:
         self._checksums = {name: int(total) for name, total in _rounded_checksums(self.frozen).items()}
         self.checkpoint_files: Files = {
             ADAPTER_CONFIG: json_file(self.plan.settings),
-            BASE_RECORD: json_file(base_record(decoder.model, self._checksums)),
+            BASE_RECORD: json_file(base_record(decoder.model, out, self._checksums)),
         }
         size = sum(param.size for param in table.params.values())
         note(f"The adapter has {size:,} parameters, {size / parameter_count(table.arch):.1%} as many as the model.")
@@ -71,7 +71,7 @@ class LoraRun:
         if any(settings.get(key) != self.plan.settings.get(key) for key in _PARTS):
             cause = f"The adapter in {folder} has other parts than `lora` and `stages` now ask for."
             raise InputError(cause, "Undo that change, or train a new adapter in another output folder.")
-        saved = BASE_FORMAT.read(folder / BASE_RECORD)["checksums"]
+        saved = read_base_record(folder)["checksums"]
         if changed := sorted(name for name, total in self._checksums.items() if saved.get(name) != total):
             cause = f"{self.decoder.model.name} is not the base that {folder} was trained on: {changed[0]} differs."
             raise InputError(cause, "Put the original model back to resume, or choose another output folder.")

@@ -209,5 +209,6 @@ def check_copied_checkpoint(folder: UPath, run: RunState, config: TrainConfig, a
     else:
         changes = _changes_since(settings, run, config)
     if changes:
-        fix = "Undo the change, or name the checkpoint as `model` with `restart: true` and another output folder."
+        restart = "to train a new adapter" if config.lora else "with `restart: true`"
+        fix = f"Undo the change, or name the checkpoint as `model` {restart}, in another output folder."
         raise InputError(f"{folder} was saved with other settings:{_listed(changes)}", fix)

@@ -172,6 +172,21 @@ def _in_adapter(chosen: TrainableParams, lora: LoraTable) -> TrainableParams:
     return own
 
 
+def adapter_embeddings(config: TrainConfig) -> list[Part]:
+    """Returns what an adapter holds beside its LoRAs, spelled one way: what `lora` or any stage names."""
+    if not config.lora:
+        return []
+    named = {part for stage in config.stages for part in stage.train}
+    held: list[Part] = []
+    sides: list[tuple[Part, Part]] = [("input", "new_input_rows"), ("head", "new_head_rows")]
+    for whole, new_rows in sides:
+        if named & {"embeddings", whole}:
+            held.append(whole)
+        elif named & {"new_rows", new_rows} or config.lora.new_tokens:
+            held.append(new_rows)
+    return held
+
+
 def lora_table(config: TrainConfig, arch: Architecture, new_ids: range | None) -> LoraTable | None:
     """Returns the run's adapter, if it has one: the LoRAs, and the embeddings that `lora` or any stage names."""
     if not (lora := config.lora):
@@ -179,10 +194,7 @@ def lora_table(config: TrainConfig, arch: Architecture, new_ids: range | None) -
     if lora.new_tokens and not new_ids:
         cause = "`lora.new_tokens` is set, but the model has no new tokens."
         raise InputError(cause, "Start from the output of `graft expand`, or remove that key.")
-    parts: list[Part] = [
-        part for stage in config.stages for part in stage.train if part not in ("everything", "layers")
-    ]
-    named = trainable_params([*parts, "new_rows"] if lora.new_tokens else parts, arch, new_ids)
+    named = trainable_params(adapter_embeddings(config), arch, new_ids)
     if config.optimizer.new_token_lr_scale != 1 and not named:
         cause = "`new_token_lr_scale` is set, but `lora` keeps the new tokens' embeddings frozen."
         raise InputError(cause, "Set `lora.new_tokens: true`, or remove that key.")

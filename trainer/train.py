@@ -360,7 +360,7 @@ class Trainer:
         if not (table := lora_table(self.config, self.decoder.architecture, self.new_token_ids)):
             return None
         self._download()
-        lora = LoraRun(table, self.decoder, self.mesh, self.plan.options.precision)
+        lora = LoraRun(table, self.decoder, self.mesh, self.plan.options.precision, self.job.out)
         self._require_finite(lora.frozen)
         if self.new_token_ids and not (table.whole or table.extended):
             note("The embeddings of the model's new tokens stay frozen. `lora.new_tokens: true` trains them too.")

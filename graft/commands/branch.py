@@ -18,20 +18,24 @@ from graft.core.hosts import THIS_PROCESS, Hosts
 from graft.core.output import check_unused, read_record
 from graft.core.storage import Json, Location, copy_tree, is_file, is_folder, list_names, locate, read_json
 from graft.core.yaml_files import override, with_values
-from graft.models.lookup import open_model
-from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD
+from graft.models.lookup import find_base, open_model
+from graft.models.lora_checkpoint import read_base_record
 from graft.models.optimizer_state import open_optimizer_state
+from graft.trainer.amendments import check_same_embeddings
 from graft.trainer.config import BUDGET_KEYS, Steps
 from graft.trainer.holds import hold_steps, release_steps
+from graft.trainer.lora_config import LoraConfig
 from graft.trainer.resume import RunHistory, check_copied_checkpoint, other_texts
-from graft.trainer.run_state import RunState, read_run_state, saved_config
-from graft.trainer.stages import stage_at
-from graft.weights.training import MANIFEST, TRAIN_CONFIG
+from graft.trainer.run_state import RunState, saved_config
+from graft.trainer.stages import adapter_embeddings, stage_at
+from graft.trainer.starting_model import check_base
+from graft.weights.training import MANIFEST
 from graft.weights.training.manifest import read_manifest
 
 __all__ = ["BranchConfig", "branch"]
 
 _HIDDEN = "digest:"  # stands for a path in an export
+_NAME_THE_BASE = "Put the base back, or name its new place with `--set model=PATH`."
 _TEXT_KEY = re.compile(r"(stages\.\d+\.)?data(\.\d+)?(\.path)?|(valid|tasks)\..+")
 
 
@@ -80,9 +84,13 @@ def train_config(config: BranchConfig, out: Location, overrides: Sequence[str] =
     changed = _changed(settings, config.set, overrides)
     if (parent := record.get("remembered", {}).get("parent")) and parent["step"] != run.step:
         raise InputError(f"{folder} is a branch from step {parent['step']:,}.", "Choose another folder.")
+    if saved.lora and record and not parent:  # it has the same `model`, so `train` would take it for this branch
+        raise InputError(f"{folder} holds another job.", "Choose a new or empty folder.")
     _check_hidden_paths(saved, changed, run, [*config.set, *(text.partition("=")[0] for text in overrides)])
     if not record:
         _check_steps_left(config, changed, run)
+        if saved.lora:
+            _check_lora_start(locate(config.model), run, saved, changed)
     return changed
 
 
@@ -96,10 +104,8 @@ def started(config: BranchConfig, settings: TrainConfig, out: Location, detached
     run, reader = checkpoint.parent.parent, digest(str(folder))
     is_copied = settings.lora is not None and not read_record(folder)
     if is_copied:
-        state = read_run_state(checkpoint, read_manifest(checkpoint))
-        check_copied_checkpoint(checkpoint, state, settings, amend=True)
         check_unused(folder, ["checkpoints"])
-        copy = folder / "checkpoints" / str(state.step)
+        copy = folder / "checkpoints" / str(read_manifest(checkpoint).step)
         is_other = is_file(copy / MANIFEST) and read_json(copy / MANIFEST) != read_json(checkpoint / MANIFEST)
         if is_other or list_names(copy.parent) - {copy.name}:
             raise InputError(f"{folder} holds another checkpoint.", "Choose a new or empty folder.")
@@ -114,9 +120,12 @@ def started(config: BranchConfig, settings: TrainConfig, out: Location, detached
 def config_to_come(config: BranchConfig, parent: TrainConfig, step: int) -> TrainConfig:
     """Checks a branch from a step that its parent has yet to take. Returns its settings, apart from any cooldown."""
     changed = _changed(parent.model_dump(mode="json") | {"sweep": {}, "restart": False}, config.set, ())
-    if (changed.optimizer.name, changed.lora) != (parent.optimizer.name, parent.lora):
-        raise InputError("A branch goes on with its parent's optimizer and `lora`.", "Remove that from `set`.")
-    if not config.cooldown:
+    if changed.optimizer.name != parent.optimizer.name:
+        raise InputError("A branch goes on with its parent's optimizer.", "Remove that from `set`.")
+    check_same_embeddings(parent, changed)
+    if config.cooldown:
+        _check_dropped_stages(parent, RunState(step=step))
+    else:
         _check_steps_left(config, changed, RunState(step=step))
     return changed
 
@@ -150,6 +159,21 @@ def _check_steps_left(config: BranchConfig, settings: TrainConfig, run: RunState
         raise InputError(f"{config.model} stands at step {run.step:,}, so the budget leaves no step to take.", fix)
 
 
+def _check_lora_start(checkpoint: UPath, run: RunState, saved: TrainConfig, changed: TrainConfig) -> None:
+    check_copied_checkpoint(checkpoint, run, changed, amend=True)
+    if changed.model == saved.model:
+        find_base(checkpoint, _NAME_THE_BASE)
+    else:
+        check_base(checkpoint, open_model(changed.model))
+
+
+def _check_dropped_stages(config: TrainConfig, run: RunState) -> None:
+    kept = config.stages[: stage_at(run.plan(config), run.step).index + 1]
+    if adapter_embeddings(config.model_copy(update={"stages": kept})) != adapter_embeddings(config):
+        cause = f"A cooldown drops the stages after step {run.step:,}, which name embeddings that the adapter holds."
+        raise InputError(cause, "Name a checkpoint from those stages, or use `graft average`.")
+
+
 def _with_weights(config: TrainConfig, run: RunState) -> Json:
     """Returns the settings. Weights that `epochs` has taken from the sources' sizes are stated, so that they stay."""
     settings, index = config.model_dump(mode="json"), stage_at(run.plan(config), run.step).index
@@ -163,10 +187,14 @@ def _with_weights(config: TrainConfig, run: RunState) -> Json:
 def _saved(reference: str) -> tuple[TrainConfig, RunState]:
     """Returns the saved settings, changed to go on from this state, and that state."""
     folder = locate(reference)
-    if is_file(folder / BASE_RECORD):
-        base = BASE_FORMAT.read(folder / BASE_RECORD)["model"]
-        config = saved_config(read_json(folder / TRAIN_CONFIG) | {"model": base})
-        return config, read_run_state(folder, read_manifest(folder))
+    if base := read_base_record(folder).get("model"):
+        from graft.weights.training.saved import SavedState  # TensorStore is slow to import
+
+        saved = SavedState(folder)
+        with suppress(InputError):  # `set` may name it
+            base = find_base(folder, _NAME_THE_BASE).pinned
+        config = saved_config(saved.settings | {"model": base})
+        return config, RunState.from_json(saved.run_state, saved.step, saved.settings)
     if newest := RunHistory(folder).newest_checkpoint:
         raise InputError(f"{reference} is a run, not one of its checkpoints.", f"Name one, such as {newest}.")
     state = open_optimizer_state(open_model(reference))
@@ -202,6 +230,7 @@ def _cooldown(config: TrainConfig, run: RunState, steps: int) -> Json:
     """Returns the keys of a run that had this linear decay from the start, after a plateau at the present rate."""
     if not run.learning_rate:
         raise InputError(f"The learning rate is 0 at step {run.step:,} already.", "Name an earlier checkpoint.")
+    _check_dropped_stages(config, run)
     stage = stage_at(run.plan(config), run.step)
     taken = run.step - stage.steps[0] + 1
     warmup = min(stage.warmup_steps, taken - 1)
@@ -218,6 +247,8 @@ def _cooldown(config: TrainConfig, run: RunState, steps: int) -> Json:
 def _changed(settings: Json, values: Json, overrides: Sequence[str]) -> TrainConfig:
     """Applies the changes. A new budget replaces the saved one, whichever key that had."""
     changed = override(with_values(settings, values), overrides)
+    if _lora_of(changed) != _lora_of(settings):
+        raise InputError("A branch goes on with its parent's `lora`.", "Remove that change, or start a new run.")
     budgets = (*BUDGET_KEYS, "stages")
     for old, new in [
         (settings, changed),
@@ -226,6 +257,10 @@ def _changed(settings: Json, values: Json, overrides: Sequence[str]) -> TrainCon
         if isinstance(new, dict) and any(new.get(key) and not old.get(key) for key in budgets):
             new |= {key: [] if key == "stages" else None for key in budgets if old.get(key)}
     return validate(TrainConfig, changed, "the branch")
+
+
+def _lora_of(settings: Json) -> LoraConfig | None:
+    return None if settings.get("lora") is None else validate(LoraConfig, settings["lora"], "the branch's `lora`")
 
 
 def _check_hidden_paths(saved: TrainConfig, changed: TrainConfig, run: RunState, keys: list[str]) -> None:

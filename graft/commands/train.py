@@ -13,14 +13,14 @@ from graft.core.errors import InputError, Problems, RunDiverged
 from graft.core.hosts import THIS_PROCESS, Host, Hosts
 from graft.core.output import read_record
 from graft.core.progress import note, warn
-from graft.core.storage import Json, Location, is_file, list_names, locate, write_whole
-from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES
+from graft.core.storage import Json, Location, list_names, locate, write_whole
 from graft.models.architecture import Architecture
 from graft.models.decoder import StoredDecoder, open_decoder
 from graft.models.families import check_trainable
 from graft.models.fingerprint import fingerprint_model, fingerprint_reference
 from graft.models.folder import Model
 from graft.models.lookup import open_model
+from graft.models.lora_checkpoint import read_base_record
 from graft.models.tokenizer.files import TokenizerFiles
 from graft.models.tokenizer.new_tokens import read_new_token_ids
 from graft.models.tokenizer.portable import require_one_spelling
@@ -53,7 +53,7 @@ from graft.trainer.run_data import RunData
 from graft.trainer.run_state import RunState, saved_config
 from graft.trainer.segments import next_segment
 from graft.trainer.stages import check_stages
-from graft.trainer.starting_model import check_same_model, find_model, open_run_decoder
+from graft.trainer.starting_model import check_base_stays, check_same_model, find_model, open_run_decoder
 from graft.trainer.topology import Topology
 from graft.trainer.train_output import TrainOutput
 
@@ -252,8 +252,6 @@ def _finished_result(config: TrainConfig, job: TrainOutput, history: RunHistory)
     asks_for_the_same = (run.last_step(config), config.out_dtype) == (run.last_step(old), old.out_dtype)
     if not asks_for_the_same or first_trained_skip(config, history) or not is_complete(job.path):
         return None
-    if config.lora and not all(is_file(job.path / "adapter" / name) for name in (ADAPTER_CONFIG, ADAPTER_FILES[0])):
-        return None
     if job.changes(config.changeable_keys):
         cause = f"{job.path} has taken all its steps, so an amendment would change nothing."
         raise InputError(cause, "Give it more steps too, or use `graft branch` on an earlier checkpoint.")
@@ -285,6 +283,9 @@ def _check_run(config: TrainConfig, job: TrainOutput, history: RunHistory, amend
         if is_original:
             with problems.checking():
                 check_same_model(config, decoder, remembered, history)
+        if config.lora and not history.has_started:
+            with problems.checking():
+                check_base_stays(model)
         start = None
         if is_original:
             start = starting_state(config, model, is_checked=bool(job.record) and history.has_started)
@@ -351,7 +352,9 @@ def _claim(job: TrainOutput, amend: bool) -> Iterator[None]:
                 f"Amending the run after step {step}:" + "".join(f"\n    {each}" for each in amendments[-1]["changes"])
             )
     elif not job.record and history.run_state:  # a checkpoint that was copied in
-        job.remembered_with_settings = {"parent": {"run": None, "step": history.run_state.step}}
+        parent = read_base_record(job.path / "checkpoints" / str(history.run_state.step)).get("run")
+        parent = None if parent == str(job.path) else parent
+        job.remembered_with_settings = {"parent": {"run": parent, "step": history.run_state.step}}
     with job.claim():
         job.reopen()
         if not history.has_started:

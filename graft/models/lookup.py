@@ -5,11 +5,13 @@ import os
 import re
 from pkgutil import resolve_name
 
+from upath import UPath
+
 from graft.core.errors import InputError
 from graft.core.storage import Location, is_file, is_folder, list_names, locate
 from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, WithAdapter
 from graft.models.folder import Model
-from graft.models.lora_checkpoint import BASE_FORMAT, BASE_RECORD, sample_digest
+from graft.models.lora_checkpoint import BASE_RECORD, base_locations, is_base_of, read_base_record
 from graft.models.shards import has_weights
 from graft.models.tokenizer.files import TOKENIZER_JSON
 from graft.weights.hub import snapshot as hub
@@ -40,18 +42,22 @@ def open_adapters(reference: str) -> list[Model]:
     return [_open_adapter(name) for name in _split(reference)]
 
 
+def find_base(checkpoint: UPath, fix: str) -> Model:
+    """Finds the model that a LoRA run's checkpoint was trained on."""
+    faults = {}
+    for location in base_locations(checkpoint):
+        try:
+            if is_base_of(checkpoint, base := open_model(location)):
+                return base
+            faults[location] = "has changed since it was trained."
+        except InputError as error:
+            faults[location] = f"does not open. {error.joined().cause}"
+    recorded = str(read_base_record(checkpoint).get("model"))
+    raise InputError(f"{checkpoint} holds only an adapter, and its base {recorded} {faults[recorded]}", fix)
+
+
 def _with_its_base(checkpoint: Model) -> Model:
-    """Applies a LoRA run's checkpoint to the model that it was trained on."""
-    record = BASE_FORMAT.read(checkpoint.file(BASE_RECORD))
-    cause = f"{checkpoint.name} holds only an adapter, and its base {record.get('model')}"
-    fix = f"Name the base too, as in BASE+{checkpoint.name}."
-    try:
-        base = open_model(str(record.get("model")))
-        samples = sample_digest(base.weights)
-    except InputError as error:
-        raise InputError(f"{cause} does not open. {error.joined().cause}", fix) from None
-    if samples != record.get("samples"):
-        raise InputError(f"{cause} has changed since it was trained.", fix)
+    base = find_base(checkpoint.folder, f"Put the base back, or name its new place, as in BASE+{checkpoint.name}.")
     folder = checkpoint.folder if TOKENIZER_JSON in checkpoint.file_names() else base.folder
     return WithAdapter(checkpoint.name, f"{base.pinned}+{checkpoint.pinned}", folder, base=base, adapter=checkpoint)
 

@@ -35,6 +35,7 @@ from graft.core.storage import (
 from graft.launch.control.job import Job
 from graft.launch.control.job_state import short_hash
 from graft.models.lookup import MERGE_SUFFIXES
+from graft.models.lora_checkpoint import read_base_record
 from graft.pipeline.commands import MergeCommand
 from graft.weights.hub.snapshot import is_hub_id
 
@@ -174,6 +175,11 @@ class Inputs:
             if kind == "model" and name.endswith(MERGE_SUFFIXES):
                 cause = f"{name} is a merge config, and the models that it names would not be copied to the cluster."
                 raise InputError(cause, "Write the model with `graft merge`, or make the merge a stage of a recipe.")
+        for name in (name for config in self.job.command.configs for name in list_refs(config, "model")):
+            base = read_base_record(locate(name)).get("model", "") if name in self.local_names else ""
+            if any(map(os.path.isabs, base.split("+"))):
+                cause = f"{name} holds only an adapter, and its base would not be copied to the cluster."
+                raise InputError(cause, f"Name the base too, as in {base}+{name}.")
 
     def upload(self) -> None:
         self.check_copyable()

@@ -94,7 +94,7 @@ def expanded(folder):
 def open_run(base, changes, precision="float32"):
     decoder = open_decoder(open_model(base))
     table = lora_table(TrainConfig(**train_settings(base, **changes)), decoder.architecture, NEW_IDS)
-    return LoraRun(table, decoder, one_device(), precision)
+    return LoraRun(table, decoder, one_device(), precision, locate(base.parent / "out"))
 
 
 def write_outputs(run, adapter, folder, dtype="F32"):
@@ -233,6 +233,7 @@ def test_another_base_is_refused(trained, tmp_path):
     with pytest.raises(InputError, match=r"is not the base that .* layers\.mlp\.up_proj\.weight differs"):
         train_here(base, out, **RUN)
 
+    checkpoint = shutil.copytree(checkpoint, tmp_path / "alone" / "checkpoints" / "5")
     record = read_json(checkpoint / "base_model.json")
     for other, fault in ((tiny_model(tmp_path / "other", seed=1), "has changed"), (tmp_path / "gone", "does not open")):
         (checkpoint / "base_model.json").write_text(json.dumps(record | {"model": str(other)}), encoding="utf-8")

@@ -10,7 +10,8 @@ from upath import UPath
 
 from graft.core.errors import InputError
 from graft.core.output import Output, read_record
-from graft.core.storage import Json, list_tree, read_json, read_small_file
+from graft.core.storage import Json, is_file, list_tree, read_json, read_small_file
+from graft.models.adapted import ADAPTER_CONFIG, ADAPTER_FILES
 from graft.models.card import CARD_RECORD
 from graft.models.config import CONFIG_FILE
 from graft.models.shards import INDEX, SINGLE, is_one_of_several
@@ -41,11 +42,17 @@ def is_complete(out: UPath) -> bool:
     record = read_record(out)
     if "result" not in record:
         return False
+    if record["command"] == "train" and "adapter" in record["result"] and not _has_adapter(out / "adapter"):
+        return False
     folder, sizes = _model_folder(out, record["command"]), record["remembered"].get(_SIZES)
     if sizes is None:
         sizes = _inferred_sizes(folder, record["command"], record["result"])
     found = list_tree(folder, depth=max((name.count("/") for name in sizes), default=0) + 1)
     return all(name in found and _is_whole(folder / name, found[name], size) for name, size in sizes.items())
+
+
+def _has_adapter(folder: UPath) -> bool:
+    return all(is_file(folder / name) and _parses(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_FILES[0]))
 
 
 def _model_folder(out: UPath, command: str) -> UPath:

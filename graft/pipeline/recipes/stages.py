@@ -15,7 +15,8 @@ from graft.core.corpus import find_files
 from graft.core.errors import InputError, Problems
 from graft.core.hosts import Hosts
 from graft.core.output import ALL_KEYS
-from graft.core.storage import Json, is_file, write_json
+from graft.core.storage import Json, is_file, locate, write_json
+from graft.models.lora_checkpoint import read_base_record
 from graft.models.output import ModelOutput
 from graft.models.writing.completion import is_complete
 from graft.pipeline.verdicts import require_passed_check
@@ -25,6 +26,7 @@ from graft.trainer.planning.storage import check_disk
 C = TypeVar("C", bound=Config)
 
 _SCORES = "scores.json"
+_NO_STATE = "comes from a LoRA run, whose optimizer state does not fit a whole model."
 
 
 def stage_named(model: str) -> str | None:
@@ -182,7 +184,10 @@ class TrainStage(Stage[train.TrainConfig]):
         return out / "model"
 
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
-        if step_of(self.parent) and self.config.restart is None and not self.config.lora:
+        is_of_lora = _trains_lora(self._pending(stand_ins)) or self._starts_from_lora(stand_ins)
+        if self.config.restart and is_of_lora:
+            raise InputError(f"{self.parent} {_NO_STATE}", "Remove `restart`, or use a `branch` stage.")
+        if step_of(self.parent) and self.config.restart is None and not self.config.lora and not is_of_lora:
             fix = (
                 "Set `restart: true` to go on with it, or `restart: false` to start at step 0. Or use a `branch` stage."
             )
@@ -192,6 +197,10 @@ class TrainStage(Stage[train.TrainConfig]):
             for arm in sweep.arms(config).values() if config.sweep else [config]:
                 with problems.checking():
                     train.check(arm, changes.new_tokens, changes.trainings)
+
+    def _starts_from_lora(self, stand_ins: Mapping[str, StandIn]) -> bool:
+        stand_in = stand_ins.get(self.parent)
+        return bool(stand_in and not stand_in.pending and read_base_record(locate(stand_in.model)))
 
     def check_disk(self, stand_ins: Mapping[str, StandIn], out: UPath) -> None:
         """Refuses a disk that is too small for the stand-in's checkpoints, before earlier stages spend their time."""
@@ -419,6 +428,8 @@ class ExportStage(Stage[export.ExportConfig]):
 
     def check(self, stand_ins: Mapping[str, StandIn]) -> None:
         config, pending = self._config_with(stand_ins), self._pending(stand_ins)
+        if config.optimizer and _trains_lora(pending):
+            raise InputError(f"{self.parent} {_NO_STATE}", "Remove `optimizer`.")
         if pending and isinstance(pending[0], TrainStage | BranchStage):  # the optimizer state does not exist yet
             config = config.model_copy(update={"optimizer": False})
         export.check(config)
@@ -434,6 +445,12 @@ class ExportStage(Stage[export.ExportConfig]):
     @property
     def rereads_inputs(self) -> bool:
         return self.config.hub is not None
+
+
+def _trains_lora(pending: Sequence[Stage[Any]]) -> bool:
+    """Whether the latest of these stages is a LoRA run, or a branch of one."""
+    run = next((stage for stage in pending if not isinstance(stage, BranchStage)), None)
+    return isinstance(run, TrainStage) and run.config.lora is not None
 
 
 AnyStage = Stage[Any]
