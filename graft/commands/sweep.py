@@ -197,13 +197,18 @@ def _choose(config: TrainConfig, job: TrainOutput) -> Json:
     best = min(scores, key=scores.__getitem__)
     folder = arm_folder(job.path, best)
     result = dict(read_record(folder)["result"])
+    # An earlier best arm may have had an adapter, which would not belong to this one's model.
+    copied = {*job.remembered.get("copied", ()), *(result.keys() & _OUTPUTS)}
+    job.replace("copied", sorted(copied))
     for name, last in _OUTPUTS.items():
-        if name in result:
+        if name in copied:
             keep_edited_card(job.path / name)
             remove_tree(job.path / name / last)
             remove_tree(job.path / name)
+        if name in result:
             copy_tree(folder / name, job.path / name, last)
             result[name] = str(job.path / name)
+    job.replace("copied", sorted(result.keys() & _OUTPUTS))
     described = {
         label: {"settings": settings, "bits_per_byte": scores.get(label), "diverged": label not in scores}
         for label, settings in _settings(config).items()

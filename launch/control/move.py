@@ -19,8 +19,8 @@ from graft.launch.control.status import ACTIVE, job_folder, status
 from graft.launch.regions import crosses_regions
 
 THREADS = 16
-# The files by which a model, a checkpoint and a job count as complete. They go last, in this order.
-_LAST = ("config.json", "manifest.json", "driver.json", "controller.json", "job.json")
+# The files by which a model, an adapter, a checkpoint and a job count as complete. They go last, in this order.
+_LAST = ("config.json", "adapter_config.json", "manifest.json", "driver.json", "controller.json", "job.json")
 
 
 def move_job(folder: Location, new: Location, dry_run: bool = False) -> Json:
