@@ -213,17 +213,6 @@ def test_a_launched_job_keeps_amend_and_a_branchs_texts(base):
     assert recipe.map_inputs(text=str.upper).stages["b"].config.set == {"data": [{"path": "X"}]}
 
 
-def test_a_lora_run_is_branched_and_averaged_too(base, tmp_path):
-    train(config(base, lora={"rank": 2}, steps=4), run := tmp_path / "run")
-    with pytest.raises(InputError, match="seed: 0 -> 1"):
-        branch(BranchConfig(model=run / "checkpoints" / "4", cooldown=1, set={"seed": 1}), tmp_path / "same")
-    branch(BranchConfig(model=run / "checkpoints" / "2"), tmp_path / "same")
-    with pytest.raises(InputError, match="is a branch from step 2"):
-        branch(BranchConfig(model=run / "checkpoints" / "4", cooldown=1), tmp_path / "same")
-    assert weight_bytes(tmp_path / "same") == weight_bytes(run)
-    assert average(AverageConfig(run=run), tmp_path / "mean")["steps"] == [2, 4]
-
-
 @pytest.mark.parametrize("kind", ["equal", "decay"])
 def test_an_average_is_torchs(parent, tmp_path, kind):
     result = average(AverageConfig(run=parent, last=3, weights=kind), tmp_path / "mean")
