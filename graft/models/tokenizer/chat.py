@@ -1,5 +1,6 @@
 """Renders chat templates, through transformers."""
 
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ from graft.models.transformers_api import import_transformers, quiet_transformer
 
 MAX_TEMPLATE_STEPS = 1_000_000  # published templates take a few hundred for one turn
 _TODAY = datetime(2024, 7, 26)  # what a template takes for the date, so that a run gives the same tokens on any day
+_DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
@@ -52,9 +54,9 @@ class ChatTemplate:
 
     def _render(self, messages: list[Json], tools: list[Json] | None, **options: bool) -> Any:
         variables = {name: token for name, token in self.special_tokens.items() if token}
-        return _renderer()(
-            [messages], tools, chat_template=self.text, strftime_now=_TODAY.strftime, **options, **variables
-        )
+        # transformers passes no function to a template, so the date is written into it.
+        text = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2]), ensure_ascii=False), self.text)
+        return _renderer()([messages], tools, chat_template=text, **options, **variables)
 
 
 def read_chat_template(model: Model, tokenizer: Tokenizer) -> ChatTemplate | None:
@@ -95,9 +97,8 @@ def encode_prompt(model: Model, tokenizer: Tokenizer, text: str) -> list[int]:
     template = read_chat_template(model, tokenizer)
     if not template:
         return [tokenizer.start, *tokenizer.encode([text])[0]]
-    return tokenizer.with_special_tokens().encode([render_chat(model, template, [{"role": "user", "content": text}])])[
-        0
-    ]
+    prompt = render_chat(model, template, [{"role": "user", "content": text}])
+    return tokenizer.with_special_tokens().encode([prompt])[0]
 
 
 @cache

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, processors
 from graft.core.corpus import read_corpus
 from graft.core.errors import InputError
 from graft.models.lookup import open_model
-from graft.models.tokenizer.chat import encode_prompt
+from graft.models.tokenizer.chat import ChatTemplate, encode_prompt
 from graft.models.tokenizer.files import TokenizerFiles
 from graft.tokenizer.statistics import pieces
 from tests.support.tiny import SAMPLE, VOCABULARY, tiny_model, write_json
@@ -151,6 +151,11 @@ def test_a_template_gets_the_special_tokens_that_the_class_implies(tiny):
         tiny / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer", "chat_template": "{{ pad_token }}"}
     )
     assert prompt(tiny) == [0]
+
+
+def test_a_template_that_asks_for_the_date_gets_the_same_one_on_any_day():
+    text = """{% if strftime_now is defined %}{{ strftime_now("%d %b %Y") + strftime_now( '년 %m' ) }}{% endif %}"""
+    assert ChatTemplate(text, {}).render([]) == "26 Jul 2024년 07"
 
 
 def test_the_template_file_outranks_the_default_of_named_templates(tiny):
