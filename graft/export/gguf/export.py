@@ -113,9 +113,9 @@ def _write_in_folder(
     with undone_by_overflow(output), output.claim():
         output.remember("pins", lambda: hub_pins(model))
         output.reopen()
+        _fill(path, file)
         for name, text in card.items():
             write_side_file(output.path / name, content(text))
-        _fill(path, file)
         output.replace("input", source.fingerprint.to_json())  # each attempt writes all, so none mixes two inputs
         return mark_complete(output, result)
 
