@@ -65,6 +65,9 @@ class Adapted(Derived):
         embedding = next((name for name in embeddings if is_in_decoder(name, config)), None)
         whole, loras = _sort_tensors(adapter)
         tokens = {name.removesuffix(_TOKENS): whole.pop(name) for name in list(whole) if name.endswith(_TOKENS)}
+        if settings.values.get("trainable_token_indices") and not tokens:
+            cause = f"{settings.name} sets `trainable_token_indices`, but holds no embeddings for those tokens."
+            raise InputError(cause, "Use the adapter_config.json that was saved with these weights.")
         saved = {self._stored_name(name, layout): key for name, key in whole.items()}
         on_experts = self._add_expert_loras(loras, layout)
         modules = {module: self._stored_name(f"{module}.weight", layout) for module in loras.keys() - on_experts}
