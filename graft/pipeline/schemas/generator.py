@@ -16,6 +16,7 @@ _NUMBER = r"^[-+]?[0-9_.]+([eE][-+]?[0-9]+)?$"
 _BOOLEAN = "^([Yy]es|[Nn]o|[Oo]n|[Oo]ff|[Tt]rue|[Ff]alse|YES|NO|ON|OFF)$"
 _COUNT = r"^[0-9.]+ *[KMBGTkmbgt]$"
 _SIZE = r"^\s*[0-9.]+\s*([kmgtKMGT][iI]?)?[bB]?\s*$"
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
 @cache
@@ -25,6 +26,10 @@ def _descriptions() -> dict[str, dict[str, str]]:
 
 class LenientSchemaGenerator(GenerateJsonSchema):
     """Widens pydantic's types to what a YAML file may hold, and adds the keys' descriptions."""
+
+    def generate_inner(self, schema: Any) -> Json:
+        """Renames the bounds of a value that is converted first, which pydantic leaves under its own names."""
+        return {_BOUNDS.get(key, key): value for key, value in super().generate_inner(schema).items()}
 
     def function_before_schema(self, schema: Any) -> Json:
         strict, convert = super().function_before_schema(schema), schema["function"]["function"]
