@@ -28,14 +28,16 @@ DATA_FILES = {
     "configs/recipes": (
         "quickstart.yaml quickstart-korean.yaml finnish-gpu.yaml finnish-tpu.yaml korean-gpu.yaml korean-tpu.yaml "
         "gemma3-12b-gpu.yaml gemma3-12b-tpu.yaml qwen3-30b-a3b-gpu.yaml qwen3-30b-a3b-tpu.yaml "
-        "qwen3.5-9b-gpu.yaml qwen3.5-9b-tpu.yaml elchat.yaml"
+        "qwen3.5-9b-gpu.yaml qwen3.5-9b-tpu.yaml elchat.yaml chat-search.yaml"
     ),
     "configs/recipes/0.1.0": "quickstart.yaml",
     "configs/sample": (
-        "README.md en.train.jsonl en.valid.jsonl fi.train.jsonl fi.valid.jsonl ko.train.jsonl ko.valid.jsonl"
+        "README.md en.train.jsonl en.valid.jsonl fi.train.jsonl fi.valid.jsonl ko.train.jsonl ko.valid.jsonl "
+        "chat.task.jsonl"
     ),
     "configs/schemas": "cluster.json merge.json recipe.json train.json",
     "configs/train": "eeve.yaml train.yaml",
+    "core": "chart.html.jinja",
     "models": "conversions.json defaults.json",
     "models/tokenizer": "class_defaults.json",
     "pipeline/report": "page.html.jinja",
