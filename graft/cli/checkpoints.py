@@ -42,7 +42,7 @@ def export(
     quiet: QuietOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Convert a model for transformers, llama.cpp, Forge or ComfyUI.
+    """Convert a model for transformers, llama.cpp or ComfyUI.
 
     \b
     Examples:

@@ -42,7 +42,7 @@ def start_job(job: "Job", cluster: str | None, detach: bool, as_json: bool, prin
 
 
 def status(folder: JobArgument, as_json: JsonOption = False) -> None:
-    """Show a job's stage, step, loss, held-out scores, speed, ETA, restarts and use of time.
+    """Show a job's progress, scores, speed and use of time.
 
     \b
     Example:

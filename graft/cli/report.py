@@ -20,7 +20,7 @@ def report(
     quiet: QuietOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the report of a recipe or a training run, also while it runs.
+    """Write a recipe's or a run's report, also while it runs.
 
     \b
     Examples:
