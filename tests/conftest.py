@@ -22,6 +22,10 @@ if os.environ["JAX_PLATFORMS"] == "cpu":  # graft uses a GPU that it sees, and s
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # compiles several times as fast
 
+# Tests start thousands of processes, each of which would compile graft's source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

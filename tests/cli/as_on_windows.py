@@ -18,7 +18,7 @@ LACKED = {
 
 
 def hide_from_graft(module, names):
-    """Libraries still get them: they choose their calls by the system's name, which is not faked."""
+    """Libraries still get them: they choose their calls by the system's name, which is not faked for them."""
     hidden = {name: vars(module).pop(name) for name in names if name in vars(module)}
 
     def look_up(name):
@@ -27,6 +27,17 @@ def hide_from_graft(module, names):
         return hidden[name]
 
     module.__getattr__ = look_up
+
+
+def tell_graft_the_system():
+    platform = vars(sys).pop("platform")
+
+    def look_up(name):
+        if name != "platform":
+            raise AttributeError(name)
+        return "win32" if sys._getframe(1).f_globals.get("__name__", "").startswith("graft") else platform
+
+    sys.__getattr__ = look_up
 
 
 def refuse_open_files(event, arguments):
@@ -45,6 +56,7 @@ if __name__ == "__main__":
     os.fsync = fsync_if_writable
     for module, names in LACKED.items():
         hide_from_graft(module, names.split())
+    tell_graft_the_system()
     sys.modules |= dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios", "jax", "ray"])
     sys.addaudithook(refuse_open_files)
 

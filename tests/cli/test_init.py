@@ -60,9 +60,10 @@ def project(tmp_path_factory):
     for number in range(90):
         tiny_model(folder / f"models/tune-{number}", seed=number)
     (folder / "data").mkdir()
-    text = gzip.compress((ROOT / "configs/sample/en.train.jsonl").read_bytes())
-    for name in (f"{language}.{part}" for language in ("ko", "fi", "en") for part in ("train", "valid")):
-        (folder / f"data/{name}.jsonl.gz").write_bytes(text)
+    for part in ("train", "valid"):
+        text = gzip.compress((ROOT / f"configs/sample/en.{part}.jsonl").read_bytes())
+        for language in ("ko", "fi", "en"):
+            (folder / f"data/{language}.{part}.jsonl.gz").write_bytes(text)
     return folder
 
 

@@ -85,12 +85,13 @@ def test_every_command_has_its_options(release):
 
 def test_the_flags_of_mergekit_work(release, project):
     flags = [
-        "--out-shard-size 60K --random-seed 1 --num-threads 1 -j 1 --no-copy-tokenizer --no-write-model-card",
+        "--out-shard-size 60K --random-seed 1 --num-threads 1 --no-copy-tokenizer --no-write-model-card",
         "--allow-crimes --unsafe-truncate-embeddings --tensor-union --tensor-intersection",
         "--cuda --lazy-unpickle --trust-remote-code --out-path out",
     ]
     words = shlex.split(" ".join(flags))
-    assert set(re.findall(r"`(-[\w-]+)`", section(release.manual("mergekit.md"), "Flags"))) <= set(words)
+    assert set(re.findall(r"`(-[\w-]+)`", section(release.manual("mergekit.md"), "Flags"))) <= {*words, "-j"}
+    graft("merge", "merge.yaml", "out", "-j", "1", "--dry-run")
     graft("merge", "merge.yaml", *words)
     names = {file.name for file in (project / "out").iterdir()}
     assert "model.safetensors.index.json" in names

@@ -159,7 +159,7 @@ def test_a_version_1_record_is_compared_by_value_and_rewritten_only_by_a_claim(t
     with output(tmp_path).claim() as claimed:
         assert claimed.remembered == {"a": 1}
         claimed.replace("a", 2)
-    assert (read_json(path)["format"], read_json(path)["remembered"]) == (2, {"a": 2})
+    assert (read_json(path)["format"], read_json(path)["remembered"]) == (3, {"a": 2})
 
 
 def test_a_safe_key_covers_only_itself():
@@ -167,7 +167,7 @@ def test_a_safe_key_covers_only_itself():
     assert list(differences(old, new, ["a.b"])) == ["a.c: 1 -> 2", "b: 1 -> 2"]
 
 
-@pytest.mark.parametrize(("record", "cause"), [({"format": 3}, "Upgrade graft"), ({"format": 1}, "damaged")])
+@pytest.mark.parametrize(("record", "cause"), [({"format": 99}, "Upgrade graft"), ({"format": 1}, "damaged")])
 def test_a_record_that_cannot_be_used_is_explained(tmp_path, record, cause):
     write_json(output(tmp_path).private / "job.json", record)
     with pytest.raises(InputError, match=cause):

@@ -187,7 +187,7 @@ def test_bare_files_merge_without_taking_their_neighbours_files(tmp_path):
     write_json(tmp_path / "config.json", {"of": "something else"})
     files = [bare(tmp_path / f"flux{i}.safetensors", **{"blocks.0.w": np.float32([i])}) for i in (1, 2)]
     assert merged(average(*files), tmp_path / "out")["blocks.0.w"] == 1.5
-    assert not list((tmp_path / "out").glob("*.json"))
+    assert [file.name for file in (tmp_path / "out").glob("*.json")] == ["graft_card.json"]
 
 
 @pytest.mark.parametrize("method", ["karcher", "ties"])

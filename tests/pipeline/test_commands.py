@@ -60,7 +60,7 @@ def test_only_inputs_from_outside_are_renamed():
         MergeCommand((linear("a", "b", name="first"), linear("first", "first+lora", check="ko.txt")))
     ).merges
     assert [merge.inputs() for merge in merges] == [["models/a", "models/b"], ["first", "first+models/lora"]]
-    assert merges[1].check == "texts/ko.txt"
+    assert merges[1].check == ["texts/ko.txt"]
 
     scores = {"models": ["base", "@trained", "@trained+lora"], "text": "ko.txt", "prompt": "base"}
     recipe = renamed(

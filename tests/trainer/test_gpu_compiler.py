@@ -98,8 +98,10 @@ def test_only_a_shard_of_each_gradient_crosses_nodes_and_only_once_a_step(compil
         if all(len({device // 8 for device in group}) == 1 for group in device_groups(found["groups"])):
             kinds_inside.add(found["kind"])
             continue
-        assert found["kind"] == "all-reduce" and "/while/" not in line, line[:300]
-        values += sum(math.prod(json.loads(shape)) for shape in re.findall(r"\w(\[[\d,]*\])", found["result"]))
+        sizes = [math.prod(json.loads(shape)) for shape in re.findall(r"\w(\[[\d,]*\])", found["result"])]
+        is_loss_by_sequence = max(sizes) <= 2 * RUN["batch_size"]
+        assert (found["kind"] == "all-reduce" or is_loss_by_sequence) and "/while/" not in line, line[:300]
+        values += sum(sizes)
     assert {"all-gather", "reduce-scatter"} <= kinds_inside
     assert values == pytest.approx(plan["parameters"] / 8, rel=0.01)
 

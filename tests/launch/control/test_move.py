@@ -85,7 +85,8 @@ def test_a_run_goes_on_in_another_region_with_its_history(stopped, gcs, gcs_serv
     assert (status(far)["restarts"], move_job(gcs / "run", far)["bytes"]) == (1, 0)
 
     move_job(far, tmp_path / "home")
-    assert list_names(locate(tmp_path / "home")) == {".graft", "checkpoints", "metrics.jsonl", "model", "tensorboard"}
+    names = {".graft", "checkpoints", "metrics.jsonl", "model", "report.html", "tensorboard"}
+    assert list_names(locate(tmp_path / "home")) == names
     assert run_here(job(str(tmp_path / "home")))["model"] == str(tmp_path / "home" / "model")
     assert status(locate(tmp_path / "home"))["state"] == "finished"
 

@@ -29,7 +29,7 @@ from graft.pipeline.commands import RunCommand, TrainCommand
 from graft.pipeline.recipes import load_recipe
 from graft.pipeline.run import run_recipe
 from graft.trainer import hardware
-from graft.trainer.planning import data_preview
+from graft.trainer.data import sample
 from tests.support.large_models import config_only
 from tests.support.outside import ROOT
 from tests.support.tiny import SAMPLE, tiny_model, write_json
@@ -160,12 +160,12 @@ def test_a_dry_run_ends_with_a_summary_that_agrees_with_the_plan(out):
     assert found["refused"] == found["unchecked"] == []
     lines = invoke(*words, "--dry-run").stdout.rpartition("Summary\n")[2].splitlines()
     labels = [line[:15].strip() for line in lines]
-    assert labels == ["slice", "hours", "memory", "epochs", "storage", "stages", "", "refused"]
+    assert labels == ["slice", "hours", "memory", "epochs", "duplicates", "storage", "stages", "", "refused"]
 
 
 @pytest.mark.parametrize("name", ["text.jsonl", "text.jsonl.gz", "text.parquet"])
 def test_epochs_are_estimated_from_a_sample(project, monkeypatch, name):
-    monkeypatch.setattr(data_preview, "SAMPLE_BYTES", 400_000)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 400_000)
     texts = [" ".join(str(hash((row, word)))[-6:] for word in range(40 + row % 100)) for row in range(3000)]
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
     if name.endswith("parquet"):
