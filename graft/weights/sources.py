@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from io import FileIO
 from socket import gethostname
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 from upath import UPath
@@ -66,16 +66,20 @@ class LocalFile(Source):
         return file
 
 
-class OpenFile(FileIO):
-    source: LocalFile
-    opened_mtime_ns = 0
+class OpenFile:
+    """A file that is closed when nothing refers to it any more."""
+
+    def __init__(self, source: LocalFile) -> None:
+        file = FileIO(source.location)
+        finalize(self, file.close)  # not `__del__`, during which another thread could still take it from `_held`
+        status = os.fstat(file.fileno())
+        if status.st_size != source.size or (_version(status) != source.version and source.machine == gethostname()):
+            raise source.changed()
+        self.source, self.fileno, self._opened_mtime_ns = source, file.fileno, status.st_mtime_ns
 
     def require_unchanged(self) -> None:
-        if os.fstat(self.fileno()).st_mtime_ns != self.opened_mtime_ns:  # saved anew in place, as by `cp`
+        if os.fstat(self.fileno()).st_mtime_ns != self._opened_mtime_ns:  # saved anew in place, as by `cp`
             raise self.source.changed()
-
-    def __del__(self) -> None:
-        self.close()
 
 
 _ALLOWED_FILES = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
@@ -84,16 +88,7 @@ _MAX_CACHED = 128 if _ALLOWED_FILES < 0 else min(128, _ALLOWED_FILES // 2 - 16)
 _MAX_HELD = 256 if _ALLOWED_FILES < 0 else _ALLOWED_FILES // 4
 _held: WeakValueDictionary[LocalFile, OpenFile] = WeakValueDictionary()
 _preadv = getattr(os, "preadv", None)  # Windows has none
-
-
-@lru_cache(_MAX_CACHED)
-def _open(source: LocalFile) -> OpenFile:
-    file = OpenFile(source.location)
-    status = os.fstat(file.fileno())
-    if status.st_size != source.size or (_version(status) != source.version and source.machine == gethostname()):
-        raise source.changed()
-    file.source, file.opened_mtime_ns = source, status.st_mtime_ns
-    return file
+_open = lru_cache(_MAX_CACHED)(OpenFile)
 
 
 def _version(status: os.stat_result) -> str:
