@@ -9,7 +9,7 @@ from numpy import float32, uint32
 from graft.merge.engine.floats import BF16, F32, narrow, widen, widen_row
 from graft.merge.methods.algebra import deltas
 from graft.merge.methods.jit import STRIP, float_of, inner_kernel, kernel, prefer_wide_vectors
-from graft.merge.methods.products import add_products, add_products_wide
+from graft.merge.methods.products import add_products_wide
 
 SUM_STRIP = 2048
 
@@ -38,7 +38,7 @@ def add_gram(
     count: int,
     tile: int,
     from_base: bool,
-    wide: bool,
+    interleave: int,
     room: np.ndarray,
     gram: np.ndarray,
 ) -> None:
@@ -52,13 +52,10 @@ def add_gram(
             widen(halves, shifts, kinds, start, x, peaks)
             if from_base:
                 x = deltas(x)
-            if wide:
-                for i in range(len(kinds)):
-                    place = i * halves.shape[1] + shifts[i] + (start + length) * (2 if kinds[i] == F32 else 1)
-                    upcoming[i] = np.int64(halves.ctypes.data) + 2 * place
-                add_products_wide(x, gram, upcoming)
-            else:
-                add_products(x, gram)
+            for i in range(len(kinds)):
+                place = i * halves.shape[1] + shifts[i] + (start + length) * (2 if kinds[i] == F32 else 1)
+                upcoming[i] = np.int64(halves.ctypes.data) + 2 * place
+            add_products_wide(x, gram, interleave, upcoming)
 
 
 @kernel

@@ -25,7 +25,7 @@ from graft.merge.engine.tiling import tiling
 from graft.merge.methods import Combine, Tile
 from graft.merge.methods.algebra import GramSum, WeightedSum
 from graft.merge.methods.jit import STRIP
-from graft.merge.methods.products import may_use_wide
+from graft.merge.methods.products import wide_interleave
 from graft.models.health import sample_stride
 from graft.weights.dtypes import NUMPY
 
@@ -159,7 +159,7 @@ class Pass:
         if self.may_fuse and isinstance(add, GramSum):
             kinds, tile = self.reader.kinds, self.reader.tiling.tile
             room = buffer("tile", (len(kinds) * min(STRIP, tile),), np.float32)
-            add_gram(*block, kinds, work.peaks, count, tile, add.from_base, may_use_wide(), room, sums)
+            add_gram(*block, kinds, work.peaks, count, tile, add.from_base, wide_interleave(), room, sums)
             self._sample(work, start, count, block)
         else:
             for each in self._tiles(work, start, count, block):

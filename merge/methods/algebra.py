@@ -7,7 +7,7 @@ import numpy as np
 
 from graft.merge.methods.jit import STRIP, kernel
 from graft.merge.methods.method import Combine, Tile, Tiles
-from graft.merge.methods.products import NOTHING_UPCOMING, add_products, add_products_wide, may_use_wide
+from graft.merge.methods.products import NOTHING_UPCOMING, add_products_wide, wide_interleave
 
 
 @kernel
@@ -33,10 +33,7 @@ class GramSum:
     from_base: bool
 
     def __call__(self, tile: Tile, gram: np.ndarray) -> None:
-        if may_use_wide():
-            add_products_wide(vectors(tile, self.from_base), gram, NOTHING_UPCOMING)
-        else:
-            add_products(vectors(tile, self.from_base), gram)
+        add_products_wide(vectors(tile, self.from_base), gram, wide_interleave(), NOTHING_UPCOMING)
 
 
 @dataclass(frozen=True)

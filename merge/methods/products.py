@@ -1,8 +1,7 @@
 """The dot products of all pairs of rows, which is most of the work in a Karcher mean of many models.
 
 The order of the additions decides the last bit of a merge, so there is one order for each CPU type: that of
-`add_products`. On Intel's AVX-512 the compiler gives it half-width vectors. `add_products_wide` then has the same order
-at twice the speed.
+`add_products`. With AVX-512, `add_products_wide` has the same order at twice the speed.
 """
 
 from functools import cache
@@ -47,24 +46,29 @@ def add_products(x: np.ndarray, gram: np.ndarray) -> None:
 
 
 @cache
-def may_use_wide() -> bool:
-    """Whether this CPU has 512-bit vectors, and `add_products_wide` gives the same bits as `add_products` on it."""
-    if not binding.get_host_cpu_features().get("avx512f"):
-        return False
-    x = np.sin(np.arange(6 * (STRIP + LANES), dtype=np.float32) ** 2).reshape(6, -1)
-    grams = np.zeros((2, 6, 6))
-    add_products(x, grams[0])
-    add_products_wide(x, grams[1], NOTHING_UPCOMING)
-    return np.array_equal(*np.tril(grams))
+def wide_interleave() -> int:
+    """Returns the `interleave` with which `add_products_wide` gives the bits of `add_products` on this CPU, or else 0.
+
+    It is 1 on Intel and 2 on AMD's Zen 5.
+    """
+    if binding.get_host_cpu_features().get("avx512f"):
+        for interleave in (1, 2):
+            x = np.sin(np.arange(6 * (STRIP + interleave * LANES), dtype=np.float32) ** 2).reshape(6, -1)
+            grams = np.zeros((2, 6, 6))
+            add_products(x, grams[0])
+            add_products_wide(x, grams[1], interleave, NOTHING_UPCOMING)
+            if np.array_equal(*np.tril(grams)):
+                return interleave
+    return 0
 
 
 @kernel
-def add_products_wide(x: np.ndarray, gram: np.ndarray, upcoming: np.ndarray) -> None:
-    """Does what `add_products` does, four rows by four at a time.
+def add_products_wide(x: np.ndarray, gram: np.ndarray, interleave: int, upcoming: np.ndarray) -> None:
+    """Does what `add_products` does, four rows by four at a time. `interleave` running sums take the vectors in turn.
 
     Meanwhile it fetches, from each address in `upcoming`, a strip of 16-bit values into the CPU's cache.
     """
-    if x.shape[1] % LANES:
+    if not interleave or x.shape[1] % (interleave * LANES):
         add_products(x, gram)
         return
     sums, done = np.empty(ROWS * ROWS, np.float32), 0
@@ -74,9 +78,9 @@ def add_products_wide(x: np.ndarray, gram: np.ndarray, upcoming: np.ndarray) -> 
             for k in range(0, i + 1, ROWS):
                 ahead, done = upcoming[min(done, len(upcoming) - 1)] or np.int64(x.ctypes.data), done + 1
                 if k < i:
-                    _block(x, i, k, start, stop, ahead, sums)
+                    _block(x, i, k, start, stop, interleave, ahead, sums)
                 else:
-                    _diagonal_block(x, i, k, start, stop, ahead, sums)
+                    _diagonal_block(x, i, k, start, stop, interleave, ahead, sums)
                 for row in range(min(ROWS, len(x) - i)):
                     for column in range(min(ROWS, len(x) - k)):
                         gram[i + row, k + column] += sums[ROWS * row + column]
@@ -91,7 +95,7 @@ def _block_products(is_diagonal: bool) -> Any:
     pairs = [(min(r, c), max(r, c)) if is_diagonal else (r, c) for r in range(ROWS) for c in range(ROWS)]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, i, k, start, stop, ahead, _ = arguments
+        _, i, k, start, stop, interleave, ahead, _ = arguments
         x, sums = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, -1))
         height, width = cgutils.unpack_tuple(builder, x.shape)
         last = builder.sub(height, height.type(1))
@@ -110,17 +114,26 @@ def _block_products(is_diagonal: bool) -> Any:
             return builder.load(builder.bitcast(place, vector.as_pointer()), align=4)
 
         totals = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in dict.fromkeys(pairs)}
-        with cgutils.for_range_slice(builder, start, stop, start.type(LANES)) as (column, _):
-            soon = builder.inttoptr(builder.add(ahead, builder.add(column, column)), pointer)
-            builder.call(prefetch, [soon, flag(0), flag(2), flag(1)])  # to read, into the second level, as data
-            left = [load(i, row, column) for row in range(ROWS)]
-            right = left if is_diagonal else [load(k, row, column) for row in range(ROWS)]
-            for (r, c), total in totals.items():
-                builder.store(builder.call(multiply_add, [left[r], right[c], builder.load(total)]), total)
+        step = builder.mul(interleave, start.type(LANES))
+        # The running sums are taken one after another, since the registers hold only one for each pair.
+        with cgutils.for_range_slice(builder, start, builder.add(start, step), start.type(LANES)) as (first, _):
+            running = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in totals}
+            with cgutils.for_range_slice(builder, first, stop, step) as (column, _):
+                soon = builder.inttoptr(builder.add(ahead, builder.add(column, column)), pointer)
+                builder.call(prefetch, [soon, flag(0), flag(2), flag(1)])  # to read, into the second level, as data
+                left = [load(i, row, column) for row in range(ROWS)]
+                right = left if is_diagonal else [load(k, row, column) for row in range(ROWS)]
+                for (r, c), each in running.items():
+                    builder.store(builder.call(multiply_add, [left[r], right[c], builder.load(each)]), each)
+            for pair, total in totals.items():
+                builder.store(builder.fadd(builder.load(total), builder.load(running[pair])), total)
         lane_sums = _sums_of_lanes(builder, [builder.load(totals[pair]) for pair in pairs])
         builder.store(lane_sums, builder.bitcast(sums.data, vector.as_pointer()), align=4)
 
-    return intrinsic(lambda _, x, i, k, start, stop, ahead, sums: (numba.void(x, *[numba.intp] * 5, sums), generate))
+    def typed(_: Any, x: Any, i: Any, k: Any, start: Any, stop: Any, interleave: Any, ahead: Any, sums: Any) -> Any:
+        return numba.void(x, *[numba.intp] * 6, sums), generate
+
+    return intrinsic(typed)
 
 
 def _sums_of_lanes(builder: Any, vectors: list[Any]) -> Any:

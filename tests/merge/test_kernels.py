@@ -54,7 +54,7 @@ def test_the_fast_paths_change_no_bit(method, dtypes, mapped, monkeypatch, tmp_p
     assert sys.platform != "linux" or (mapped and all(mapped))
 
     monkeypatch.setattr(disk.DiskInputs, "of", lambda *_: None)
-    monkeypatch.setattr(algebra, "may_use_wide", lambda: False)
+    monkeypatch.setattr(algebra, "wide_interleave", lambda: 0)
     for name in ("GramSum", "WeightedSum"):
         monkeypatch.setattr(passes, name, type(None))
     plain = run(settings, tmp_path / "plain")
@@ -62,14 +62,15 @@ def test_the_fast_paths_change_no_bit(method, dtypes, mapped, monkeypatch, tmp_p
     assert fast["distances"] == plain["distances"]
 
 
-def test_wide_products_are_right_for_any_shape():
+@pytest.mark.parametrize("interleave", [1, 2])
+def test_wide_products_are_right_for_any_shape(interleave):
     random = np.random.default_rng(0)
-    for rows, columns in [(1, 16), (2, 48), (4, 1024), (7, 2064), (13, 1031), (33, 160)]:
+    for rows, columns in [(1, 16), (2, 48), (3, 32), (4, 1024), (7, 2064), (9, 2080), (13, 1031), (33, 160)]:
         x, (narrow, wide) = random.standard_normal((rows, columns), np.float32), np.zeros((2, rows, rows))
         products.add_products(x, narrow)
-        products.add_products_wide(x, wide, products.NOTHING_UPCOMING)
+        products.add_products_wide(x, wide, interleave, products.NOTHING_UPCOMING)
         np.testing.assert_allclose(np.tril(wide), np.tril(x.astype(float) @ x.T.astype(float)), atol=1e-3)
-        assert np.array_equal(np.tril(wide), np.tril(narrow)) or not products.may_use_wide()
+        assert np.array_equal(np.tril(wide), np.tril(narrow)) or interleave != products.wide_interleave()
 
 
 @on_linux
