@@ -129,9 +129,11 @@ def _map(
         size, shifts[i] = skip + count * places[i, _VALUE_BYTES], skip // 2
         if skip % places[i, _VALUE_BYTES]:
             return False
+        if is_mapped:
+            continue
         window = address, size, _PROT_READ
         of_file = _MAP_SHARED | _MAP_FIXED, descriptor, offset - skip
-        if not is_mapped and _call(functions[_MMAP], (*window, *of_file)) != address:
+        if _call(functions[_MMAP], (*window, *of_file)) != address:
             _call(functions[_MMAP], (*window, _MAP_PRIVATE | _MAP_ANONYMOUS | _MAP_FIXED, -1, 0))  # leaves no hole
             return False
         if np.int32(_call(functions[_MADVISE], (address, size, _MADV_POPULATE_READ))):  # a disk's error shows here
