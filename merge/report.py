@@ -38,12 +38,14 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: white; max-width: 70rem; margin: 2rem auto;
   padding: 0 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .15rem .7rem; text-align: left; overflow-wrap: anywhere }
+th, td { padding: .15rem .7rem; text-align: left }
+h1, .name { overflow-wrap: anywhere }
+.name { display: inline-block; min-width: 8rem }
 thead { border-bottom: 1px solid #c5ccd6 }
-meter { width: 12rem }
+meter { width: min(12rem, 20vw) }
 .outlier { color: #b3261e; font-weight: 600 }
 .map { overflow-x: auto }
-.list { max-height: 24rem; overflow-y: auto; width: fit-content }
+.list { max-height: 32rem; max-width: 100%; overflow: auto; width: fit-content }
 .map th { font-size: min(12px, var(--cell)); line-height: 1; font-weight: 400; padding: 0 .4rem; text-align: right;
   white-space: nowrap }
 .map td { min-width: var(--cell); height: var(--cell); padding: 0 }
@@ -75,7 +77,7 @@ def report_page(method: str, sizes: Json, names: list[str], state: MergeState) -
         "<h2>Health</h2>",
     ]
     if state.skipped:
-        rows = [[escape(names[bad.model]), escape(bad.tensor), escape(bad.problem)] for bad in state.skipped]
+        rows = [[html_name(names[bad.model]), html_name(bad.tensor), escape(bad.problem)] for bad in state.skipped]
         parts += ["<p>These tensors were left out.</p>", html_table(["Model", "Tensor", "It holds"], rows)]
     else:
         parts.append("<p>No input holds a NaN, an inf or an absurd value.</p>")
@@ -97,11 +99,16 @@ def html_page(title: str, parts: list[str], style: str = "") -> str:
 
 
 def _rank_row(index: int, entry: Json, farthest: Json) -> list[str]:
-    name = escape(entry["model"])
+    name = html_name(entry["model"])
     if entry["outlier"]:
         name += ' <span class="outlier">outlier</span>'
     meter = f'<meter value="{entry["distance"]}" max="{farthest["distance"] or 1}"></meter>'
     return [str(index + 1), name, f"{entry['distance']:.3g}", meter]
+
+
+def html_name(name: str) -> str:
+    """Returns a table's cell that may break anywhere on a narrow screen, as a figure must not."""
+    return f'<span class="name">{escape(name)}</span>'
 
 
 def html_table(header: list[str], rows: list[list[str]]) -> str:

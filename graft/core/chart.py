@@ -26,7 +26,8 @@ figcaption { font-size: .9rem; font-weight: 600; }
 .axis { stroke: #b9bfc7; }
 .mark { stroke: #59636e; stroke-dasharray: 1 3; }
 .level { stroke: #59636e; stroke-width: 1.2; stroke-dasharray: 5 4; }
-.legend { display: flex; flex-wrap: wrap; gap: 0 1rem; margin: 0; padding: 0; list-style: none; font-size: .8rem; }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1rem; margin: 0; padding: 0; list-style: none; font-size: .8rem;
+  overflow-wrap: anywhere; }
 .legend svg { width: 1.4rem; height: .6rem; margin-right: .35rem; stroke-width: 2.5; }
 """
 

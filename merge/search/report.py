@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from graft.core.chart import STYLE, Line, draw, line_chart, thinned
 from graft.core.storage import Json
-from graft.merge.report import html_page, html_table
+from graft.merge.report import html_name, html_page, html_table
 from graft.models.card.names import public_label
 
 _STYLE = ".charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(20rem, 100%), 1fr)); gap: 1rem }"
@@ -17,7 +17,7 @@ def report_page(method: str, result: Json, names: dict[str, str]) -> str:
     held_out = [each | {"model": names.get(each["model"], each["model"])} for each in result["held_out"]]
     goals = list(best["scores"])
     rows = [
-        [escape(each["model"]), f"{each['loss']:.4f}", describe_difference(each), *_figures(each, goals)]
+        [html_name(each["model"]), f"{each['loss']:.4f}", describe_difference(each), *_figures(each, goals)]
         for each in held_out
     ]
     titles = [escape(f"{public_label(name)}, {result['metrics'][name].replace('_', ' ')}") for name in goals]
@@ -30,7 +30,7 @@ def report_page(method: str, result: Json, names: dict[str, str]) -> str:
         "<h2>On the held-out data</h2><p>No trial was chosen on this data. ± is one standard error.</p>",
         html_table(["Model", "Loss", "Minus the winner's", *titles], rows),
         "<h2>The winner</h2>",
-        html_table(["Number", "Value"], [[escape(name), f"{value:g}"] for name, value in best["values"].items()]),
+        html_table(["Number", "Value"], [[html_name(name), f"{value:g}"] for name, value in best["values"].items()]),
         "<h2>Trials</h2>",
         html_table(["Trial", "Loss", *titles], [_trial_row(each, goals) for each in trials]),
     ]

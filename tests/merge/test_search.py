@@ -326,7 +326,10 @@ def test_a_recipe_searches_on_ray_workers_and_later_stages_read_the_winner(plant
     stages = {"found": {"search": settings_for(planted, {"min": 0, "max": 2}, trials=7)}}
     stages["scores"] = {"eval": {"models": ["@found"], "text": planted.text, "precision": "float32"}}
     recipe = jsonl(tmp_path / "recipe.yaml", [{"stages": stages}])
-    result = graft_json("run", recipe, "-o", tmp_path / "run", "--hosts", 2)["stages"]
+    run = graft_json("run", recipe, "-o", tmp_path / "run", "--hosts", 2)
+    result, said = run["stages"], run["verdict"]["details"][-1]
+    assert said.startswith("@found chose models.") and " = 0.667 in trial " in said
+    assert said in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     best, [scored] = result["found"]["result"]["best"], result["scores"]["result"]["models"]
     assert list(best["values"].values()) == [0.667] and math.isclose(
         scored["bits_per_byte"], best["loss"], rel_tol=1e-5

@@ -56,6 +56,17 @@ def test_no_file_names_a_local_path(tmp_path):
     assert "tokenizer_source: model-2" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
 
 
+def test_the_model_of_a_run_is_named_after_its_run(tmp_path):
+    models = [fine_tune(tmp_path / "private" / name / "model", seed) for seed, name in enumerate(("slow", "fast"))]
+    for model in models:
+        (model.parent / ".graft").mkdir()
+        write_json(model.parent / ".graft" / "job.json", {"command": "train", "settings": {}, "result": {"step": 1}})
+    run(average(*models), tmp_path / "out")
+    for file in ("README.md", "mergekit_config.yml"):
+        text = (tmp_path / "out" / file).read_text(encoding="utf-8")
+        assert "model: slow" in text and "model: fast" in text and "private" not in text
+
+
 def test_files_left_behind_are_listed_by_the_merge_and_not_by_its_check(tmp_path, said):
     write_texts(model := fine_tune(tmp_path / "m", 1), {"notes.txt": ""})
     check(MergeConfig(**average(model)))

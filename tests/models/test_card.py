@@ -77,11 +77,11 @@ def test_facts_accumulate_along_a_chain(chain):
         "pipeline_tag": "text-generation",
         "tags": ["merge", "graft"],
     }
-    for fact in ("**New tokens:** 50", "**Training:** 128 tokens", "`ko.train.jsonl`", "`model`: the result of step 2"):
+    for fact in ("**New tokens:** 50", "**Training:** 128 tokens", "`ko.train.jsonl`", "`run`: the result of step 2"):
         assert fact in card.text
     blocks = [yaml.safe_load(block.partition("```")[0]) for block in card.text.split("```yaml\n")[1:]]
     assert ExpandConfig(**blocks[0]).add == 50 and TrainConfig(**blocks[1]).steps == 2
-    assert MergeConfig(**blocks[2]).inputs() == ["model", "chat"]
+    assert MergeConfig(**blocks[2]).inputs() == ["run", "chat"]
 
 
 def test_no_card_names_a_local_folder(chain):

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, count
 
 from pydantic import BaseModel
+from upath import UPath
 
 from graft.core.config import canonical_settings, map_refs
+from graft.core.errors import GraftError
 from graft.core.redaction import redact, redact_json
-from graft.core.storage import Json, locate
+from graft.core.storage import PRIVATE, Json, is_file, locate
 from graft.models.adapted import WithAdapter
 from graft.models.folder import Model
 
@@ -37,7 +40,7 @@ def public_names(models: Sequence[Model]) -> list[str]:
         if model.snapshot:
             return model.name
         if model.pinned not in short:
-            name = locate(model.pinned).name
+            name = _folder_name(locate(model.pinned))
             if name in ("base", "union") and name != model.name:  # as `tokenizer.source`, these would be keywords
                 name = f"./{name}"
             numbered = (f"{name}-{number}" for number in count(2))
@@ -45,6 +48,14 @@ def public_names(models: Sequence[Model]) -> list[str]:
         return short[model.pinned]
 
     return ["+".join(map(public, parts_of(model))) for model in models]
+
+
+def _folder_name(folder: UPath) -> str:
+    """Every run writes `model`, so that takes its run's name. Any other parent may be a person's, and stays private."""
+    with suppress(GraftError, OSError):  # a bucket may grant only the model's folder
+        if folder.name == "model" and is_file(folder.parent / PRIVATE / "job.json"):
+            return folder.parent.name
+    return folder.name
 
 
 def public_location(location: str) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 from graft.core.storage import Json
 from graft.pipeline.recipes import Recipe
+from graft.pipeline.recipes.stages import SearchStage
 from graft.pipeline.report.break_even import describe_gain, expansion_gains, training_tokens
 from graft.pipeline.report.comparison import judge, scored_changes
 
 SHORT_RUN_TOKENS = 100_000_000
+SEARCHED_VALUES_SHOWN = 3
 
 
 def score_table(scores: Json) -> tuple[list[str], list[list[str]]]:
@@ -65,12 +67,21 @@ def verdict(recipe: Recipe, stages: Json, metrics: Mapping[str, list[Json]]) -> 
         found["headline"] = f"No eval stage scores both {final} and {base}, so this run does not show which is better."
     gains, tokens = expansion_gains(recipe, last, stages, metrics), training_tokens(recipe, stages, metrics, last)
     found["details"] += [*(describe_gain(text, gain) for text, gain in gains.items()), _describe_training(tokens)]
+    searches = (stage.name for stage in recipe.lineage(last) if isinstance(stage, SearchStage))
+    found["details"] += [_describe_search(name, stages[name]["result"]) for name in searches]
     return {"model": final, "base": base, "training_tokens": tokens, "expansion": gains, **found}
 
 
 def _with_error(metrics: Json, key: str) -> str:
     figures = (metrics.get(key), metrics.get(key.replace(",", "_stderr,", 1)))
     return " ± ".join(f"{figure:.3f}" for figure in figures if isinstance(figure, int | float))
+
+
+def _describe_search(stage: str, result: Json) -> str:
+    best, trials = result["best"], len(result["trials"])
+    values = [f"{name} = {value:g}" for name, value in best["values"].items()]
+    chosen = ", ".join(values) if len(values) <= SEARCHED_VALUES_SHOWN else f"{len(values):,} numbers"
+    return f"@{stage} chose {chosen} in trial {best['trial']} of {trials}. See {stage}/report.html."
 
 
 def _describe_training(tokens: int) -> str:
