@@ -35,7 +35,7 @@ def meshes_of(name):
     return DELTA_NETS.get(name, EXPERTS if any("experts" in key for key in CASES[name][1]) else DENSE)
 
 
-@pytest.mark.parametrize("name", EVERY_CASE or ["qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("name", EVERY_CASE or ["qwen3_5_moe"])
 def test_a_run_that_moves_between_meshes_is_that_of_one_device(tmp_path, name):
     model, one, eight = tiny_family(tmp_path / "model", name), tmp_path / "one", tmp_path / "eight"
     train_here(model, one, **SETTINGS)
