@@ -1,9 +1,7 @@
 import os
-import runpy
 import signal
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -27,10 +25,6 @@ if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does n
 # Tests start thousands of processes, each of which would compile graft's source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-
-STARTUP = Path(__file__).parent / "support" / "startup"
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
-runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

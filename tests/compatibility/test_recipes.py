@@ -19,6 +19,7 @@ from tests.compatibility.support import (
     write_inputs,
 )
 from tests.merge.support import make_chatty
+from tests.support.exhaustive import exhaustive_only
 from tests.support.tiny import tiny_model, write_yaml
 
 STAGES = {
@@ -95,6 +96,7 @@ def test_a_finished_recipe_knows_which_stages_a_change_reaches(old):
     assert_keeps_keys(plan, old.results["more steps"])
 
 
+@exhaustive_only
 def test_a_quickstart_that_the_release_began_goes_on_in_korean(release, tmp_path):
     """A folder of a Hub id's name is taken before the Hub."""
     for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):

@@ -16,7 +16,7 @@ from graft.launch.doctor.credentials import find_credentials
 from tests.launch.lab import open_lab
 from tests.launch.namespace import isolated, plain_environment
 from tests.support.command import GRAFT, graft
-from tests.support.exhaustive import EXHAUSTIVE
+from tests.support.exhaustive import exhaustive_only
 from tests.support.outside import missing
 from tests.support.servers.base import Reply
 from tests.support.tiny import write_yaml
@@ -207,7 +207,7 @@ def test_on_a_cluster_the_benchmark_is_a_job_whose_failure_is_reported_too(healt
     assert "| Benchmark | FAILED: <name> died in <path> of signal 6. |" in result["report"]
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
+@exhaustive_only
 def test_the_benchmark_runs_on_two_hosts_and_leaves_only_its_report(tmp_path_factory, tmp_path):
     with open_lab(tmp_path_factory.mktemp("lab")) as lab:
         hosts = [lab.add_host().ip for _ in range(2)]

@@ -19,7 +19,7 @@ from graft.merge.extraction import factors, output, pair
 from graft.merge.extraction.svd import truncated_svd
 from graft.models.lookup import open_model
 from tests.support.command import graft, graft_json
-from tests.support.exhaustive import EXHAUSTIVE
+from tests.support.exhaustive import exhaustive_only
 from tests.support.families import tiny_family, tiny_family_wrapper
 from tests.support.files import amend, contents, plant
 from tests.support.outside import run_oracle
@@ -121,7 +121,7 @@ def test_peft_and_graft_turn_the_base_into_the_model(jobs, judged, name):
     assert_restores(*jobs[name])
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
+@exhaustive_only
 def test_every_model_type_is_extracted_or_refused(tmp_path):
     types, jobs = all_model_types(), {}
     models, unbuilt = build_models(types)

@@ -32,7 +32,7 @@ def run_oracle(script, *arguments, transformers_4=False):
     if transformers_4:
         if not (TRANSFORMERS_4 / "transformers").exists():
             missing("transformers 4.57 in the oracle environment")
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TRANSFORMERS_4), env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = str(TRANSFORMERS_4)
     done = subprocess.run([python, script, *map(str, arguments)], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])

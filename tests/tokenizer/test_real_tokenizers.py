@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from graft.core.corpus import read_corpus
 from graft.models.lookup import open_model
 from graft.models.tokenizer.chat import encode_prompt
+from tests.support.exhaustive import exhaustive_only
 from tests.support.outside import real_corpus, run_oracle
 from tests.support.tiny import SAMPLE, write_json
 from tests.tokenizer.bases import (
@@ -100,6 +101,7 @@ def test_korean_falls_from_843_to_within_two_percent_of_254_tokens_per_kilobyte(
     assert smol.result["tokens_per_kilobyte"]["valid"] == pytest.approx(measured)
 
 
+@exhaustive_only
 @pytest.mark.parametrize(("base", "language", "pieces_lose"), [("mistral", "ko", 0.02), ("tekken", "fi", 0.08)])
 def test_the_default_is_within_two_percent_of_plain_continued_bpe(request, base, language, pieces_lose):
     """SentencePiece loses more where the base has merges of its own for the script, which cut across its pieces."""

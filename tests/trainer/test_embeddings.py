@@ -25,6 +25,7 @@ from graft.trainer.embedding_init.head import HiddenStates, PrincipalAxes, fit_h
 from graft.trainer.embedding_init.sample import CalibrationText, Snippets
 from graft.trainer.layerwise import LayerwiseModel
 from graft.trainer.model import forward
+from tests.support.exhaustive import exhaustive_only
 from tests.support.families import tiny_family_wrapper
 from tests.support.outside import SMOL, cached_model, real_corpus
 from tests.support.tiny import SAMPLE, VOCABULARY, load_tensors, tiny_config, tiny_model, tiny_tensors
@@ -201,6 +202,7 @@ def test_a_broken_model_is_named_and_nothing_looks_complete(tmp_path):
     assert not (tmp_path / "out" / "config.json").exists()
 
 
+@exhaustive_only
 def test_the_default_closes_half_of_the_distance_from_the_mean_to_the_base(tmp_path):
     base, texts = cached_model(SMOL), {"fi": tmp_path / "fi.jsonl", "en": tmp_path / "en.jsonl"}
     for name, count in (("fi", 8), ("en", 3)):

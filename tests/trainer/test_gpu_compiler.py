@@ -54,7 +54,7 @@ def compile_plan(folder, model, target):
     return json.loads(done.stdout), (folder / "step.hlo").read_text(encoding="utf-8")
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=MODELS if EXHAUSTIVE else list(MODELS)[:1])
 def compiled(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     return compile_plan(folder, config_only(folder / "model", request.param, **MODELS[request.param]), "2xh100-8")

@@ -15,6 +15,7 @@ from graft.models.lookup import open_model
 from graft.models.tokenizer.reader import load_tokenizer
 from graft.trainer.evaluation.sampling import read_sampling
 from tests.support.command import graft
+from tests.support.exhaustive import exhaustive_only
 from tests.support.outside import SMOL, cached_model, run_oracle
 from tests.support.tiny import write_json, write_yaml
 from tests.trainer.evaluation.support import ITEMS, PAIRS, chat_model, write_task
@@ -84,6 +85,7 @@ def log_probs_of(responses):
     return [log_prob for item in responses for log_prob, _ in item]
 
 
+@exhaustive_only
 def test_smollm2_and_an_expanded_copy_score_each_choice_as_the_harness_does(folder, oracle):
     tasks = {"choices": folder / "tasks" / "choices.jsonl", "spanned": write_task(folder / "spanned.jsonl", [SPANNED])}
     config = EvalConfig(models=[SMOL, folder / "expanded"], tasks=tasks, per_item=True, precision="float32")
