@@ -1,7 +1,7 @@
 """The dot products of all pairs of rows, which is most of the work in a Karcher mean of many models.
 
 The order of the additions decides the last bit of a merge, so there is one order for each CPU type: that of
-`add_products`. With AVX-512, `add_products_wide` has the same order at twice the speed.
+`add_products`. With AVX-512, `add_products_wide` has the same order, and is up to twice as fast.
 """
 
 from functools import cache
@@ -49,7 +49,7 @@ def add_products(x: np.ndarray, gram: np.ndarray) -> None:
 def wide_interleave() -> int:
     """Returns the `interleave` with which `add_products_wide` gives the bits of `add_products` on this CPU, or else 0.
 
-    It is 1 on Intel and 2 on AMD's Zen 5.
+    It is 1 on Intel and 2 on AMD's Zen 5. With 0, `add_products_wide` only calls `add_products`.
     """
     if binding.get_host_cpu_features().get("avx512f"):
         for interleave in (1, 2):

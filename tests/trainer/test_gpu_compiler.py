@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support.command import graft
-from tests.support.exhaustive import EXHAUSTIVE
+from tests.support.exhaustive import EXHAUSTIVE, exhaustive_only
 from tests.support.large_models import config_only
 from tests.support.outside import ORACLES, missing
 from tests.support.tiny import write_yaml
@@ -106,7 +106,7 @@ def test_only_a_shard_of_each_gradient_crosses_nodes_and_only_once_a_step(compil
     assert values == pytest.approx(plan["parameters"] / 8, rel=0.01)
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="compiles for every kind of GPU")
+@exhaustive_only
 @pytest.mark.parametrize("target", ["a100-8", "gh200-4", "b200-8"])
 def test_the_other_gpus_compile_too(tmp_path, target):
     plan, _ = compile_plan(tmp_path, config_only(tmp_path / "model", "llama-8b"), target)
